@@ -1,0 +1,129 @@
+//! Passes a process's output on as it is printed, and remembers its end.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read, Write};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+const TAIL_BYTES: usize = 2048;
+const TAIL_LINES: usize = 20;
+const READ_BYTES: usize = 64 << 10;
+/// Python prints a line and its newline apart. An unfinished line waits this long for its end, so
+/// that ranks do not cut into each other's lines and a progress bar still shows.
+const UNFINISHED_LINE_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+/// Prints one of the agent's own lines. A closed stderr is no reason to stop training.
+pub(crate) fn say(message: fmt::Arguments<'_>) {
+    let _ = io::stderr().write_all(format!("{message}\n").as_bytes());
+}
+
+#[derive(Default)]
+pub(crate) struct Tail(VecDeque<u8>);
+
+impl Tail {
+    pub(crate) fn push(&mut self, bytes: &[u8]) {
+        self.0.extend(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+        self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
+    }
+
+    /// As a terminal would show them: a progress bar leaves only its last state.
+    pub(crate) fn lines(&mut self) -> String {
+        let text = String::from_utf8_lossy(self.0.make_contiguous());
+        let shown = text.lines().filter_map(|line| line.rsplit('\r').find(|state| !state.trim().is_empty()));
+        let lines: Vec<_> = shown.collect();
+        lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
+    }
+}
+
+/// One of a process's two output streams.
+pub(crate) struct Stream {
+    pipe: File,
+    sink: Box<dyn Write + Send>,
+    tag: String,
+    held: Vec<u8>,
+    at_line_start: bool,
+}
+
+impl Stream {
+    pub(crate) fn new(
+        pipe: impl Into<std::os::fd::OwnedFd>,
+        sink: impl Write + Send + 'static,
+        tag: String,
+    ) -> Self {
+        Self { pipe: pipe.into().into(), sink: Box::new(sink), tag, held: Vec::new(), at_line_start: true }
+    }
+
+    fn accept(&mut self, bytes: &[u8]) {
+        self.held.extend(bytes);
+        let finished =
+            self.held.iter().rposition(|byte| matches!(byte, b'\n' | b'\r')).map_or(0, |end| end + 1);
+        self.emit(if self.held.len() - finished > READ_BYTES { self.held.len() } else { finished });
+    }
+
+    fn emit(&mut self, count: usize) {
+        let mut tagged = Vec::new();
+        for line in self.held[..count].split_inclusive(|byte| *byte == b'\n') {
+            if self.at_line_start {
+                tagged.extend(self.tag.as_bytes());
+            }
+            tagged.extend(line);
+            self.at_line_start = line.ends_with(b"\n");
+        }
+        self.held.drain(..count);
+        // Keep reading even if nobody listens, or the process would block.
+        let _ = self.sink.write_all(&tagged).and_then(|()| self.sink.flush());
+    }
+
+    fn close(&mut self) {
+        if !self.held.is_empty() || !self.at_line_start {
+            self.accept(b"\n");
+        }
+    }
+}
+
+/// Copies the streams until both have ended, and shows `watch` all that passes.
+pub(crate) fn pump(mut streams: Vec<Stream>, mut watch: impl FnMut(&[u8])) {
+    let mut buffer = vec![0; READ_BYTES];
+    while !streams.is_empty() {
+        let wait = streams.iter().any(|stream| !stream.held.is_empty()).then_some(&UNFINISHED_LINE_WAIT);
+        let mut watched: Vec<_> =
+            streams.iter().map(|stream| PollFd::new(&stream.pipe, PollFlags::IN)).collect();
+        let quiet = poll(&mut watched, wait) == Ok(0);
+        let mut ready = watched.iter().map(|pipe| !pipe.revents().is_empty()).collect::<Vec<_>>().into_iter();
+        streams.retain_mut(|stream| {
+            if quiet {
+                stream.emit(stream.held.len());
+            }
+            if ready.next() != Some(true) {
+                return true;
+            }
+            let count = stream.pipe.read(&mut buffer).unwrap_or(0);
+            watch(&buffer[..count]);
+            if count > 0 {
+                stream.accept(&buffer[..count])
+            } else {
+                stream.close()
+            }
+            count > 0
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tail_keeps_the_last_lines_as_a_terminal_shows_them() {
+        let mut tail = Tail::default();
+        (0..10_000).for_each(|number| tail.push(format!("line {number}\r\n").as_bytes()));
+        tail.push(b"10%\r50%\r100%\n\nbad \xff byte");
+        let lines = tail.lines();
+        assert!(
+            lines.starts_with("line 9982\n") && lines.ends_with("line 9999\n100%\nbad \u{fffd} byte"),
+            "{lines}"
+        );
+    }
+}

@@ -1,0 +1,236 @@
+//! One training process, from its start to its entry in the report.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use roundel_rendezvous::local::{Seat, TICKET_VARIABLE};
+use roundel_rendezvous::{Exit, ExitCause, Moment, Rank};
+use rustix::process::{Pid, Signal, WaitStatus};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use crate::output::{self, Stream};
+use crate::reception::Record;
+use crate::supervisor::Program;
+
+/// From SIGTERM to SIGKILL.
+const KILL_AFTER: Duration = Duration::from_secs(5);
+/// A process that is already exiting gets this long unsignalled. It may be the one that failed
+/// first, and a signal would replace its exit code.
+const LEAVE_WITHIN: Duration = Duration::from_secs(10);
+/// How long a daemon that escaped the process group can hold back the report of an exit.
+const DRAIN_WITHIN: Duration = Duration::from_secs(2);
+/// What a shell returns for a command that it cannot start.
+const CANNOT_START: i32 = 127;
+
+enum State {
+    Running(Stop),
+    /// It has exited, but its last output and notes may be unread.
+    Draining {
+        exit: Exit,
+        until: Instant,
+    },
+    Ended(Exit),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stop {
+    NotAsked,
+    TerminateAt(Instant),
+    Signalled { kill_at: Option<Instant> },
+}
+
+pub(crate) struct Process {
+    rank: Rank,
+    pid: Option<Pid>,
+    state: State,
+    record: Arc<Mutex<Record>>,
+    output_ended: Arc<AtomicBool>,
+}
+
+impl Process {
+    /// A command that cannot start is a process that failed at once.
+    pub(crate) fn start(
+        program: &Program,
+        record: Arc<Mutex<Record>>,
+        ticket: &str,
+        changed: &Arc<Notify>,
+    ) -> Self {
+        let seat = record.lock().seat.clone();
+        let state = State::Running(Stop::NotAsked);
+        let mut process = Self { rank: seat.rank(), pid: None, state, record, output_ended: Arc::default() };
+        if let Err(error) = process.spawn(program, &seat, ticket, changed.clone()) {
+            let last_lines = format!("cannot start {:?}: {error}", program.command[0]);
+            output::say(format_args!("roundel: rank {} {last_lines}", process.rank));
+            let exit = Exit {
+                code: CANNOT_START,
+                reason: None,
+                cause: ExitCause::Own,
+                at: Moment::now(),
+                last_lines,
+            };
+            process.signal_group(Signal::KILL);
+            process.state = State::Ended(exit);
+        }
+        process
+    }
+
+    fn spawn(
+        &mut self,
+        program: &Program,
+        seat: &Seat,
+        ticket: &str,
+        changed: Arc<Notify>,
+    ) -> io::Result<()> {
+        let (stdout, stdout_writer) = io::pipe()?;
+        let (stderr, stderr_writer) = io::pipe()?;
+        let mut command = Command::new(&program.command[0]);
+        command.args(&program.command[1..]).envs(environment(seat)).envs(program.environment.iter().cloned());
+        command.env(TICKET_VARIABLE, ticket).stdin(Stdio::null()).stdout(stdout_writer).stderr(stderr_writer);
+        die_with_parent(&mut command);
+        // The supervisor reaps every child, this one too.
+        self.pid = Some(Pid::from_child(&command.process_group(0).spawn()?));
+
+        let tag = |name| if program.tag_output { format!("[{}]<{name}>:", self.rank) } else { String::new() };
+        let streams = vec![
+            Stream::new(stdout, io::stdout(), tag("stdout")),
+            Stream::new(stderr, io::stderr(), tag("stderr")),
+        ];
+        let (record, ended) = (self.record.clone(), self.output_ended.clone());
+        std::thread::Builder::new().spawn(move || {
+            output::pump(streams, |bytes| record.lock().tail.push(bytes));
+            ended.store(true, Ordering::SeqCst);
+            changed.notify_one();
+        })?;
+        Ok(())
+    }
+
+    pub(crate) fn tell_finishing(&self) {
+        self.record.lock().tell_finishing();
+    }
+
+    /// Ends the process within a bounded time, unless it already has a signal to answer.
+    pub(crate) fn stop(&mut self) {
+        if let State::Running(stop @ Stop::NotAsked) = &mut self.state {
+            let leaving = self.record.lock().left_at.is_some();
+            *stop = Stop::TerminateAt(Instant::now() + if leaving { LEAVE_WITHIN } else { Duration::ZERO });
+        }
+    }
+
+    /// Sends `signal`, and with `insist` SIGKILL a little later.
+    pub(crate) fn signal(&mut self, signal: Signal, insist: bool) {
+        if let State::Running(stop) = &mut self.state {
+            let kill_at = match *stop {
+                Stop::Signalled { kill_at: Some(kill_at) } => Some(kill_at),
+                _ => insist.then(|| Instant::now() + KILL_AFTER),
+            };
+            *stop = Stop::Signalled { kill_at };
+            self.signal_group(signal);
+        }
+    }
+
+    fn signal_group(&self, signal: Signal) {
+        if let Some(pid) = self.pid {
+            let _ = rustix::process::kill_process_group(pid, signal);
+        }
+    }
+
+    /// Takes note of a reaped child, if it is this process.
+    pub(crate) fn reaped(&mut self, pid: Pid, status: WaitStatus) {
+        let State::Running(stop) = self.state else { return };
+        if self.pid != Some(pid) {
+            return;
+        }
+        // Its children, such as data loaders, hold its sockets open and would outlive a restart.
+        self.signal_group(Signal::KILL);
+        let signal = status.terminating_signal();
+        let exit = Exit {
+            code: status.exit_status().or(signal.map(|signal| 128 + signal)).unwrap_or(1),
+            reason: signal.map(signal_name),
+            cause: if matches!(stop, Stop::Signalled { .. }) { ExitCause::Stopped } else { ExitCause::Own },
+            at: Moment::now(),
+            last_lines: String::new(),
+        };
+        self.state = State::Draining { exit, until: Instant::now() + DRAIN_WITHIN };
+    }
+
+    /// Does what is due, and returns when more will be.
+    pub(crate) fn advance(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        match &mut self.state {
+            State::Running(Stop::TerminateAt(due) | Stop::Signalled { kill_at: Some(due) }) if now < *due => {
+                return Some(*due);
+            }
+            State::Running(Stop::TerminateAt(_)) => {
+                self.signal(Signal::TERM, true);
+                return self.advance();
+            }
+            State::Running(Stop::Signalled { kill_at: Some(_) }) => self.signal_group(Signal::KILL),
+            State::Draining { exit, until } => {
+                let mut record = self.record.lock();
+                if now < *until && !(self.output_ended.load(Ordering::SeqCst) && record.channel.is_none()) {
+                    return Some(*until);
+                }
+                let cause = if record.lost_a_peer { exit.cause.max(ExitCause::PeerLost) } else { exit.cause };
+                let at = record.left_at.map_or(exit.at, |left_at| left_at.min(exit.at));
+                self.state =
+                    State::Ended(Exit { cause, at, last_lines: record.tail.lines(), ..exit.clone() });
+            }
+            State::Running(_) | State::Ended(_) => {}
+        }
+        None
+    }
+
+    pub(crate) fn exit(&self) -> Option<&Exit> {
+        if let State::Ended(exit) = &self.state { Some(exit) } else { None }
+    }
+
+    pub(crate) fn report(&self) -> roundel_rendezvous::Process {
+        roundel_rendezvous::Process {
+            rank: self.rank,
+            trouble: self.record.lock().trouble.clone(),
+            exit: self.exit().cloned(),
+        }
+    }
+}
+
+fn environment(seat: &Seat) -> Vec<(&'static str, OsString)> {
+    let place = seat.topology();
+    let mut numbers = vec![
+        ("HOROVOD_RANK", place.rank),
+        ("HOROVOD_SIZE", place.size),
+        ("HOROVOD_LOCAL_RANK", place.local_rank),
+        ("HOROVOD_LOCAL_SIZE", place.local_size),
+        ("HOROVOD_CROSS_RANK", place.cross_rank),
+        ("HOROVOD_CROSS_SIZE", place.cross_size),
+        ("PYTHONUNBUFFERED", 1),
+    ];
+    // Left alone, each process would start a thread for every core.
+    if place.local_size > 1 && std::env::var_os("OMP_NUM_THREADS").is_none() {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        numbers.push(("OMP_NUM_THREADS", (cores / place.local_size).max(1)));
+    }
+    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let numbers = numbers.into_iter().map(|(name, number)| (name, number.to_string().into()));
+    numbers.chain([("HOROVOD_HOSTNAME", hostname.into())]).collect()
+}
+
+fn signal_name(number: i32) -> String {
+    signal_hook::low_level::signal_name(number).map_or_else(|| format!("signal {number}"), String::from)
+}
+
+#[cfg(target_os = "linux")]
+#[expect(unsafe_code, reason = "the call must be made between fork and exec")]
+fn die_with_parent(command: &mut Command) {
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn die_with_parent(_: &mut Command) {}

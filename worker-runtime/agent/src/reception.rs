@@ -1,0 +1,116 @@
+//! The agent's end of the socket on which training processes take their seats.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use roundel_rendezvous::Moment;
+use roundel_rendezvous::local::{self, Channel, Note, Notice, Seat};
+use tokio::sync::Notify;
+
+use crate::output::Tail;
+
+/// What is known of one running process, shared by the threads that watch it.
+pub(crate) struct Record {
+    pub(crate) seat: Seat,
+    pub(crate) listener: Arc<TcpListener>,
+    /// Open from the process's `init` until its `shutdown`.
+    pub(crate) channel: Option<Arc<Channel>>,
+    /// When it shut its engine down. A process that has done so is on its way out.
+    pub(crate) left_at: Option<Moment>,
+    pub(crate) lost_a_peer: bool,
+    pub(crate) finishing: bool,
+    pub(crate) trouble: Option<String>,
+    pub(crate) tail: Tail,
+}
+
+impl Record {
+    pub(crate) fn new(seat: Seat, listener: Arc<TcpListener>) -> Self {
+        let tail = Tail::default();
+        Self {
+            seat,
+            listener,
+            channel: None,
+            left_at: None,
+            lost_a_peer: false,
+            finishing: false,
+            trouble: None,
+            tail,
+        }
+    }
+
+    pub(crate) fn tell_finishing(&mut self) {
+        self.finishing = true;
+        if let Some(channel) = &self.channel {
+            let _ = channel.send(&Notice::Finishing);
+        }
+    }
+}
+
+type Guests = Mutex<HashMap<String, Weak<Mutex<Record>>>>;
+
+pub(crate) struct Reception {
+    name: String,
+    guests: Arc<Guests>,
+}
+
+impl Reception {
+    /// `changed` is notified whenever a process's record changes.
+    pub(crate) fn open(changed: Arc<Notify>) -> io::Result<Self> {
+        let name = local::secret()?;
+        let listener = local::listen(&name)?;
+        let guests = Arc::<Guests>::default();
+        let reception = Self { name, guests: guests.clone() };
+        std::thread::Builder::new().spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let (guests, changed) = (guests.clone(), changed.clone());
+                let _ = std::thread::Builder::new().spawn(move || attend(stream, &guests, &changed));
+            }
+        })?;
+        Ok(reception)
+    }
+
+    /// Returns the ticket with which a process claims `record`'s seat.
+    pub(crate) fn expect(&self, record: &Arc<Mutex<Record>>) -> io::Result<String> {
+        let secret = local::secret()?;
+        let mut guests = self.guests.lock();
+        guests.retain(|_, record| record.strong_count() > 0);
+        guests.insert(secret.clone(), Arc::downgrade(record));
+        Ok(format!("{}:{secret}", self.name))
+    }
+}
+
+fn attend(stream: UnixStream, guests: &Guests, changed: &Notify) -> io::Result<()> {
+    let (channel, secret) = Channel::answer(stream)?;
+    let record = guests.lock().get(&secret).and_then(Weak::upgrade).ok_or(io::ErrorKind::PermissionDenied)?;
+    let channel = Arc::new(channel);
+    let mut inbox = channel.inbox()?;
+    {
+        let mut record = record.lock();
+        if record.channel.as_ref().is_some_and(|channel| channel.is_open()) {
+            return Err(io::ErrorKind::AlreadyExists.into());
+        }
+        channel.seat(&record.listener, &record.seat)?;
+        record.seat.session += 1;
+        (record.channel, record.left_at, record.lost_a_peer) = (Some(channel.clone()), None, false);
+        if record.finishing {
+            record.tell_finishing();
+        }
+    }
+    while let Ok(note) = inbox.receive() {
+        match note {
+            Note::PeerLost => record.lock().lost_a_peer = true,
+            Note::Trouble(trouble) => record.lock().trouble = trouble,
+        }
+        changed.notify_one();
+    }
+    let mut record = record.lock();
+    if record.channel.take_if(|current| Arc::ptr_eq(current, &channel)).is_some() {
+        (record.left_at, record.trouble) = (Some(Moment::now()), None);
+    }
+    changed.notify_one();
+    Ok(())
+}

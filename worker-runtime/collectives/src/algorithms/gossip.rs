@@ -1,0 +1,131 @@
+//! An allgather of short messages of unknown lengths, in ⌈log n⌉ steps (Bruck's algorithm).
+
+use std::ops::Range;
+use std::time::Instant;
+
+use super::relay::Route;
+use crate::transport::{Direction, Waiter};
+use crate::{Bell, Error, Mesh, Rank, Result};
+
+const PREFIX_BYTES: usize = 4;
+
+/// Rounds in which every rank of the mesh tells all the others one message.
+///
+/// A round can be left at a deadline and taken up again, also by another thread.
+pub struct Gossip {
+    rank: Rank,
+    size: usize,
+    /// In step `k` a rank hears the rank `2^k` ahead of it, and tells the rank `2^k` behind.
+    routes: Vec<Route>,
+    /// Length-prefixed messages: this rank's, the next one's, and so on around the ring.
+    heard: Vec<u8>,
+    messages: Vec<Range<usize>>,
+    step: usize,
+    sent: usize,
+}
+
+impl Gossip {
+    /// The longest message.
+    pub const MOST_BYTES: usize = 16 << 20;
+
+    /// Opens the links that rounds need, waiting for those peers.
+    pub fn connect(mesh: &mut Mesh) -> Result<Self> {
+        let (rank, size) = (mesh.rank(), mesh.size());
+        let routes: Vec<Route> = (0..size.next_power_of_two().ilog2())
+            .map(|step| 1 << step)
+            .map(|reach| Route {
+                from: Rank((rank.0 + reach) % size),
+                to: Rank((rank.0 + size - reach) % size),
+            })
+            .collect();
+        mesh.connect(&routes.iter().flat_map(|route| [route.from, route.to]).collect::<Vec<_>>())?;
+        Ok(Self { rank, size, step: routes.len(), routes, heard: Vec::new(), messages: Vec::new(), sent: 0 })
+    }
+
+    /// Waits for another rank to start a round. Returns `false` at the bell or the deadline.
+    pub fn await_round(&self, mesh: &mut Mesh, bell: &Bell, deadline: Option<Instant>) -> Result<bool> {
+        let mut waiter = Waiter::new(Some(bell), deadline);
+        loop {
+            if bell.take_ring() {
+                return Ok(false);
+            }
+            for route in &self.routes {
+                if mesh.has_data(route.from)? {
+                    return Ok(true);
+                }
+            }
+            if !waiter.pause(mesh, self.routes.iter().map(|route| (route.from, Direction::Receive)))? {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Begins a round in which this rank says `message`.
+    pub fn start(&mut self, message: &[u8]) {
+        self.heard.clear();
+        self.heard.extend((message.len() as u32).to_le_bytes());
+        self.heard.extend(message);
+        self.messages.clear();
+        self.messages.push(PREFIX_BYTES..self.heard.len());
+        (self.step, self.sent) = (0, 0);
+    }
+
+    /// Carries the round on. Returns `true` when it is over, and `false` at the deadline.
+    pub fn advance(&mut self, mesh: &mut Mesh, deadline: Option<Instant>) -> Result<bool> {
+        let mut waiter = Waiter::new(None, deadline);
+        while let Some(&route) = self.routes.get(self.step) {
+            let known = 1 << self.step;
+            let traded = usize::min(known, self.size - known);
+            let unsent = &self.heard[self.sent..self.messages[traded - 1].end];
+            let (telling, hearing) = (!unsent.is_empty(), self.messages.len() < known + traded);
+            let mut moved = 0;
+            if telling {
+                moved = mesh.send(route.to, unsent)?;
+                self.sent += moved;
+            }
+            if hearing {
+                moved += self.hear(mesh, route.from)?;
+            }
+            if !telling && !hearing {
+                (self.step, self.sent) = (self.step + 1, 0);
+            } else if moved > 0 {
+                waiter.progressed();
+            } else {
+                let awaited = [
+                    telling.then_some((route.to, Direction::Send)),
+                    hearing.then_some((route.from, Direction::Receive)),
+                ];
+                if !waiter.pause(mesh, awaited.into_iter().flatten())? {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// The messages of the round that has just ended, by rank.
+    pub fn messages(&self) -> impl Iterator<Item = (Rank, &[u8])> {
+        (0..self.size).map(|rank| {
+            let distance = (rank + self.size - self.rank.0) % self.size;
+            (Rank(rank), &self.heard[self.messages[distance].clone()])
+        })
+    }
+
+    /// Reads on in the next message, never past its end.
+    fn hear(&mut self, mesh: &mut Mesh, peer: Rank) -> Result<usize> {
+        let start = self.messages.last().map_or(0, |message| message.end) + PREFIX_BYTES;
+        let end = |heard: &[u8]| {
+            let prefix = heard[start - PREFIX_BYTES..].first_chunk();
+            start + prefix.map_or(0, |prefix| u32::from_le_bytes(*prefix) as usize)
+        };
+        if end(&self.heard) - start > Self::MOST_BYTES {
+            return Err(Error::lost(peer, "it sent a message of an impossible length"));
+        }
+        let missing = end(&self.heard) - self.heard.len();
+        let count = mesh.receive_with(peer, missing, 1, |bytes| self.heard.extend(bytes))?;
+        if self.heard.len() == end(&self.heard) {
+            self.messages.push(start..self.heard.len());
+        }
+        Ok(count)
+    }
+}

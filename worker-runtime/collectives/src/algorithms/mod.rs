@@ -1,0 +1,89 @@
+//! One file per algorithm. For `n` ranks and `S` bytes:
+//!
+//! | algorithm | steps | bytes sent by a rank |
+//! | --- | --- | --- |
+//! | recursive doubling | log n | S log n |
+//! | halving-doubling | 2 log n | 2S (n − 1) / n |
+//! | ring | 2 (n − 1) | 2S (n − 1) / n |
+//! | pairwise | 2 (n − 1) | 2S (n − 1) / n |
+//!
+//! The first two cost two more steps, of `S` each, when `n` is not a power of two.
+
+mod allgather;
+mod broadcast;
+mod butterfly;
+mod gossip;
+mod pairwise;
+mod relay;
+mod ring;
+
+use std::ops::Range;
+
+pub use allgather::allgather;
+pub use broadcast::broadcast;
+pub use gossip::Gossip;
+
+use crate::{DataType, Group, Mesh, Reducer, Reduction, Result};
+
+/// A way to allreduce. All ranks must use the same one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    /// The fewest steps, for small tensors.
+    RecursiveDoubling,
+    /// Few steps and the fewest bytes, for medium tensors on many ranks.
+    HalvingDoubling,
+    /// The fewest bytes, pipelined, for large tensors.
+    Ring,
+    /// Each input goes straight to the rank that sums it, so half precision is rounded only once.
+    Pairwise,
+}
+
+impl Algorithm {
+    /// The best algorithm for a tensor. It depends on nothing that differs between ranks.
+    pub fn choose(dtype: DataType, bytes: usize, ranks: usize) -> Self {
+        if dtype.is_half_precision() {
+            Self::Pairwise
+        } else if bytes <= 32 << 10 || (ranks == 2 && bytes <= 128 << 10) {
+            Self::RecursiveDoubling
+        } else if ranks >= 4 && bytes / ranks <= 32 << 10 {
+            Self::HalvingDoubling
+        } else {
+            Self::Ring
+        }
+    }
+}
+
+/// Replaces `data` with its reduction over the group. Every rank gets the same bits.
+pub fn allreduce(
+    mesh: &mut Mesh,
+    group: Group<'_>,
+    algorithm: Algorithm,
+    dtype: DataType,
+    reduction: Reduction,
+    data: &mut [u8],
+) -> Result<()> {
+    let reducer = Reducer::new(dtype, reduction, group.size());
+    reducer.prepare(data);
+    if group.size() == 1 || data.is_empty() {
+        reducer.finish(data);
+        return Ok(());
+    }
+    match algorithm {
+        Algorithm::RecursiveDoubling => butterfly::recursive_doubling(mesh, group, &reducer, data),
+        Algorithm::HalvingDoubling => butterfly::halving_doubling(mesh, group, &reducer, data),
+        Algorithm::Ring => ring::allreduce(mesh, group, &reducer, data),
+        Algorithm::Pairwise => pairwise::allreduce(mesh, group, &reducer, data),
+    }
+}
+
+/// Cuts `0..bytes` into ranges of `step` bytes. The last may be shorter.
+fn segments(bytes: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..bytes).step_by(step).map(move |start| start..bytes.min(start + step))
+}
+
+/// Part `index` of `whole` cut into `parts` near-equal runs of whole elements.
+fn part(whole: &Range<usize>, dtype: DataType, parts: usize, index: usize) -> Range<usize> {
+    let elements = whole.len() / dtype.size();
+    let edge = |index: usize| whole.start + elements * index / parts * dtype.size();
+    edge(index)..edge(index + 1)
+}

@@ -1,0 +1,54 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// A process's number in the mesh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Rank(pub usize);
+
+impl fmt::Display for Rank {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// The ranks that take part in a collective, as one of them sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Group<'a> {
+    ranks: &'a [Rank],
+    position: usize,
+}
+
+impl<'a> Group<'a> {
+    /// `ranks` must be sorted. Gives `None` when `me` is not among them.
+    pub fn new(ranks: &'a [Rank], me: Rank) -> Option<Self> {
+        ranks.binary_search(&me).ok().map(|position| Self { ranks, position })
+    }
+
+    /// How many ranks take part.
+    pub fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// This rank's index in the group.
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    pub(crate) fn at(&self, position: usize) -> Rank {
+        self.ranks[position % self.size()]
+    }
+
+    /// The position `steps` before this one, around the ring.
+    pub(crate) fn position_behind(&self, steps: usize) -> usize {
+        (self.position + self.size() - steps % self.size()) % self.size()
+    }
+
+    pub(crate) fn ahead(&self, steps: usize) -> Rank {
+        self.at(self.position + steps)
+    }
+
+    pub(crate) fn behind(&self, steps: usize) -> Rank {
+        self.at(self.position_behind(steps))
+    }
+}

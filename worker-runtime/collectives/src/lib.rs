@@ -1,0 +1,17 @@
+//! Collective operations on raw bytes: the algorithms, the reduce kernels and the links that
+//! carry them. Every rank must make the same calls in the same order. This crate knows no tensor
+//! names, no epochs and no framework.
+
+mod algorithms;
+mod element;
+mod error;
+mod group;
+mod kernels;
+mod transport;
+
+pub use algorithms::{Algorithm, Gossip, allgather, allreduce, broadcast};
+pub use element::{DataType, ReduceOp, Reduction};
+pub use error::{Error, Result};
+pub use group::{Group, Rank};
+pub use kernels::Reducer;
+pub use transport::{Alarm, Bell, Mesh, MeshConfig, Patience, Peer, Trouble};

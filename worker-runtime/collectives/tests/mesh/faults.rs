@@ -1,0 +1,84 @@
+use std::io::Write;
+use std::net::TcpStream;
+use std::sync::mpsc;
+
+use roundel_collectives::{
+    Algorithm, DataType, Error, Gossip, Group, Mesh, Rank, ReduceOp, Result, Trouble, allreduce, broadcast,
+};
+
+use crate::{LAYOUTS, configs, run};
+
+fn count_ranks(mesh: &mut Mesh, group: Group<'_>) -> Result<u8> {
+    let mut ones = vec![1; 3 << 20];
+    allreduce(mesh, group, Algorithm::Ring, DataType::Uint8, ReduceOp::Sum.into(), &mut ones)?;
+    Ok(ones[0])
+}
+
+#[test]
+fn a_rank_that_leaves_fails_all_the_others() {
+    for per_host in LAYOUTS {
+        let results = run(configs(4, per_host), |mesh, group| {
+            Gossip::connect(mesh).unwrap();
+            (group.position() != 2).then(|| count_ranks(mesh, group))
+        });
+        assert_eq!(
+            results.iter().flatten().filter(|result| matches!(result, Err(Error::PeerLost { .. }))).count(),
+            3
+        );
+    }
+}
+
+#[test]
+fn what_a_rank_sent_before_it_left_still_arrives() {
+    for per_host in [1, 2] {
+        let mut configs = configs(2, per_host);
+        let ranks = [Rank(0), Rank(1)];
+        let mut late = Mesh::new(configs.pop().unwrap()).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| Gossip::connect(&mut late).map(drop).unwrap());
+            run(configs, |mesh, group| broadcast(mesh, group, 0, &mut [7; 100]).unwrap());
+        });
+        let mut data = [0; 100];
+        broadcast(&mut late, Group::new(&ranks, Rank(1)).unwrap(), 0, &mut data).unwrap();
+        assert_eq!(data, [7; 100]);
+    }
+}
+
+#[test]
+fn strangers_at_the_door_do_not_disturb_the_ranks() {
+    let configs = configs(3, 1);
+    let mut strangers: Vec<_> =
+        (0..100).map(|_| TcpStream::connect(configs[0].peers[0].address).unwrap()).collect();
+    for (length, stranger) in strangers.iter_mut().enumerate() {
+        stranger.write_all(&vec![1; length]).unwrap();
+    }
+    assert_eq!(run(configs, count_ranks), [Ok(3), Ok(3), Ok(3)]);
+}
+
+#[test]
+fn a_rank_with_another_key_is_kept_out_and_says_so() {
+    let mut configs = configs(2, 1);
+    let alarms = [configs[0].alarm.clone(), configs[1].alarm.clone()];
+    let (sender, troubles) = mpsc::channel();
+    configs[1].key = b"another epoch".to_vec();
+    configs[1].on_trouble = Box::new(move |trouble| {
+        sender.send(trouble.cloned()).unwrap();
+        alarms.iter().for_each(|alarm| alarm.raise("enough"));
+    });
+    let aborted = Err(Error::Aborted("enough".into()));
+    assert_eq!(run(configs, count_ranks), [aborted.clone(), aborted]);
+    assert!(matches!(troubles.recv().unwrap(), Some(Trouble::Unreachable(Rank(0), ..))));
+}
+
+#[test]
+fn an_interrupt_ends_a_wait_for_a_silent_peer() {
+    let done = std::sync::Barrier::new(2);
+    let results = run(configs(2, 2), |mesh, group| {
+        Gossip::connect(mesh).unwrap();
+        mesh.patience.interrupted = Some(|| true);
+        let result = (group.position() == 0).then(|| count_ranks(mesh, group));
+        done.wait();
+        result
+    });
+    assert_eq!(results[0], Some(Err(Error::Interrupted)));
+}

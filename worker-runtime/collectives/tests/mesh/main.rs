@@ -1,0 +1,59 @@
+//! Real meshes, one thread per rank, over shared memory and loopback TCP.
+#![allow(clippy::unwrap_used)]
+
+mod allreduce;
+mod faults;
+mod movement;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use proptest::test_runner::{Config, RngSeed};
+use roundel_collectives::{Alarm, Group, Mesh, MeshConfig, Peer, Rank};
+
+/// Ranks per host: all TCP, mixed, and all shared memory.
+const LAYOUTS: [usize; 3] = [1, 2, 9];
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() }
+}
+
+fn configs(size: usize, per_host: usize) -> Vec<MeshConfig> {
+    static MESHES: AtomicU32 = AtomicU32::new(0);
+    let key = format!("{} {}", std::process::id(), MESHES.fetch_add(1, Ordering::Relaxed));
+    let listeners: Vec<_> = (0..size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
+    let peer = |(rank, listener): (usize, &TcpListener)| Peer {
+        address: listener.local_addr().unwrap(),
+        host: rank / per_host,
+    };
+    let peers: Vec<_> = listeners.iter().enumerate().map(peer).collect();
+    let config = |(rank, listener)| MeshConfig {
+        rank: Rank(rank),
+        peers: peers.clone(),
+        listener,
+        key: key.clone().into(),
+        alarm: Arc::new(Alarm::new().unwrap()),
+        on_trouble: Box::new(|_| {}),
+    };
+    listeners.into_iter().enumerate().map(config).collect()
+}
+
+fn run<T: Send>(configs: Vec<MeshConfig>, work: impl Fn(&mut Mesh, Group<'_>) -> T + Sync) -> Vec<T> {
+    let ranks: Vec<_> = (0..configs[0].peers.len()).map(Rank).collect();
+    let as_rank = |config: MeshConfig| {
+        let group = Group::new(&ranks, config.rank).unwrap();
+        work(&mut Mesh::new(config).unwrap(), group)
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = configs.into_iter().map(|config| scope.spawn(|| as_rank(config))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Well-mixed bits that depend on all the arguments.
+fn noise(seed: u64, rank: usize, index: usize) -> u64 {
+    let mixed =
+        (seed ^ ((rank as u64) << 40) ^ index as u64).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed ^ (mixed >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 16
+}

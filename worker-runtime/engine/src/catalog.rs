@@ -1,0 +1,99 @@
+//! The form of a round's messages. A signature that has been heard before is sent as a number.
+
+use std::sync::Arc;
+
+use roundel_collectives::Rank;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::request::Signature;
+use crate::{Error, Result};
+
+/// Past this the catalog starts afresh, so ever new names or shapes cannot grow it without end.
+const MOST_BYTES: usize = 8 << 20;
+/// Roughly what an entry costs besides its encoded form.
+const ENTRY_OVERHEAD: usize = 256;
+
+#[derive(Serialize, Deserialize)]
+struct Header<'a> {
+    #[serde(borrow)]
+    signature: Reference<'a>,
+    /// The length of the tensor's data, if that follows.
+    payload: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Reference<'a> {
+    Known(usize),
+    New(&'a [u8]),
+}
+
+/// A request as all ranks hear of it.
+pub(crate) struct Submission {
+    pub(crate) signature: Arc<Signature>,
+    /// A small tensor's data, which saves its collective a step.
+    pub(crate) payload: Option<Vec<u8>>,
+}
+
+/// Every rank reads the same messages in the same order, so all catalogs number alike.
+#[derive(Default)]
+pub(crate) struct Catalog {
+    numbers: FxHashMap<Vec<u8>, usize>,
+    signatures: Vec<Arc<Signature>>,
+    bytes: usize,
+}
+
+impl Catalog {
+    pub(crate) fn write(
+        &self,
+        message: &mut Vec<u8>,
+        signature: &[u8],
+        payload: Option<&[u8]>,
+    ) -> Result<()> {
+        let signature =
+            self.numbers.get(signature).map_or(Reference::New(signature), |number| Reference::Known(*number));
+        postcard::to_io(&Header { signature, payload: payload.map(<[u8]>::len) }, &mut *message)
+            .map_err(|error| Error::ShutDown(error.to_string()))?;
+        message.extend(payload.unwrap_or_default());
+        Ok(())
+    }
+
+    /// Takes the first submission off `message`.
+    pub(crate) fn read(&mut self, from: Rank, message: &mut &[u8]) -> Result<Submission> {
+        self.try_read(message).ok_or_else(|| {
+            Error::ShutDown(format!(
+                "rank {from} cannot be understood; it may run another version of Roundel"
+            ))
+        })
+    }
+
+    fn try_read(&mut self, message: &mut &[u8]) -> Option<Submission> {
+        let (header, rest) = postcard::take_from_bytes::<Header<'_>>(message).ok()?;
+        let (payload, rest) = rest.split_at_checked(header.payload.unwrap_or(0))?;
+        *message = rest;
+        let number = match header.signature {
+            Reference::Known(number) => number,
+            Reference::New(encoded) => self.enter(encoded)?,
+        };
+        Some(Submission {
+            signature: self.signatures.get(number)?.clone(),
+            payload: header.payload.map(|_| payload.to_vec()),
+        })
+    }
+
+    fn enter(&mut self, encoded: &[u8]) -> Option<usize> {
+        if !self.numbers.contains_key(encoded) {
+            self.signatures.push(Arc::new(postcard::from_bytes(encoded).ok()?));
+            self.numbers.insert(encoded.to_vec(), self.signatures.len() - 1);
+            self.bytes += encoded.len() + ENTRY_OVERHEAD;
+        }
+        self.numbers.get(encoded).copied()
+    }
+
+    /// Call between rounds, when no message that uses the old numbers is unread.
+    pub(crate) fn trim(&mut self) {
+        if self.bytes > MOST_BYTES {
+            *self = Self::default();
+        }
+    }
+}

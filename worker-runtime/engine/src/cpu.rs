@@ -1,0 +1,172 @@
+//! The back end for tensors in main memory.
+
+use roundel_collectives::{self as collectives, Algorithm, DataType, Group, Mesh, Rank, Reducer, Reduction};
+
+use crate::driver::Job;
+use crate::matcher::Meeting;
+use crate::request::Signature;
+use crate::{Gathered, Operation, Result, Tensor};
+
+/// A round carries every rank's payload to every rank, so this is shared among them.
+const PAYLOAD_BYTES_PER_ROUND: usize = 32 << 10;
+/// Copying a larger tensor in and out costs more than a collective of its own.
+const LARGEST_FUSED_TENSOR: usize = 128 << 10;
+const LARGEST_FUSION: usize = 2 << 20;
+
+pub(crate) struct Cpu {
+    fusion_bytes: usize,
+    fused: Vec<u8>,
+}
+
+/// What travels with a request's signature, if its one tensor is small.
+pub(crate) fn payload<'a>(signature: &Signature, tensors: &'a mut [Tensor], mesh: &Mesh) -> Option<&'a [u8]> {
+    let [tensor] = tensors else { return None };
+    let wanted = match signature.operation {
+        Operation::Broadcast { root } => root == mesh.rank(),
+        _ => true,
+    };
+    let small = tensor.layout.bytes() <= PAYLOAD_BYTES_PER_ROUND / mesh.size();
+    (wanted && small && !signature.on_device).then_some(tensor.host_bytes())
+}
+
+/// Whether the data came with the round, so that nothing is left to send.
+pub(crate) fn has_payloads(meeting: &Meeting<Job>) -> bool {
+    meeting
+        .submissions
+        .iter()
+        .all(|submission| submission.as_ref().is_some_and(|submission| submission.payload.is_some()))
+}
+
+fn own_tensors(own: &mut Option<Job>) -> impl Iterator<Item = &mut Tensor> {
+    own.iter_mut().flat_map(|job| &mut job.tensors)
+}
+
+impl Cpu {
+    pub(crate) fn new(fusion_bytes: usize) -> Self {
+        Self { fusion_bytes: fusion_bytes.min(LARGEST_FUSION), fused: Vec::new() }
+    }
+
+    /// Reduces all tensors of `meetings`. Small neighbours of one type travel together.
+    pub(crate) fn allreduce(
+        &mut self,
+        mesh: &mut Mesh,
+        group: Group<'_>,
+        reduction: Reduction,
+        meetings: &mut [Meeting<Job>],
+    ) -> Result<()> {
+        let mut batch: Vec<&mut Tensor> = Vec::new();
+        let mut batch_bytes = 0;
+        for meeting in meetings {
+            if has_payloads(meeting) {
+                fold_payloads(meeting, reduction);
+                continue;
+            }
+            for tensor in own_tensors(&mut meeting.own) {
+                let bytes = tensor.layout.bytes();
+                let fits_after = |last: &&mut Tensor| {
+                    last.layout.dtype == tensor.layout.dtype
+                        && last.layout.bytes().max(bytes) <= LARGEST_FUSED_TENSOR
+                        && batch_bytes + bytes <= self.fusion_bytes
+                };
+                if !batch.last().is_none_or(fits_after) {
+                    self.allreduce_batch(mesh, group, reduction, &mut batch)?;
+                    batch.clear();
+                    batch_bytes = 0;
+                }
+                batch.push(tensor);
+                batch_bytes += bytes;
+            }
+        }
+        self.allreduce_batch(mesh, group, reduction, &mut batch)
+    }
+
+    fn allreduce_batch(
+        &mut self,
+        mesh: &mut Mesh,
+        group: Group<'_>,
+        reduction: Reduction,
+        batch: &mut [&mut Tensor],
+    ) -> Result<()> {
+        let mut reduce = |dtype: DataType, data: &mut [u8]| {
+            collectives::allreduce(
+                mesh,
+                group,
+                Algorithm::choose(dtype, data.len(), group.size()),
+                dtype,
+                reduction,
+                data,
+            )
+        };
+        match batch {
+            [] => {}
+            [alone] => reduce(alone.layout.dtype, alone.host_bytes())?,
+            _ => {
+                self.fused.clear();
+                batch.iter_mut().for_each(|tensor| self.fused.extend_from_slice(tensor.host_bytes()));
+                reduce(batch[0].layout.dtype, &mut self.fused)?;
+                let mut rest = &self.fused[..];
+                for tensor in batch {
+                    let (mine, others) = rest.split_at(tensor.layout.bytes());
+                    tensor.host_bytes().copy_from_slice(mine);
+                    rest = others;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn fold_payloads(meeting: &mut Meeting<Job>, reduction: Reduction) {
+    for tensor in own_tensors(&mut meeting.own) {
+        let reducer = Reducer::new(tensor.layout.dtype, reduction, meeting.members.len());
+        let inputs =
+            meeting.submissions.iter_mut().flatten().flat_map(|submission| &mut submission.payload).map(
+                |payload| {
+                    reducer.prepare(payload);
+                    &payload[..]
+                },
+            );
+        reducer.fold(tensor.host_bytes(), inputs);
+    }
+}
+
+pub(crate) fn allgather(
+    mesh: &mut Mesh,
+    group: Group<'_>,
+    meeting: &mut Meeting<Job>,
+) -> Result<Vec<Gathered>> {
+    let in_hand = has_payloads(meeting);
+    let submissions = meeting.submissions.iter().flatten();
+    let gather = |(index, tensor): (usize, &mut Tensor)| {
+        let layouts = submissions.clone().map(|submission| &submission.signature.layouts[index]);
+        let bytes = if in_hand {
+            submissions
+                .clone()
+                .filter_map(|submission| submission.payload.as_deref())
+                .collect::<Vec<_>>()
+                .concat()
+        } else {
+            let lengths: Vec<_> = layouts.clone().map(crate::Layout::bytes).collect();
+            collectives::allgather(mesh, group, tensor.host_bytes(), &lengths)?
+        };
+        Ok(Gathered { rows: layouts.filter_map(|layout| layout.shape.first()).sum(), bytes })
+    };
+    own_tensors(&mut meeting.own).enumerate().map(gather).collect()
+}
+
+pub(crate) fn broadcast(
+    mesh: &mut Mesh,
+    group: Group<'_>,
+    root: Rank,
+    meeting: &mut Meeting<Job>,
+) -> Result<()> {
+    let root = meeting.members.partition_point(|member| *member < root);
+    for tensor in own_tensors(&mut meeting.own) {
+        match meeting.submissions[root].as_ref().and_then(|submission| submission.payload.as_ref()) {
+            Some(_) if root == group.position() => {}
+            Some(payload) => tensor.host_bytes().copy_from_slice(payload),
+            None => collectives::broadcast(mesh, group, root, tensor.host_bytes())?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! Runs rounds, and the operations that they make ready. One thread at a time holds the driver.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use roundel_collectives::{Gossip, Group, Mesh, Patience};
+
+use crate::catalog::Catalog;
+use crate::cpu::{self, Cpu};
+use crate::engine::Desk;
+use crate::matcher::{Matcher, Meeting};
+use crate::request::Signature;
+use crate::{Buffer, Error, Handle, Layout, Operation, Output, Result, Settings, Tensor, mismatch};
+
+/// Once a message is this long, further requests wait for the next round.
+const FULL_MESSAGE_BYTES: usize = 256 << 10;
+
+/// A request of this rank's, from its submission to its end.
+pub(crate) struct Job {
+    pub(crate) signature: Signature,
+    pub(crate) encoded: Vec<u8>,
+    pub(crate) tensors: Vec<Tensor>,
+    /// A stand-in for a rank that has joined has none.
+    pub(crate) handle: Option<Handle>,
+}
+
+impl Job {
+    fn zeros(signature: &Signature) -> Self {
+        let zeros = |layout: &Layout| Tensor {
+            layout: layout.clone(),
+            buffer: Buffer::Host(Box::new(vec![0; layout.bytes()])),
+        };
+        Self {
+            signature: signature.clone(),
+            encoded: Vec::new(),
+            tensors: signature.layouts.iter().map(zeros).collect(),
+            handle: None,
+        }
+    }
+}
+
+pub(crate) struct Driver {
+    mesh: Mesh,
+    gossip: Gossip,
+    catalog: Catalog,
+    matcher: Matcher<Job>,
+    cpu: Cpu,
+    message: Vec<u8>,
+    /// Taken from the desk, and not yet in the matcher. The first `announced` are in this round.
+    fresh: VecDeque<Job>,
+    announced: usize,
+    in_round: bool,
+    /// This rank's jobs in the matcher.
+    waiting: usize,
+}
+
+impl Driver {
+    pub(crate) fn connect(mut mesh: Mesh, settings: Settings) -> Result<Self> {
+        Ok(Self {
+            gossip: Gossip::connect(&mut mesh)?,
+            catalog: Catalog::default(),
+            matcher: Matcher::new(mesh.size()),
+            cpu: Cpu::new(settings.fusion_bytes),
+            mesh,
+            message: Vec::new(),
+            fresh: VecDeque::new(),
+            announced: 0,
+            in_round: false,
+            waiting: 0,
+        })
+    }
+
+    /// Whether other ranks may need this one. Nothing can become ready without a rank that has
+    /// submitted nothing, so such a rank leaves rounds unanswered until it has something to say.
+    /// That fails once there are process sets that it is not in.
+    pub(crate) fn is_needed(&self) -> bool {
+        self.in_round || self.waiting > 0 || !self.fresh.is_empty() || self.matcher.sets().len() > 1
+    }
+
+    /// Works until `goal` is done, the deadline passes in a wait, or there is nothing to do.
+    pub(crate) fn drive(
+        &mut self,
+        desk: &Desk,
+        patience: Patience,
+        goal: Option<&Handle>,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        self.mesh.patience = patience;
+        while !goal.is_some_and(Handle::is_done) {
+            if !self.in_round && !self.start_round(desk, deadline)? {
+                break;
+            }
+            if !self.gossip.advance(&mut self.mesh, deadline)? {
+                break;
+            }
+            self.end_round()?;
+            self.run_ready(desk)?;
+        }
+        Ok(())
+    }
+
+    fn start_round(&mut self, desk: &Desk, deadline: Option<Instant>) -> Result<bool> {
+        let needed = self.is_needed();
+        while !desk.collect(&mut self.fresh, needed) {
+            if !needed || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return Ok(false);
+            }
+            if self.gossip.await_round(&mut self.mesh, &desk.bell, deadline)? {
+                desk.collect(&mut self.fresh, false);
+                break;
+            }
+        }
+        self.message.clear();
+        self.announced = 0;
+        for job in &mut self.fresh {
+            self.catalog.write(
+                &mut self.message,
+                &job.encoded,
+                cpu::payload(&job.signature, &mut job.tensors, &self.mesh),
+            )?;
+            self.announced += 1;
+            if self.message.len() >= FULL_MESSAGE_BYTES {
+                break;
+            }
+        }
+        self.gossip.start(&self.message);
+        self.in_round = true;
+        Ok(true)
+    }
+
+    fn end_round(&mut self) -> Result<()> {
+        self.in_round = false;
+        self.waiting += self.announced;
+        for (rank, mut message) in self.gossip.messages() {
+            while !message.is_empty() {
+                let submission = self.catalog.read(rank, &mut message)?;
+                let own = (rank == self.mesh.rank()).then(|| self.fresh.pop_front()).flatten();
+                self.matcher.submit(rank, submission, own).ok_or_else(|| {
+                    Error::ShutDown(format!("rank {rank} used a process set that it is not in"))
+                })?;
+            }
+        }
+        self.catalog.trim();
+        Ok(())
+    }
+
+    /// A meeting stays in the matcher until it has run, so that a failure finds its job there.
+    fn run_ready(&mut self, desk: &Desk) -> Result<()> {
+        let mut ready = std::mem::take(&mut self.matcher.ready);
+        ready.retain_mut(|meeting| match mismatch::find(meeting) {
+            Some(problem) => {
+                self.finish(desk, meeting, Err(Error::Rejected(problem)));
+                false
+            }
+            None => true,
+        });
+        let fusable = |one: &Meeting<Job>, next: &Meeting<Job>| {
+            let (one, next) = (&one.signature, &next.signature);
+            matches!(one.operation, Operation::Allreduce(_))
+                && (one.set, &one.operation) == (next.set, &next.operation)
+        };
+        let outcome = ready.chunk_by_mut(fusable).try_for_each(|meetings| self.run(desk, meetings));
+        if outcome.is_ok() {
+            ready.clear();
+        }
+        self.matcher.ready = ready;
+        outcome
+    }
+
+    /// Runs one meeting, or several allreduces of one kind.
+    fn run(&mut self, desk: &Desk, meetings: &mut [Meeting<Job>]) -> Result<()> {
+        let (signature, members) = (meetings[0].signature.clone(), meetings[0].members.clone());
+        let Some(group) = Group::new(&members, self.mesh.rank()) else { return Ok(()) };
+        let output = match &signature.operation {
+            Operation::Allreduce(reduction) => {
+                for meeting in meetings.iter_mut() {
+                    meeting.own.get_or_insert_with(|| Job::zeros(&meeting.signature));
+                }
+                self.cpu.allreduce(&mut self.mesh, group, *reduction, meetings)?;
+                meetings.iter_mut().for_each(|meeting| self.finish(desk, meeting, Ok(Output::None)));
+                return Ok(());
+            }
+            Operation::Allgather => {
+                Ok(Output::Gathered(cpu::allgather(&mut self.mesh, group, &mut meetings[0])?))
+            }
+            Operation::Broadcast { root } => {
+                cpu::broadcast(&mut self.mesh, group, *root, &mut meetings[0])?;
+                Ok(Output::None)
+            }
+            Operation::Barrier => Ok(Output::None),
+            Operation::Join => Ok(Output::Joined(meetings[0].last)),
+            Operation::AddProcessSet { ranks } => {
+                let added =
+                    self.matcher.add_set(ranks).ok_or_else(|| Error::Invalid("duplicate process set".into()));
+                desk.publish_sets(self.matcher.sets());
+                added.map(Output::ProcessSet)
+            }
+        };
+        self.finish(desk, &mut meetings[0], output);
+        Ok(())
+    }
+
+    fn finish(&mut self, desk: &Desk, meeting: &mut Meeting<Job>, output: Result<Output>) {
+        if let Some(job) = meeting.own.take().filter(|job| job.handle.is_some()) {
+            self.waiting -= 1;
+            desk.finish(job, output);
+        }
+    }
+
+    /// Closes the links, and returns every job that has not ended.
+    pub(crate) fn abandon(mut self) -> Vec<Job> {
+        self.matcher.abandon().chain(self.fresh).collect()
+    }
+}

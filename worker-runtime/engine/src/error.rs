@@ -1,0 +1,37 @@
+/// Why an operation failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// This rank's own request is wrong. Nothing was sent.
+    #[error("{0}")]
+    Invalid(String),
+    /// The ranks' requests cannot be carried out together. All get this, and the engine goes on.
+    #[error("{0}")]
+    Rejected(String),
+    /// Another rank is gone, and the engine has stopped.
+    #[error("Horovod has been shut down: {0}. If that rank failed, its own output says why.")]
+    PeerLost(String),
+    /// The engine has stopped for another reason.
+    #[error("Horovod has been shut down: {0}.")]
+    ShutDown(String),
+    /// The caller's interrupt check fired. The operation is still under way.
+    #[error("interrupted")]
+    Interrupted,
+}
+
+/// The result of an operation.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<roundel_collectives::Error> for Error {
+    fn from(error: roundel_collectives::Error) -> Self {
+        match error {
+            roundel_collectives::Error::PeerLost { .. } => Self::PeerLost(error.to_string()),
+            _ => Self::ShutDown(error.to_string()),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::ShutDown(error.to_string())
+    }
+}

@@ -1,0 +1,41 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::{Error, Outcome, Result};
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Pending,
+    Ended(Result<Outcome>),
+    Taken,
+}
+
+/// A submitted request. Dropping the handle does not cancel it.
+#[derive(Clone, Default)]
+pub struct Handle(Arc<(Mutex<State>, Condvar)>);
+
+impl Handle {
+    /// Whether waiting would return at once.
+    pub fn is_done(&self) -> bool {
+        !matches!(*self.0.0.lock(), State::Pending)
+    }
+
+    pub(crate) fn resolve(&self, outcome: Result<Outcome>) {
+        *self.0.0.lock() = State::Ended(outcome);
+        self.0.1.notify_all();
+    }
+
+    pub(crate) fn take_within(&self, timeout: Duration) -> Option<Result<Outcome>> {
+        let mut state = self.0.0.lock();
+        if matches!(*state, State::Pending) && self.0.1.wait_for(&mut state, timeout).timed_out() {
+            return None;
+        }
+        match std::mem::replace(&mut *state, State::Taken) {
+            State::Ended(outcome) => Some(outcome),
+            _ => Some(Err(Error::Invalid("this handle has been waited for already".into()))),
+        }
+    }
+}

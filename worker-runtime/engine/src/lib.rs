@@ -1,0 +1,26 @@
+//! Ranks submit named tensors in any order, and equal names meet. This crate finds the one order
+//! of operations that all ranks share, and runs them on a back end.
+//!
+//! Ranks tell each other of new submissions in *rounds*. Every rank feeds the same rounds to the
+//! same matcher, so they agree with no coordinator. This crate knows no framework and no Python.
+
+mod catalog;
+mod cpu;
+mod driver;
+mod engine;
+mod error;
+mod handle;
+mod matcher;
+mod mismatch;
+mod request;
+mod session;
+mod validate;
+
+pub use engine::{Engine, Settings};
+pub use error::{Error, Result};
+pub use handle::Handle;
+pub use request::{
+    Buffer, DeviceMemory, Gathered, HostMemory, Layout, Operation, Outcome, Output, Request, SetId, Tensor,
+};
+pub use roundel_rendezvous::local::Topology;
+pub use session::Session;

@@ -1,0 +1,62 @@
+//! What a rank can tell is wrong with a request without asking the others.
+
+use std::sync::Arc;
+
+use roundel_collectives::{DataType, Rank, ReduceOp};
+
+use crate::request::Signature;
+use crate::{Operation, SetId, Tensor};
+
+pub(crate) fn tensors(signature: &Signature, tensors: &mut [Tensor]) -> Result<(), &'static str> {
+    for tensor in tensors {
+        if tensor.is_on_device() != signature.on_device {
+            return Err("all tensors of a group must be on the same device.");
+        }
+        if !signature.on_device && tensor.host_bytes().len() != tensor.layout.bytes() {
+            return Err("the tensor's memory does not fit its shape.");
+        }
+        match &signature.operation {
+            Operation::Allgather if tensor.layout.shape.is_empty() => {
+                return Err("a scalar has no first dimension to join along. Reshape it to [1].");
+            }
+            Operation::Allreduce(reduction)
+                if !(reduction.prescale.is_finite() && reduction.postscale.is_finite()) =>
+            {
+                return Err("the prescale and postscale factors must be finite.");
+            }
+            Operation::Allreduce(reduction)
+                if tensor.layout.dtype == DataType::Bool
+                    && (reduction.op == ReduceOp::Average
+                        || reduction.prescale != 1.0
+                        || reduction.postscale != 1.0) =>
+            {
+                return Err(
+                    "averaging or scaling booleans is not supported. Use Max for any, or Min for all.",
+                );
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn ranks(signature: &Signature, me: Rank, sets: &[Arc<[Rank]>]) -> Result<(), String> {
+    let members = sets.get(signature.set.0).filter(|members| members.binary_search(&me).is_ok());
+    let members = members.ok_or_else(|| format!("rank {me} is not a member of the provided process set."))?;
+    match &signature.operation {
+        Operation::Broadcast { root } if members.binary_search(root).is_err() => Err(format!(
+            "invalid root rank {root}: it is not among the {} ranks that take part.",
+            members.len()
+        )),
+        Operation::Join | Operation::AddProcessSet { .. } if signature.set != SetId::GLOBAL => {
+            Err("only the global process set can do this.".into())
+        }
+        Operation::AddProcessSet { ranks }
+            if !ranks.is_sorted_by(|one, next| one < next)
+                || ranks.last().is_none_or(|last| last.0 >= members.len()) =>
+        {
+            Err(format!("a process set needs distinct ranks below {}, in order.", members.len()))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,275 @@
+//! Real engines, one thread per rank, two ranks to a host.
+#![allow(clippy::unwrap_used)]
+
+use std::cell::Cell;
+use std::net::TcpListener;
+use std::sync::{Arc, Barrier};
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use roundel_collectives::{Alarm, DataType, MeshConfig, Peer, Rank, ReduceOp, Reduction};
+use roundel_engine::{
+    Buffer, DeviceMemory, Engine, Error, Gathered, Layout, Operation, Outcome, Output, Request, SetId,
+    Settings, Tensor,
+};
+
+thread_local!(static INTERRUPTED: Cell<bool> = const { Cell::new(false) });
+
+fn on_ranks<T: Send>(size: usize, work: impl Fn(&Engine, usize) -> T + Sync) -> Vec<T> {
+    let listeners: Vec<_> = (0..size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
+    let peers: Vec<_> = (0..size)
+        .map(|rank| Peer { address: listeners[rank].local_addr().unwrap(), host: rank / 2 })
+        .collect();
+    let key = roundel_rendezvous::local::secret().unwrap().into_bytes();
+    let all_done = Barrier::new(size);
+    let as_rank = |(rank, listener)| {
+        let (alarm, on_trouble) = (Arc::new(Alarm::new().unwrap()), Box::new(|_: Option<&_>| {}));
+        let config = MeshConfig {
+            rank: Rank(rank),
+            peers: peers.clone(),
+            listener,
+            key: key.clone(),
+            alarm,
+            on_trouble,
+        };
+        let engine = Engine::start(config, Settings::default(), Some(|| INTERRUPTED.take())).unwrap();
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&engine, rank)));
+        let result = result.inspect_err(|_| engine.shut_down());
+        all_done.wait();
+        result.unwrap()
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            listeners.into_iter().enumerate().map(|each| scope.spawn(|| as_rank(each))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn filled(shape: &[usize], value: usize) -> Tensor {
+    let bytes = (value as i32).to_ne_bytes().repeat(shape.iter().product());
+    Tensor {
+        layout: Layout { dtype: DataType::Int32, shape: shape.into() },
+        buffer: Buffer::Host(Box::new(bytes)),
+    }
+}
+
+fn request(name: &str, operation: Operation, tensors: Vec<Tensor>) -> Request {
+    Request { set: SetId::GLOBAL, name: (!name.is_empty()).then(|| name.into()), operation, tensors }
+}
+
+fn sum(name: &str, shape: &[usize], value: usize) -> Request {
+    request(name, Operation::Allreduce(ReduceOp::Sum.into()), vec![filled(shape, value)])
+}
+
+/// The one value that fills each of the outcome's tensors.
+fn values(outcome: roundel_engine::Result<Outcome>) -> Vec<usize> {
+    let value = |mut tensor: Tensor| {
+        let elements: Vec<i32> = tensor.host_bytes().chunks(4).map(bytemuck::pod_read_unaligned).collect();
+        assert!(elements.iter().all(|element| *element == elements[0]));
+        elements[0] as usize
+    };
+    outcome.unwrap().tensors.into_iter().map(value).collect()
+}
+
+fn error(outcome: roundel_engine::Result<Outcome>) -> Error {
+    outcome.err().unwrap()
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 60, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() })]
+
+    /// The lengths straddle the limits for payloads and for fusion.
+    #[test]
+    fn equal_names_meet_in_any_order(
+        orders in prop::collection::vec(Just((0..12).collect::<Vec<usize>>()).prop_shuffle(), 1..=6),
+        lengths in prop::collection::vec(prop_oneof![1..10_usize, 1000..6000_usize, 30_000..40_000_usize], 12),
+    ) {
+        let size = orders.len();
+        on_ranks(size, |engine, rank| {
+            for _ in 0..2 {
+                let submit = |&tensor: &usize| {
+                    let mut request = sum(&format!("t{tensor}"), &[lengths[tensor]], 100 * tensor + rank);
+                    if tensor % 4 == 0 {
+                        request.operation = Operation::Broadcast { root: Rank(size - 1) };
+                    }
+                    (tensor, engine.submit(request).unwrap())
+                };
+                for (tensor, handle) in orders[rank].iter().map(submit).collect::<Vec<_>>() {
+                    let inputs = (0..size).map(|rank| 100 * tensor + rank);
+                    let expected = if tensor % 4 == 0 { inputs.max().unwrap() } else { inputs.sum() };
+                    assert_eq!(values(engine.wait(&handle)), [expected]);
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn an_unmatched_request_blocks_nothing_and_its_name_is_taken() {
+    on_ranks(3, |engine, rank| {
+        let early = (rank == 1).then(|| engine.submit(sum("late", &[2], 1)).unwrap());
+        assert_eq!(values(engine.run(sum("", &[2], 1))), [3]);
+        if let Some(early) = &early {
+            assert!(!early.is_done());
+            assert!(
+                matches!(error(engine.run(sum("late", &[2], 1))), Error::Invalid(text) if text.contains("same name"))
+            );
+        }
+        engine.run(request("", Operation::Barrier, vec![])).unwrap();
+        assert_eq!(
+            values(early.map_or_else(|| engine.run(sum("late", &[2], 1)), |early| engine.wait(&early))),
+            [3]
+        );
+    });
+}
+
+#[test]
+fn a_mismatch_raises_the_same_error_everywhere_and_the_engine_goes_on() {
+    type Change = fn(&mut Request);
+    let cases: [(Change, &str); 6] = [
+        (
+            |odd| odd.tensors[0].layout.shape = vec![3, 2],
+            "tensor shapes: [3, 2] on rank 0, [2, 3] on ranks 1-3.",
+        ),
+        (
+            |odd| odd.tensors[0].layout.dtype = DataType::Float32,
+            "data types: float32 on rank 0, int32 on ranks 1-3.",
+        ),
+        (
+            |odd| odd.operation = Operation::Allgather,
+            "operations: allgather on rank 0, allreduce on ranks 1-3.",
+        ),
+        (
+            |odd| odd.operation = Operation::Allreduce(ReduceOp::Max.into()),
+            "reduction operation: Max on rank 0",
+        ),
+        (
+            |odd| {
+                odd.operation =
+                    Operation::Allreduce(Reduction { op: ReduceOp::Sum, prescale: 2.0, postscale: 1.0 })
+            },
+            "prescale and/or postscale factors: 2 and 1 on rank 0",
+        ),
+        (
+            |odd| {
+                odd.tensors[0].buffer =
+                    Buffer::Device(DeviceMemory { address: 0, device: 0, stream: 0, owner: Box::new(()) })
+            },
+            "CPU/GPU device selection: GPU on rank 0, CPU on ranks 1-3.",
+        ),
+    ];
+    for (change, expected) in cases {
+        let errors = on_ranks(4, |engine, rank| {
+            let mut request = sum("fc.weight", &[2, 3], 1);
+            if rank == 0 {
+                change(&mut request);
+            }
+            let error = error(engine.run(request));
+            assert_eq!(values(engine.run(sum("fc.weight", &[5], 1))), [4]);
+            error
+        });
+        assert!(errors.iter().all(|error| *error == errors[0]));
+        assert!(
+            matches!(&errors[0], Error::Rejected(text) if text.contains("\"fc.weight\": Mismatched") && text.contains(expected)),
+            "{errors:?}"
+        );
+    }
+}
+
+#[test]
+fn a_ragged_allgather_mixes_tensors_that_fit_a_round_with_ones_that_do_not() {
+    for rows in [[1, 0, 2], [1, 0, 9000]] {
+        on_ranks(3, |engine, rank| {
+            let outcome =
+                engine.run(request("", Operation::Allgather, vec![filled(&[rows[rank], 2], rank)])).unwrap();
+            let bytes =
+                (0..3).flat_map(|rank| filled(&[rows[rank], 2], rank).host_bytes().to_vec()).collect();
+            assert_eq!(outcome.output, Output::Gathered(vec![Gathered { rows: rows.iter().sum(), bytes }]));
+        });
+    }
+}
+
+#[test]
+fn a_group_is_reduced_as_a_whole() {
+    on_ranks(3, |engine, _| {
+        let mut group = sum("", &[3], 1);
+        group.tensors.extend([filled(&[], 2), filled(&[100_000], 3), filled(&[7], 4)]);
+        assert_eq!(values(engine.run(group)), [3, 6, 9, 12]);
+    });
+}
+
+#[test]
+fn overlapping_process_sets_run_while_other_ranks_are_idle() {
+    on_ranks(4, |engine, rank| {
+        let add = |ranks: [usize; 2]| {
+            engine.run(request("", Operation::AddProcessSet { ranks: ranks.map(Rank).into() }, vec![]))
+        };
+        let sets = [[0, 1], [1, 2]];
+        for (index, ranks) in sets.into_iter().enumerate() {
+            assert_eq!(add(ranks).unwrap().output, Output::ProcessSet(SetId(index + 1)));
+        }
+        assert_eq!(error(add([0, 1])), Error::Invalid("duplicate process set".into()));
+        for (index, ranks) in sets.into_iter().enumerate() {
+            let outcome = engine.run(Request { set: SetId(index + 1), ..sum("same", &[50_000], rank) });
+            if ranks.contains(&rank) {
+                assert_eq!(values(outcome), [ranks[0] + ranks[1]]);
+            } else {
+                assert!(error(outcome).to_string().contains("not a member"));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_has_joined_feeds_zeros_until_all_have() {
+    on_ranks(3, |engine, rank| {
+        for step in 0..rank {
+            assert_eq!(values(engine.run(sum("", &[1 + 50_000 * step], 1))), [2 - step]);
+        }
+        if rank == 2 {
+            let gather = engine.run(request("", Operation::Allgather, vec![filled(&[1], 0)]));
+            assert!(error(gather).to_string().contains("not supported with Join, which ranks 0-1 called"));
+        }
+        assert_eq!(engine.run(request("", Operation::Join, vec![])).unwrap().output, Output::Joined(Rank(2)));
+        assert_eq!(values(engine.run(sum("", &[1], 1))), [3]);
+    });
+}
+
+#[test]
+fn a_rank_that_shuts_down_fails_the_others_pending_and_later_requests() {
+    on_ranks(5, |engine, rank| {
+        if rank == 3 {
+            return engine.shut_down();
+        }
+        for _ in 0..2 {
+            assert!(matches!(error(engine.run(sum("", &[1], 1))), Error::PeerLost(_)));
+        }
+    });
+}
+
+#[test]
+fn an_interrupted_wait_leaves_the_request_under_way() {
+    let interrupted = Barrier::new(2);
+    on_ranks(2, |engine, rank| {
+        if rank == 0 {
+            INTERRUPTED.set(true);
+            assert_eq!(error(engine.run(sum("", &[1], 1))), Error::Interrupted);
+            interrupted.wait();
+        } else {
+            interrupted.wait();
+            assert_eq!(values(engine.run(sum("", &[1], 1))), [2]);
+        }
+        assert_eq!(values(engine.run(sum("", &[1], 5))), [10]);
+    });
+}
+
+#[test]
+fn matching_survives_more_names_than_the_catalog_holds() {
+    on_ranks(2, |engine, _| {
+        let padding = "x".repeat(10_000);
+        let submit = |number| engine.submit(sum(&format!("{padding}{number}"), &[1], number)).unwrap();
+        for (number, handle) in (0..2_000).map(submit).collect::<Vec<_>>().iter().enumerate() {
+            assert_eq!(values(engine.wait(handle)), [2 * number]);
+        }
+    });
+}

@@ -1,0 +1,110 @@
+"""This process's engine, and the calls that ask about its place in the job."""
+
+import atexit
+import os
+import threading
+from typing import NamedTuple
+
+from horovod._roundel import Session
+from horovod.common.exceptions import HorovodInternalError
+
+_NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
+
+
+class _Topology(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+    homogeneous: bool
+
+
+_session: Session | None = None
+_topology: _Topology | None = None
+_starting = threading.Lock()
+
+
+def init(comm: object = None, process_sets: object = None) -> None:
+    """Join the job, and wait for its other ranks. With no launcher this is rank 0 of 1."""
+    global _session, _topology
+    if comm is not None or process_sets:
+        raise ValueError("This release of Roundel supports neither comm nor process_sets. Call hvd.init().")
+    with _starting:
+        if _topology is None:
+            _session = Session()
+            _topology = _Topology(*_session.topology())
+
+
+@atexit.register
+def shutdown() -> None:
+    """Stop the engine. Collectives that are pending on any rank fail."""
+    global _session, _topology
+    ending, _session, _topology = _session, None, None
+    if ending is not None:
+        ending.shut_down()
+
+
+def _leave_engine_to_parent() -> None:
+    """A forked child, such as a data loader, still knows its parent's rank."""
+    global _session
+    if _session is not None:
+        _session.disown()
+        _session = None
+
+
+os.register_at_fork(after_in_child=_leave_engine_to_parent)
+
+
+def session() -> Session:
+    if _session is None:
+        forked = "A forked process cannot run collectives. Call them in the process that called hvd.init()."
+        raise HorovodInternalError(_NOT_INITIALIZED if _topology is None else forked)
+    return _session
+
+
+def _place() -> _Topology:
+    if _topology is None:
+        raise ValueError(_NOT_INITIALIZED)
+    return _topology
+
+
+def is_initialized() -> bool:
+    """Whether `init` has been called, and `shutdown` has not since."""
+    return _topology is not None
+
+
+def rank() -> int:
+    """This process's number in the job."""
+    return _place().rank
+
+
+def size() -> int:
+    """How many processes the job has."""
+    return _place().size
+
+
+def local_rank() -> int:
+    """This process's number in its worker."""
+    return _place().local_rank
+
+
+def local_size() -> int:
+    """How many processes this worker has."""
+    return _place().local_size
+
+
+def cross_rank() -> int:
+    """This worker's number among those that have this local rank."""
+    return _place().cross_rank
+
+
+def cross_size() -> int:
+    """How many workers have this local rank."""
+    return _place().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether all workers have equally many processes."""
+    return _place().homogeneous

@@ -1,0 +1,78 @@
+"""How the ranks agree on which gradients share a bucket."""
+
+import zlib
+from typing import NamedTuple
+
+import torch
+from horovod.common.exceptions import HorovodInternalError
+from horovod.torch._buckets import Bucket, FlatBucket, LoneBucket, SparseBucket, Transport
+from horovod.torch.compression import Compression
+from horovod.torch.functions import allgather_object
+
+# From this size, copying a gradient into a bucket costs more than a collective of its own.
+_LONE_BYTES = 512 << 10
+# Small enough that a bucket is on its way while the backward pass goes on.
+_BUCKET_BYTES = 2 << 20
+
+
+class _Outline(NamedTuple):
+    shape: list[int]
+    dtype: str
+    sparse: bool
+    contiguous: bool
+
+    @classmethod
+    def of(cls, parameter: torch.Tensor) -> "_Outline":
+        sparse = parameter.grad is not None and parameter.grad.is_sparse
+        return cls(list(parameter.shape), str(parameter.dtype), sparse, parameter.is_contiguous())
+
+
+def _difference(mine: _Outline | None, theirs: _Outline | None) -> tuple[str, object, object] | None:
+    if mine is None:
+        return "parameters", "missing or frozen", "trained"
+    if theirs is None:
+        return "parameters", "trained", "missing or frozen"
+    if mine.shape != theirs.shape:
+        return "tensor shapes", mine.shape, theirs.shape
+    return ("data types", mine.dtype, theirs.dtype) if mine.dtype != theirs.dtype else None
+
+
+def _check_same_model(models: list[dict[str, _Outline]]) -> None:
+    for rank, model in enumerate(models):
+        for name in models[0] | model:
+            if difference := _difference(models[0].get(name), model.get(name)):
+                what, first, other = difference
+                raise HorovodInternalError(
+                    f'allreduce "{name}": Mismatched {what}: {first} on rank 0, {other} on rank {rank}. '
+                    "Build the same model on every rank."
+                )
+
+
+def agree_on_buckets(parameters: dict[str, torch.Tensor], transport: Transport) -> list[Bucket]:
+    """A collective. Buckets follow the order of rank 0's `parameters`."""
+    mine = {name: _Outline.of(parameter) for name, parameter in parameters.items()}
+    models: list[dict[str, _Outline]] = allgather_object(mine, "DistributedOptimizer.parameters")
+    _check_same_model(models)
+    # A user's compressor may treat each tensor differently.
+    may_share = transport.compression in (Compression.none, Compression.fp16)
+    buckets: list[Bucket] = []
+    runs: dict[tuple[torch.dtype, torch.device], list[list[str]]] = {}
+    room: dict[tuple[torch.dtype, torch.device], int] = {}
+    for name in models[0]:
+        parameter = parameters[name]
+        if any(model[name].sparse for model in models):
+            buckets.append(SparseBucket(name, [parameter], transport))
+        elif may_share and parameter.nbytes < _LONE_BYTES and all(model[name].contiguous for model in models):
+            kind = parameter.dtype, parameter.device
+            if room.get(kind, -1) < parameter.nbytes:
+                runs.setdefault(kind, []).append([])
+                room[kind] = _BUCKET_BYTES
+            runs[kind][-1].append(name)
+            room[kind] -= parameter.nbytes
+        else:
+            buckets.append(LoneBucket(name, [parameter], transport))
+    for names in (run for kind in runs.values() for run in kind):
+        # The checksum keeps apart the buckets of two optimizers whose first names are equal.
+        label = f"{names[0]} and {len(names) - 1} more ({zlib.crc32(repr(names).encode()):08x})"
+        buckets.append(FlatBucket(label, [parameters[name] for name in names], transport))
+    return buckets

@@ -1,0 +1,143 @@
+"""Gradients that travel together, and how they travel."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from horovod.common._basics import size
+from horovod.common._reduce_ops import Average, Sum
+from horovod.torch import _calls
+from horovod.torch.compression import Compressor
+
+_CHANGED_IN_FLIGHT = (
+    "Gradients were changed while they were being reduced, so ranks may drift apart. Call "
+    "optimizer.synchronize() before you clip or unscale them, then step under optimizer.skip_synchronize()."
+)
+
+
+class Transport(NamedTuple):
+    """What the user asked `DistributedOptimizer` to do with gradients."""
+
+    reduction: _calls.Reduction
+    compression: type[Compressor]
+    sparse_as_dense: bool
+
+    def start(self, tensor: torch.Tensor, name: str) -> Callable[[], None]:
+        """Start reducing `tensor` in place, and return the function that waits for it."""
+        compressed, context = self.compression.compress(tensor)
+        started = _calls.allreduce.start(compressed, name, self.reduction)
+        version = tensor._version
+
+        def finish() -> None:
+            changed = tensor._version != version
+            result = self.compression.decompress(started.wait(), context)
+            if result is not tensor:
+                tensor.copy_(result)
+            if changed:
+                warnings.warn(_CHANGED_IN_FLIGHT, stacklevel=1)
+
+        return finish
+
+
+class Bucket:
+    """Starts one collective when its last gradient is added."""
+
+    def __init__(self, name: str, parameters: list[torch.Tensor], transport: Transport) -> None:
+        self.parameters = parameters
+        self._name = name
+        self._transport = transport
+        self.reset()
+
+    def reset(self) -> None:
+        self._missing = set(self.parameters)
+        self._finish: Callable[[], None] | None = None
+
+    def add(self, parameter: torch.Tensor) -> None:
+        if parameter in self._missing:
+            self._missing.remove(parameter)
+            self._take(parameter)
+            if not self._missing:
+                self._finish = self._start()
+
+    def flush(self) -> None:
+        """Other ranks may have used the parameters that this one did not, so send zeros for them."""
+        for parameter in list(self._missing):
+            self.add(parameter)
+
+    def wait(self) -> None:
+        if self._finish is not None:
+            self._finish()
+
+    def _take(self, parameter: torch.Tensor) -> None:
+        """Called for each parameter, before `_start`."""
+
+    def _start(self) -> Callable[[], None]:
+        raise NotImplementedError
+
+
+class FlatBucket(Bucket):
+    """Small gradients, which become views of one buffer."""
+
+    def __init__(self, name: str, parameters: list[torch.Tensor], transport: Transport) -> None:
+        super().__init__(name, parameters, transport)
+        lengths = [parameter.numel() for parameter in parameters]
+        self._flat = parameters[0].new_empty(sum(lengths))
+        pieces = zip(parameters, self._flat.split(lengths), strict=True)
+        self._views = {parameter: piece.view(parameter.shape) for parameter, piece in pieces}
+
+    def _take(self, parameter: torch.Tensor) -> None:
+        view, gradient = self._views[parameter], parameter.grad
+        if gradient is None:
+            view.zero_()
+        elif gradient is not view:
+            view.copy_(gradient.detach().to_dense())
+        if parameter.requires_grad:
+            parameter.grad = view
+
+    def _start(self) -> Callable[[], None]:
+        return self._transport.start(self._flat, self._name)
+
+
+class LoneBucket(Bucket):
+    """One gradient, reduced where autograd left it."""
+
+    def _start(self) -> Callable[[], None]:
+        (parameter,) = self.parameters
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        if parameter.requires_grad:
+            parameter.grad = gradient
+        return self._transport.start(gradient.detach(), self._name)
+
+
+class SparseBucket(Bucket):
+    """One sparse gradient. The ranks' entries are gathered, not added up."""
+
+    def _start(self) -> Callable[[], None]:
+        (parameter,) = self.parameters
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach()
+        if self._transport.sparse_as_dense:
+            return self._start_dense(parameter, gradient.to_dense())
+        op = self._transport.reduction[0]
+        if op not in (Average, Sum):
+            raise NotImplementedError(
+                "Sparse gradients can be averaged or summed. Pass sparse_as_dense=True."
+            )
+        entries = gradient.coalesce() if gradient.is_sparse else gradient.to_sparse(1)
+        indices = _calls.start_allgather(entries.indices().T, f"{self._name}.indices")
+        values = _calls.start_allgather(entries.values(), f"{self._name}.values")
+
+        def finish() -> None:
+            where, what = indices.wait().T, values.wait() / (size() if op == Average else 1)
+            parameter.grad = torch.sparse_coo_tensor(where, what, parameter.shape, check_invariants=False)
+
+        return finish
+
+    def _start_dense(self, parameter: torch.Tensor, dense: torch.Tensor) -> Callable[[], None]:
+        reduced = self._transport.start(dense, self._name)
+
+        def finish() -> None:
+            reduced()
+            parameter.grad = dense.to_sparse(1)
+
+        return finish

@@ -1,0 +1,159 @@
+use std::sync::Arc;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use roundel_collectives::{Rank, ReduceOp, Reduction};
+use roundel_engine::{Error, Handle, Operation, Outcome, Output, Request, SetId};
+
+use crate::tensor::{Described, Gathered, tensor};
+
+pyo3::import_exception!(horovod.common.exceptions, HorovodInternalError);
+
+/// Runs Python's signal handlers. If one raises, the exception stays set for `exception` to find.
+fn interrupted() -> bool {
+    Python::attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err())
+}
+
+fn exception(py: Python<'_>, error: Error) -> PyErr {
+    PyErr::take(py).unwrap_or_else(|| match error {
+        Error::Invalid(problem) => PyValueError::new_err(problem),
+        _ => HorovodInternalError::new_err(error.to_string()),
+    })
+}
+
+fn result(py: Python<'_>, outcome: roundel_engine::Result<Outcome>) -> PyResult<Py<PyAny>> {
+    match outcome.map_err(|error| exception(py, error))?.output {
+        Output::None => Ok(py.None()),
+        Output::Gathered(all) => all.into_iter().map(Gathered::from).collect::<Vec<_>>().into_py_any(py),
+        Output::Joined(Rank(number)) | Output::ProcessSet(SetId(number)) => number.into_py_any(py),
+    }
+}
+
+/// This process's engine, from `init` to `shutdown`.
+#[pyclass(frozen, module = "horovod._roundel")]
+pub(crate) struct Session(Arc<roundel_engine::Session>);
+
+impl Session {
+    /// With `wait`, returns the operation's result. Without, a `Pending`.
+    fn perform(
+        &self,
+        py: Python<'_>,
+        operation: Operation,
+        tensors: Vec<Described>,
+        name: Option<String>,
+        wait: bool,
+    ) -> PyResult<Py<PyAny>> {
+        let request = Request {
+            set: SetId::GLOBAL,
+            name,
+            operation,
+            tensors: tensors.into_iter().map(tensor).collect::<PyResult<_>>()?,
+        };
+        if wait {
+            return result(py, py.detach(|| self.0.run(request)));
+        }
+        let handle = self.0.submit(request).map_err(|error| exception(py, error))?;
+        Pending { session: self.0.clone(), handle }.into_py_any(py)
+    }
+}
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        let session = py.detach(|| roundel_engine::Session::start(Some(interrupted)));
+        Ok(Self(Arc::new(session.map_err(|error| exception(py, error))?)))
+    }
+
+    fn topology(&self) -> (usize, usize, usize, usize, usize, usize, bool) {
+        let place = self.0.topology();
+        (
+            place.rank,
+            place.size,
+            place.local_rank,
+            place.local_size,
+            place.cross_rank,
+            place.cross_size,
+            place.homogeneous,
+        )
+    }
+
+    /// `reduction` is one of Horovod's constants, the prescale and the postscale.
+    fn allreduce(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Described>,
+        name: Option<String>,
+        reduction: (i64, f64, f64),
+        wait: bool,
+    ) -> PyResult<Py<PyAny>> {
+        let (op, prescale, postscale) = reduction;
+        let op = match op {
+            0 => ReduceOp::Average,
+            1 => ReduceOp::Sum,
+            3 => ReduceOp::Min,
+            4 => ReduceOp::Max,
+            5 => ReduceOp::Product,
+            _ => {
+                return Err(PyValueError::new_err(format!(
+                    "op must be Average, Sum, Min, Max or Product, not {op}"
+                )));
+            }
+        };
+        self.perform(py, Operation::Allreduce(Reduction { op, prescale, postscale }), tensors, name, wait)
+    }
+
+    fn allgather(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Described>,
+        name: Option<String>,
+        wait: bool,
+    ) -> PyResult<Py<PyAny>> {
+        self.perform(py, Operation::Allgather, tensors, name, wait)
+    }
+
+    fn broadcast(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Described>,
+        name: Option<String>,
+        root: i64,
+        wait: bool,
+    ) -> PyResult<Py<PyAny>> {
+        let root = root.try_into().map_err(|_| PyValueError::new_err(format!("invalid root rank {root}")))?;
+        self.perform(py, Operation::Broadcast { root: Rank(root) }, tensors, name, wait)
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.perform(py, Operation::Barrier, Vec::new(), None, true)
+    }
+
+    fn shut_down(&self, py: Python<'_>) {
+        py.detach(|| self.0.shut_down());
+    }
+
+    /// For a forked child: the engine's threads and sockets are its parent's, so it must never drop them.
+    fn disown(&self) {
+        std::mem::forget(self.0.clone());
+    }
+}
+
+/// An operation that runs in the background.
+#[pyclass(frozen, module = "horovod._roundel")]
+pub(crate) struct Pending {
+    session: Arc<roundel_engine::Session>,
+    handle: Handle,
+}
+
+#[pymethods]
+impl Pending {
+    fn is_done(&self) -> bool {
+        self.handle.is_done()
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        result(py, py.detach(|| self.session.wait(&self.handle)))
+    }
+}

@@ -1,0 +1,181 @@
+import gc
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import horovod.torch as hvd
+import pytest
+import torch
+
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+SHAPES = [(), (0,), (1,), (3, 0), (7, 5), (100_003,)]
+
+
+def tensor_of(rank, shape, dtype=torch.float32):
+    return torch.randint(1, 4, shape, generator=torch.Generator().manual_seed(rank)).to(dtype)
+
+
+def everyones(shape, dtype=torch.float64):
+    return torch.stack([tensor_of(rank, shape, dtype) for rank in range(hvd.size())])
+
+
+def test_ranks_agree_with_the_launcher():
+    for name in ["rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"]:
+        assert getattr(hvd, name)() == int(os.environ[f"HOROVOD_{name.upper()}"])
+    assert hvd.global_process_set.ranks == hvd.allgather_object(hvd.rank())
+
+
+@pytest.mark.parametrize("dtype", INTEGERS + FLOATS)
+def test_allreduce_matches_pytorch_for_every_op_and_shape(dtype):
+    references = {hvd.Sum: torch.sum, hvd.Min: torch.amin, hvd.Max: torch.amax, hvd.Product: torch.prod}
+    for shape in SHAPES:
+        mine = tensor_of(hvd.rank(), shape, dtype)
+        for op, reference in references.items():
+            assert torch.equal(hvd.allreduce(mine, op=op), reference(everyones(shape), 0).to(dtype))
+        torch.testing.assert_close(hvd.allreduce(mine), (everyones(shape).sum(0) / hvd.size()).to(dtype))
+        assert torch.equal(mine, tensor_of(hvd.rank(), shape, dtype))
+
+
+def test_every_form_gives_the_same_result_on_a_transposed_tensor():
+    def mine():
+        return tensor_of(hvd.rank(), (4, 6)).T
+
+    forms = [("allreduce", {"op": hvd.Sum}, everyones((4, 6)).sum(0).float().T)]
+    forms += [("broadcast", {"root_rank": 1}, tensor_of(1, (4, 6)).T)]
+    for verb, arguments, expected in forms:
+        for suffix in ["", "_", "_async", "_async_"]:
+            given = mine()
+            result = getattr(hvd, verb + suffix)(given, **arguments)
+            result = hvd.synchronize(result) if "async" in suffix else result
+            assert torch.equal(result, expected)
+            assert result is given if suffix.endswith("_") else torch.equal(given, mine())
+
+
+def test_scaling_compression_and_the_deprecated_flag():
+    ones = torch.ones(3)
+    assert hvd.allreduce(ones, op=hvd.Sum, prescale_factor=0.5, postscale_factor=6)[0] == 3 * hvd.size()
+    compressed = hvd.allreduce(ones + 1e-4, compression=hvd.Compression.fp16)
+    assert compressed.dtype == torch.float32 and torch.equal(compressed, ones)
+    with pytest.warns(DeprecationWarning):
+        assert hvd.allreduce(ones, average=False)[0] == hvd.size()
+
+
+@pytest.mark.parametrize("length", [1, 100_000])
+def test_a_half_precision_average_neither_overflows_nor_underflows(length):
+    for value, scale in [(30000, 4), (30000, 1), (2**-24, 1)]:
+        half = torch.full((length,), value, dtype=torch.float16)
+        assert torch.equal(hvd.allreduce(half, prescale_factor=1 / scale, postscale_factor=scale), half)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, *INTEGERS, *FLOATS])
+def test_allgather_is_ragged_and_broadcast_takes_any_root(dtype):
+    for row in [(), (0,), (2, 3), (50_000,)]:
+        parts = [tensor_of(rank, (rank, *row), dtype) for rank in range(hvd.size())]
+        for gathered in [
+            hvd.allgather(parts[hvd.rank()]),
+            hvd.synchronize(hvd.allgather_async(parts[hvd.rank()])),
+        ]:
+            gc.collect(0)
+            assert gathered.dtype == dtype and torch.equal(gathered, torch.cat(parts))
+        for root in range(hvd.size()):
+            assert torch.equal(
+                hvd.broadcast(tensor_of(hvd.rank(), row, dtype), root), tensor_of(root, row, dtype)
+            )
+
+
+def test_names_meet_in_any_order_and_from_any_thread():
+    numbers = random.Random(hvd.rank()).sample(range(50), 50)
+
+    def start(number):
+        return hvd.allreduce_async(torch.full((number * 400 + 1,), number), name=f"t{number}", op=hvd.Sum)
+
+    with ThreadPoolExecutor(4) as threads:
+        handles = list(threads.map(start, numbers))
+        results = list(threads.map(hvd.synchronize, handles))
+    for number, result in zip(numbers, results, strict=True):
+        assert result.unique().tolist() == [number * hvd.size()]
+    assert hvd.synchronize(handles[0]) is None
+
+
+def test_a_pending_name_is_taken_and_blocks_nothing_else():
+    if hvd.rank() == 0:
+        handle = hvd.allreduce_async(torch.ones(1), name="slow")
+        assert not hvd.poll(handle)
+        with pytest.raises(ValueError, match="same name as another tensor"):
+            hvd.allreduce(torch.ones(1), name="slow")
+    hvd.barrier()
+    assert (hvd.synchronize(handle) if hvd.rank() == 0 else hvd.allreduce(torch.ones(1), name="slow")) == 1
+
+
+def test_gradients_are_horovods():
+    rank, size = hvd.rank(), hvd.size()
+    average_weight = sum(range(size)) / size
+    cases = [
+        (lambda x: hvd.allreduce(x, op=hvd.Sum), 2, sum(range(size))),
+        (hvd.allgather, rank + 1, average_weight),
+        (lambda x: hvd.broadcast(x, 1), 2, average_weight * (rank == 1)),
+    ]
+    for collective, rows, expected in cases:
+        leaf = torch.ones(rows, 3, requires_grad=True)
+        collective(leaf).mul_(rank).sum().backward()
+        torch.testing.assert_close(leaf.grad, torch.full((rows, 3), float(expected)))
+
+
+def test_a_mismatch_names_the_tensor_on_every_rank_and_the_next_call_works():
+    others = "rank 1" if hvd.size() == 2 else f"ranks 1-{hvd.size() - 1}"
+    for odd, usual, expected in [
+        (torch.ones(2, 3), torch.ones(3, 2), f"tensor shapes: [2, 3] on rank 0, [3, 2] on {others}"),
+        (torch.ones(2), torch.ones(2).long(), f"data types: float32 on rank 0, int64 on {others}"),
+    ]:
+        with pytest.raises(hvd.HorovodInternalError) as raised:
+            hvd.allreduce(usual if hvd.rank() else odd, name="fc.weight")
+        assert f'allreduce "fc.weight": Mismatched {expected}' in str(raised.value)
+        assert hvd.allreduce(torch.ones(1), name="fc.weight") == 1
+    with pytest.raises(hvd.HorovodInternalError, match="Mismatched root ranks"):
+        hvd.broadcast(torch.ones(1), hvd.rank())
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: hvd.allreduce(torch.ones(1, dtype=torch.complex64)), "not supported"),
+        (lambda: hvd.allreduce_(torch.ones(1).to_sparse()), "not supported"),
+        (lambda: hvd.allreduce_(torch.ones(1, device="meta")), "not supported"),
+        (lambda: hvd.allreduce(torch.ones(1, dtype=torch.bool)), "booleans"),
+        (lambda: hvd.allreduce(torch.ones(1), op=2), "op must be"),
+        (lambda: hvd.allreduce(torch.ones(1), average=True, op=hvd.Sum), "not both"),
+        (lambda: hvd.allreduce(torch.ones(1), prescale_factor=float("nan")), "finite"),
+        (lambda: hvd.allreduce(torch.ones(1), name="x" * 2**20), "1 MiB"),
+        (lambda: hvd.allgather(torch.tensor(1)), "scalar"),
+        (lambda: hvd.broadcast(torch.ones(1), hvd.size()), "invalid root rank"),
+        (lambda: hvd.broadcast(torch.ones(1), -1), "invalid root rank"),
+        (lambda: hvd.barrier([0]), "global_process_set"),
+    ],
+)
+def test_a_bad_call_is_refused_at_once(call, words):
+    with pytest.raises(ValueError, match=words):
+        call()
+
+
+def test_objects_of_different_types_and_sizes_travel():
+    assert hvd.broadcast_object((lambda: 7) if hvd.rank() == 1 else None, root_rank=1)() == 7
+    assert hvd.allgather_object("é" * 50_000 * hvd.rank()) == [
+        "é" * 50_000 * rank for rank in range(hvd.size())
+    ]
+
+
+def test_init_after_shutdown_gives_the_same_rank_and_leaks_nothing():
+    def resources():
+        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))  # noqa: PTH208
+
+    place, before = (hvd.rank(), hvd.size()), resources()
+    for _ in range(20):
+        hvd.shutdown()
+        with pytest.raises(ValueError, match="has not been initialized"):
+            hvd.rank()
+        with pytest.raises(hvd.HorovodInternalError, match="has not been initialized"):
+            hvd.allreduce(torch.ones(1))
+        hvd.init()
+        assert (hvd.rank(), hvd.allreduce(torch.tensor(1), op=hvd.Sum)) == place
+    assert all(now <= then + 1 for now, then in zip(resources(), before, strict=True))

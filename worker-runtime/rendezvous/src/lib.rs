@@ -1,0 +1,21 @@
+//! Who trains together. A state machine without I/O turns the agents' reports into numbered
+//! epochs and verdicts, and a server and a client carry reports and directives between them.
+//! The [`local`] protocol links each training process to its agent.
+//!
+//! This crate knows nothing of Kubernetes or of tensors.
+
+mod client;
+mod ids;
+pub mod local;
+pub mod membership;
+mod protocol;
+mod server;
+mod switchboard;
+mod wire;
+
+pub use client::{Client, Uplink};
+pub use ids::{Attempt, Epoch, EpochKey, Moment, Rank, WorkerId};
+pub use protocol::{Directive, Exit, ExitCause, Hello, Host, Order, Process, Report, Roster};
+pub use server::{Gate, Identity, Refusal, Server};
+pub use switchboard::{Heard, Switchboard};
+pub use wire::{SERVER_NAME, TlsError};

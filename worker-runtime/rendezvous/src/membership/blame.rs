@@ -1,0 +1,80 @@
+use std::fmt;
+
+use super::standing::Standing;
+use super::{Presence, STOP_TIMEOUT, Worker};
+use crate::{Exit, ExitCause, Rank, WorkerId};
+
+/// Why an attempt ended, or could not begin.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Incident {
+    /// Where it began.
+    pub worker: WorkerId,
+    /// The rank that it began with. A worker has none before its first epoch.
+    pub rank: Option<Rank>,
+    /// What happened.
+    pub cause: Cause,
+}
+
+/// What an [`Incident`] was.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The program failed. This counts against the back-off limit.
+    Failure(Exit),
+    /// The worker was taken away, for the reason given. This does not.
+    Loss(String),
+}
+
+/// Completes a sentence that begins with a rank or a worker.
+impl fmt::Display for Cause {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let exit = match self {
+            Self::Loss(reason) => return write!(formatter, "was lost: {reason}"),
+            Self::Failure(exit) => exit,
+        };
+        write!(formatter, "exited with code {}", exit.code)?;
+        if let Some(reason) = &exit.reason {
+            write!(formatter, " ({reason})")?;
+        }
+        if exit.cause == ExitCause::PeerLost {
+            formatter.write_str(" after it lost a peer that had not failed")?;
+        }
+        Ok(())
+    }
+}
+
+/// A worker that ended while the gang was still gathering.
+pub(super) fn before_start(workers: &[Worker]) -> Option<Incident> {
+    let incidents = workers.iter().filter_map(|worker| {
+        let cause = match &worker.presence {
+            Presence::Crashed(exit) => Cause::Failure(exit.clone()),
+            Presence::Lost(reason) => Cause::Loss(reason.clone()),
+            Presence::Present | Presence::Retired => return None,
+        };
+        Some(Incident { worker: worker.id.clone(), rank: None, cause })
+    });
+    incidents.min_by_key(|incident| matches!(incident.cause, Cause::Loss(_)))
+}
+
+/// When a machine goes, its peers crash in ways that look like their own fault. So a loss explains
+/// everything. Otherwise the blame goes to the first rank that failed without having lost a peer.
+pub(super) fn verdict(standings: &[Standing<'_>]) -> Option<Incident> {
+    let incident = |standing: &Standing<'_>, rank, cause| Incident {
+        worker: standing.member.worker.clone(),
+        rank: Some(rank),
+        cause,
+    };
+    let lost =
+        standings.iter().find_map(|standing| Some((standing, standing.loss()?.to_owned()))).or_else(|| {
+            let silent =
+                standings.iter().find(|standing| !standing.has_stopped() && !standing.member.finished)?;
+            Some((silent, format!("it did not answer for {} s", STOP_TIMEOUT.as_secs())))
+        });
+    if let Some((standing, reason)) = lost {
+        return Some(incident(standing, standing.first_rank, Cause::Loss(reason)));
+    }
+    let failures = standings
+        .iter()
+        .flat_map(|standing| standing.failures().map(move |(rank, exit)| (standing, rank, exit)));
+    let (standing, rank, exit) = failures.min_by_key(|(_, rank, exit)| (exit.cause, exit.at, *rank))?;
+    Some(incident(standing, rank, Cause::Failure(exit.clone())))
+}

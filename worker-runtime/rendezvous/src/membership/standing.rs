@@ -1,0 +1,83 @@
+use super::{Member, Presence, Worker};
+use crate::{Attempt, Exit, ExitCause, Process, Rank};
+
+/// How one member fares in the current attempt, by the host's view and its agent's together.
+pub(super) struct Standing<'a> {
+    pub(super) member: &'a Member,
+    pub(super) first_rank: Rank,
+    worker: Option<&'a Worker>,
+    processes: &'a [Process],
+}
+
+impl<'a> Standing<'a> {
+    pub(super) fn of(
+        member: &'a Member,
+        first_rank: Rank,
+        worker: Option<&'a Worker>,
+        attempt: Attempt,
+    ) -> Self {
+        let report = worker.and_then(|worker| worker.heard.as_ref()).map(|heard| &*heard.report);
+        let processes =
+            report.filter(|report| report.attempt == attempt).map_or(&[][..], |report| &report.processes);
+        Self { member, first_rank, worker, processes }
+    }
+
+    /// Why the member was taken away before it had finished, if it was.
+    pub(super) fn loss(&self) -> Option<&'a str> {
+        self.disruption().filter(|_| !self.member.finished)
+    }
+
+    fn disruption(&self) -> Option<&'a str> {
+        let Some(worker) = self.worker else { return Some("it was deleted") };
+        match &worker.presence {
+            Presence::Lost(reason) => Some(reason),
+            _ if worker.heard.as_ref().is_some_and(|heard| heard.report.leaving) => {
+                Some("it was told to terminate")
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.worker.is_some_and(|worker| worker.presence == Presence::Retired)
+    }
+
+    /// A script that catches SIGTERM may exit 0 with its work undone, so those exits do not count.
+    fn successes(&self) -> usize {
+        let succeeded = |exit: &Exit| exit.code == 0 && exit.cause != ExitCause::Stopped;
+        let count =
+            self.processes.iter().filter(|process| process.exit.as_ref().is_some_and(succeeded)).count();
+        if self.disruption().is_some() { 0 } else { count }
+    }
+
+    pub(super) fn has_success(&self) -> bool {
+        self.successes() > 0
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.member.finished || self.successes() == self.member.host.ports.len()
+    }
+
+    pub(super) fn failures(&self) -> impl Iterator<Item = (Rank, &'a Exit)> {
+        let exits = self.processes.iter().filter_map(|process| Some((process.rank, process.exit.as_ref()?)));
+        let crash = match self.worker.map(|worker| &worker.presence) {
+            Some(Presence::Crashed(exit)) if !self.member.finished => Some((self.first_rank, exit)),
+            _ => None,
+        };
+        let disrupted = self.disruption().is_some();
+        exits
+            .filter(|(_, exit)| exit.code != 0 && exit.cause != ExitCause::Stopped)
+            .chain(crash)
+            .filter(move |_| !disrupted)
+    }
+
+    /// Whether nothing more will be learnt by waiting for this member.
+    pub(super) fn has_stopped(&self) -> bool {
+        let Some(worker) = self.worker else { return true };
+        match (&worker.presence, &worker.heard) {
+            (Presence::Crashed(_), _) => true,
+            (_, Some(heard)) if heard.connected => !heard.report.is_busy(),
+            _ => self.disruption().is_some(),
+        }
+    }
+}

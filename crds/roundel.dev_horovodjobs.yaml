@@ -1,0 +1,429 @@
+# Generated from operator/api by `make crds`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: horovodjobs.roundel.dev
+spec:
+  group: roundel.dev
+  names:
+    kind: HorovodJob
+    plural: horovodjobs
+    shortNames:
+    - hvd
+    singular: horovodjob
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.workers
+      name: Workers
+      type: string
+    - jsonPath: .status.restarts
+      name: Restarts
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: A Horovod training script, run on a group of worker pods.
+        properties:
+          spec:
+            description: What to run, and on how many workers.
+            properties:
+              backoffLimit:
+                default: 6
+                description: >-
+                  How many failures of the program are retried before the job is Failed. A worker
+                  that is evicted or deleted does not count. Defaults to 6.
+                maximum: 2147483647.0
+                minimum: 0.0
+                type: integer
+              maxReplicas:
+                description: The most workers that the job trains on.
+                maximum: 4096.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              minReplicas:
+                description: The fewest workers that the job trains on.
+                maximum: 4096.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              replicas:
+                default: 1
+                description: >-
+                  How many worker pods are wanted now. A value outside minReplicas and
+                  maxReplicas is clamped to them, except that 0 pauses the job. Defaults to 1.
+                maximum: 4096.0
+                minimum: 0.0
+                type: integer
+              runtime:
+                default:
+                  inject: true
+                description: How Roundel's runtime gets into the workers.
+                properties:
+                  inject:
+                    default: true
+                    description: >-
+                      Whether an init container brings the runtime, so that a stock image works. If
+                      false, the image must have the roundel wheel installed. Defaults to true.
+                    type: boolean
+                type: object
+              slotsPerWorker:
+                description: >-
+                  How many processes each worker runs. Defaults to the training container's
+                  nvidia.com/gpu limit, or to 1 if it has none.
+                maximum: 256.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              template:
+                description: The pod template of each worker. Changing it replaces the workers.
+                properties:
+                  metadata:
+                    description: Metadata for each worker pod.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations for each worker pod.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels for each worker pod.
+                        type: object
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    description: >-
+                      An ordinary pod spec; see `kubectl explain pod.spec`. Its restartPolicy is
+                      always Never.
+                    properties:
+                      containers:
+                        description: >-
+                          The first container trains. Any others are sidecars, and do not keep the job
+                          from finishing.
+                        items:
+                          description: A container. See `kubectl explain pod.spec.containers` for its other fields.
+                          properties:
+                            args:
+                              description: Arguments that follow the command.
+                              items:
+                                type: string
+                              type: array
+                            command:
+                              description: The program to run. The first container must have one.
+                              items:
+                                type: string
+                              type: array
+                            image:
+                              description: The container's image.
+                              minLength: 1
+                              type: string
+                            name:
+                              description: The container's name.
+                              minLength: 1
+                              type: string
+                          required:
+                          - image
+                          - name
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        minItems: 1
+                        type: array
+                        x-kubernetes-validations:
+                        - message: >-
+                            containers[0].command is required, such as [python, train.py], because the
+                            image's entrypoint is not used
+                          rule: size(self) == 0 || (has(self[0].command) && size(self[0].command) > 0)
+                    required:
+                    - containers
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - spec
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            required:
+            - template
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .minReplicas
+              message: must not be greater than maxReplicas
+              rule: "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
+          status:
+            default:
+              observedGeneration: -1
+            description: How the job is doing. Only the operator writes this.
+            nullable: true
+            properties:
+              completionTime:
+                description: When the job became Complete or Failed.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                description: >-
+                  Ready is true while the job trains and once it is complete. Complete appears on
+                  success. Failed and Stalled appear on failure. Those three are final.
+                items:
+                  description: One aspect of the job's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    reason:
+                      description: The cause, in one CamelCase word.
+                      type: string
+                    status:
+                      description: True or False.
+                      type: string
+                    type:
+                      description: Ready, Complete, Failed or Stalled.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              failures:
+                default: 0
+                description: How often the program has failed. This is what backoffLimit limits.
+                minimum: 0.0
+                type: integer
+              incidents:
+                description: The last ten failures and lost workers, oldest first.
+                items:
+                  description: A failure of the program, or the loss of a worker.
+                  properties:
+                    exitCode:
+                      description: The process's exit code, or 128 plus the signal that killed it.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    lastLines:
+                      description: "The end of the process's output: 20 lines and 2 KiB at most."
+                      type: string
+                    message:
+                      description: What happened, in a sentence.
+                      type: string
+                    node:
+                      description: The node of that pod.
+                      nullable: true
+                      type: string
+                    pod:
+                      description: The pod of that rank.
+                      type: string
+                    rank:
+                      description: The rank that failed first. A worker that had not started training has none.
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    reason:
+                      description: WorkerFailed, which counts against backoffLimit, or WorkerLost, which does not.
+                      type: string
+                    time:
+                      description: When the blame was decided.
+                      format: date-time
+                      type: string
+                  required:
+                  - message
+                  - pod
+                  - reason
+                  - time
+                  type: object
+                type: array
+              message:
+                description: What the job is doing, what it waits for, or why it failed.
+                type: string
+              observedGeneration:
+                default: -1
+                description: >-
+                  The generation of the spec that this status is about. It is -1 until the
+                  operator has seen the job.
+                format: int64
+                type: integer
+              phase:
+                default: Pending
+                description: The job's state in one word.
+                enum:
+                - Pending
+                - Running
+                - Restarting
+                - Paused
+                - Complete
+                - Failed
+                type: string
+              podGeneration:
+                default: 0
+                description: >-
+                  The number that ends the newest pod names. It only rises, so no name is used
+                  twice.
+                minimum: 0.0
+                type: integer
+              pods:
+                description: The current pod of each index. A name is stored here before its pod is created.
+                items:
+                  description: The current pod of one index.
+                  properties:
+                    index:
+                      description: The number in the pod's hostname. It is not a rank.
+                      minimum: 0.0
+                      type: integer
+                    name:
+                      description: The pod's name.
+                      type: string
+                    observed:
+                      default: false
+                      description: >-
+                        Whether the operator has seen the pod, so that its absence means that it was
+                        deleted.
+                      type: boolean
+                  required:
+                  - index
+                  - name
+                  type: object
+                type: array
+              readyReplicas:
+                default: 0
+                description: How many workers train, or are ready to.
+                minimum: 0.0
+                type: integer
+              rendezvous:
+                description: The job's membership, from which a restarted operator carries on.
+                nullable: true
+                properties:
+                  attempt:
+                    description: How often the job's processes have been started.
+                    minimum: 0.0
+                    type: integer
+                  epoch:
+                    description: The number of the current or last membership.
+                    minimum: 0.0
+                    type: integer
+                  members:
+                    description: The epoch's workers. Ranks count through their ports in order.
+                    items:
+                      description: A worker in an epoch.
+                      properties:
+                        address:
+                          description: Its pod's IP address.
+                          type: string
+                        finished:
+                          description: Whether all its processes have exited 0.
+                          type: boolean
+                        node:
+                          description: Its pod's node.
+                          nullable: true
+                          type: string
+                        pod:
+                          description: Its pod's name.
+                          type: string
+                        ports:
+                          description: The port on which each of its processes accepts peers.
+                          items:
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                          type: array
+                      required:
+                      - address
+                      - pod
+                      - ports
+                      type: object
+                    type: array
+                  revision:
+                    description: Rises with every change. Workers ignore orders from an older revision.
+                    minimum: 0.0
+                    type: integer
+                  stage:
+                    description: Where the rendezvous stands.
+                    enum:
+                    - Gathering
+                    - Running
+                    - Finishing
+                    - Stopping
+                    - Reshaping
+                    - Complete
+                    - Failed
+                    type: string
+                  time:
+                    description: >-
+                      In Gathering, when the back-off ends. In Stopping and Reshaping, when that
+                      stage began.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - attempt
+                - epoch
+                - revision
+                - stage
+                type: object
+              replicas:
+                default: 0
+                description: How many worker pods exist and have not ended.
+                minimum: 0.0
+                type: integer
+              restarts:
+                default: 0
+                description: How often the job's processes have been started again, for any reason.
+                minimum: 0.0
+                type: integer
+              runtimeImage:
+                description: The image that brings the runtime. A job keeps the one that it started with.
+                nullable: true
+                type: string
+              selector:
+                description: The label selector of the job's pods.
+                type: string
+              startTime:
+                description: When the operator first saw the job.
+                format: date-time
+                nullable: true
+                type: string
+              workers:
+                description: Workers ready of workers wanted, such as 2/3.
+                type: string
+            type: object
+        required:
+        - spec
+        title: HorovodJob
+        type: object
+        x-kubernetes-validations:
+        - message: >-
+            metadata.name may have 45 characters at most, because the names of the job's
+            pods add up to 18
+          rule: size(self.metadata.name) <= 45
+        - message: >-
+            metadata.name must start with a letter and hold no dot, because it names the
+            job's Service
+          rule: self.metadata.name.matches('^[a-z][-a-z0-9]*$')
+    served: true
+    storage: true
+    subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+      status: {}

@@ -1,0 +1,112 @@
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::HorovodJobStatus;
+
+/// The most processes in one worker.
+pub const MOST_SLOTS: u32 = 256;
+/// Keeps the status, which lists every worker, well under the size limit of an object.
+const MOST_REPLICAS: u32 = 4096;
+
+/// What to run, and on how many workers.
+#[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "roundel.dev",
+    version = "v1",
+    kind = "HorovodJob",
+    shortname = "hvd",
+    doc = "A Horovod training script, run on a group of worker pods.",
+    namespaced,
+    status = "HorovodJobStatus",
+    scale(
+        spec_replicas_path = ".spec.replicas",
+        status_replicas_path = ".status.replicas",
+        label_selector_path = ".status.selector"
+    ),
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(name = "Workers", type_ = "string", json_path = ".status.workers"),
+    printcolumn(name = "Restarts", type_ = "integer", json_path = ".status.restarts"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Message", type_ = "string", json_path = ".status.message", priority = "1"),
+    validation = Rule::new("size(self.metadata.name) <= 45")
+        .message("metadata.name may have 45 characters at most, because the names of the job's pods add up to 18"),
+    validation = Rule::new("self.metadata.name.matches('^[a-z][-a-z0-9]*$')")
+        .message("metadata.name must start with a letter and hold no dot, because it names the job's Service")
+)]
+#[x_kube(validation = Rule::new("!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas")
+    .message("must not be greater than maxReplicas")
+    .field_path(".minReplicas"))]
+#[serde(rename_all = "camelCase")]
+pub struct HorovodJobSpec {
+    /// How many worker pods are wanted now. A value outside minReplicas and maxReplicas is clamped
+    /// to them, except that 0 pauses the job. Defaults to 1.
+    #[serde(default = "one")]
+    #[schemars(range(max = MOST_REPLICAS))]
+    pub replicas: u32,
+
+    /// The fewest workers that the job trains on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MOST_REPLICAS))]
+    pub min_replicas: Option<u32>,
+
+    /// The most workers that the job trains on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MOST_REPLICAS))]
+    pub max_replicas: Option<u32>,
+
+    /// How many processes each worker runs. Defaults to the training container's nvidia.com/gpu
+    /// limit, or to 1 if it has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MOST_SLOTS))]
+    pub slots_per_worker: Option<u32>,
+
+    /// How many failures of the program are retried before the job is Failed. A worker that is
+    /// evicted or deleted does not count. Defaults to 6.
+    #[serde(default = "default_backoff_limit")]
+    #[schemars(range(max = i32::MAX))]
+    pub backoff_limit: u32,
+
+    /// How Roundel's runtime gets into the workers.
+    #[serde(default)]
+    pub runtime: Runtime,
+
+    /// The pod template of each worker. Changing it replaces the workers.
+    #[schemars(schema_with = "crate::template::schema")]
+    pub template: serde_json::Value,
+}
+
+/// How Roundel's runtime gets into the workers.
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Runtime {
+    /// Whether an init container brings the runtime, so that a stock image works. If false, the
+    /// image must have the roundel wheel installed. Defaults to true.
+    pub inject: bool,
+}
+
+impl Default for Runtime {
+    fn default() -> Self {
+        Self { inject: true }
+    }
+}
+
+fn one() -> u32 {
+    1
+}
+
+fn default_backoff_limit() -> u32 {
+    6
+}
+
+impl HorovodJobSpec {
+    /// `replicas`, clamped.
+    pub fn wanted_workers(&self) -> u32 {
+        match self.replicas {
+            0 => 0,
+            replicas => {
+                replicas.max(self.min_replicas.unwrap_or(1)).min(self.max_replicas.unwrap_or(MOST_REPLICAS))
+            }
+        }
+    }
+}

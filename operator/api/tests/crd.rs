@@ -1,0 +1,51 @@
+//! The generated CRD, and jobs that earlier releases stored.
+
+use std::path::Path;
+
+use roundel_api::{HorovodJob, HorovodJobSpec, crd, generated_files};
+use serde_json::{Value, json};
+
+#[test]
+fn the_generated_files_are_current() {
+    for (path, content) in generated_files().unwrap() {
+        let stored = std::fs::read_to_string(Path::new("../..").join(path)).unwrap();
+        assert!(stored == content, "{path} is stale: run `make crds`");
+    }
+}
+
+fn undescribed(schema: &Value, path: &str) -> Vec<String> {
+    let properties = schema.get("items").unwrap_or(schema)["properties"].as_object().into_iter().flatten();
+    let visit = |(name, field): (&String, &Value)| {
+        let path = format!("{path}.{name}");
+        let described = field["description"].as_str().is_some_and(|text| !text.is_empty());
+        undescribed(field, &path).into_iter().chain((!described).then_some(path))
+    };
+    properties.flat_map(visit).collect()
+}
+
+#[test]
+fn every_field_has_a_description() {
+    let schema = &crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+    // The API server describes metadata itself, and allows no description there.
+    assert_eq!(
+        undescribed(schema, "").into_iter().filter(|path| !path.starts_with(".metadata")).collect::<Vec<_>>(),
+        [""; 0]
+    );
+    assert_eq!(undescribed(&json!({"properties": {"bare": {}}}), ""), [".bare"]);
+}
+
+#[test]
+fn replicas_are_clamped_and_zero_pauses() {
+    let wanted = |replicas: u32| {
+        let spec = json!({"replicas": replicas, "minReplicas": 2, "maxReplicas": 4, "template": {}});
+        serde_json::from_value::<HorovodJobSpec>(spec).unwrap().wanted_workers()
+    };
+    assert_eq!([0, 1, 3, 9].map(wanted), [0, 2, 3, 4]);
+}
+
+/// Never change a file under `stored/`. Add one when the stored form grows.
+#[test]
+fn stored_jobs_open_whole() {
+    let stored: Value = serde_json::from_str(include_str!("stored/v1.json")).unwrap();
+    assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);
+}

@@ -1,0 +1,68 @@
+//! The operator's secrets. Running workers trust them, so they outlive the operator's pod.
+
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, Client};
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use roundel_rendezvous::{SERVER_NAME, local};
+
+use crate::Fatal;
+
+const CERTIFICATE: &str = "ca.crt";
+const KEY: &str = "ca.key";
+const EPOCH_SECRET: &str = "epoch-secret";
+
+pub struct Authority {
+    pub certificate_pem: String,
+    /// Each epoch's key is derived from this.
+    pub epoch_secret: String,
+    key: KeyPair,
+}
+
+impl Authority {
+    pub async fn load_or_create(client: &Client, name: &str) -> Result<Self, Fatal> {
+        let secrets = Api::<Secret>::default_namespaced(client.clone());
+        let secret = match secrets.get_opt(name).await? {
+            Some(secret) => secret,
+            None => secrets.create(&PostParams::default(), &new_secret(name)?).await?,
+        };
+        let mut data = secret.data.unwrap_or_default();
+        let mut field = |key: &str| -> Result<String, Fatal> {
+            Ok(String::from_utf8(data.remove(key).ok_or_else(|| format!("it has no {key}"))?.0)?)
+        };
+        Ok(Self {
+            certificate_pem: field(CERTIFICATE)?,
+            epoch_secret: field(EPOCH_SECRET)?,
+            key: KeyPair::from_pem(&field(KEY)?)?,
+        })
+    }
+
+    /// A certificate for the rendezvous and its key, as PEM.
+    pub fn issue_server_certificate(&self) -> Result<(String, String), rcgen::Error> {
+        let key = KeyPair::generate()?;
+        let issuer = Issuer::new(authority_parameters(), &self.key);
+        Ok((
+            CertificateParams::new([SERVER_NAME.to_owned()])?.signed_by(&key, &issuer)?.pem(),
+            key.serialize_pem(),
+        ))
+    }
+}
+
+/// Stored certificates carry this name, so it is permanent.
+fn authority_parameters() -> CertificateParams {
+    let mut parameters = CertificateParams::default();
+    parameters.distinguished_name.push(DnType::CommonName, "Roundel rendezvous CA");
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    parameters
+}
+
+fn new_secret(name: &str) -> Result<Secret, Fatal> {
+    let key = KeyPair::generate()?;
+    let certificate = authority_parameters().self_signed(&key)?.pem();
+    let data = [(CERTIFICATE, certificate), (KEY, key.serialize_pem()), (EPOCH_SECRET, local::secret()?)];
+    Ok(Secret {
+        metadata: ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() },
+        string_data: Some(data.map(|(key, value)| (key.to_owned(), value)).into()),
+        ..Secret::default()
+    })
+}

@@ -1,0 +1,38 @@
+//! The objects that a job is made of. They are built as JSON, so a template keeps fields that are
+//! newer than this operator.
+
+mod pod;
+
+use kube::{Resource, ResourceExt};
+pub use pod::{
+    BLUEPRINT_ANNOTATION, Blueprint, TOKEN_AUDIENCE, TRAINER_ANNOTATION, pod_generation, pod_name,
+};
+use roundel_api::{HorovodJob, JOB_LABEL};
+use serde_json::{Value, json};
+
+/// What a pod needs to know of this installation of the operator.
+#[derive(Clone, Debug, Default)]
+pub struct Installation {
+    pub runtime_image: String,
+    pub runtime_pull_policy: String,
+    pub rendezvous_address: String,
+    pub authority_pem: String,
+}
+
+/// Makes Kubernetes delete an object with its job.
+fn owner_references(job: &HorovodJob) -> Value {
+    let mut owners = job.controller_owner_ref(&());
+    owners.iter_mut().for_each(|owner| owner.block_owner_deletion = Some(true));
+    json!(owners.as_slice())
+}
+
+/// Gives each worker the DNS name `<job>-<index>.<job>`.
+pub fn service(job: &HorovodJob) -> Value {
+    let labels = json!({JOB_LABEL: job.name_any()});
+    json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": job.name_any(), "labels": labels, "ownerReferences": owner_references(job)},
+        "spec": {"clusterIP": "None", "selector": labels, "publishNotReadyAddresses": true},
+    })
+}

@@ -1,0 +1,292 @@
+use kube::ResourceExt;
+use ring::digest::{SHA256, digest};
+use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, MOST_SLOTS, WorkerPod};
+use serde_json::{Value, json};
+
+use super::{Installation, owner_references};
+
+/// Names the container that trains. Admission may put others before it.
+pub const TRAINER_ANNOTATION: &str = "roundel.dev/trainer";
+/// Holds a hash of the spec that the pod was made from.
+pub const BLUEPRINT_ANNOTATION: &str = "roundel.dev/blueprint";
+/// A token for this audience is of no use against the API server.
+pub const TOKEN_AUDIENCE: &str = "roundel.dev/rendezvous";
+
+const RUNTIME_FOLDER: &str = "/.roundel/runtime";
+const TOKEN_FOLDER: &str = "/.roundel/identity";
+const SHARED_MEMORY: &str = "/dev/shm";
+
+fn hash(text: &str, characters: usize) -> String {
+    hex::encode(digest(&SHA256, text.as_bytes()))[..characters].to_owned()
+}
+
+pub fn pod_name(job: &HorovodJob, index: u32, generation: u32) -> String {
+    format!("{}-{index}-{}-{generation}", job.name_any(), hash(&job.uid().unwrap_or_default(), 5))
+}
+
+pub fn pod_generation(name: &str) -> Option<u32> {
+    name.rsplit('-').next()?.parse().ok()
+}
+
+/// All that a job's pods have in common.
+#[derive(Debug)]
+pub struct Blueprint {
+    pod: Value,
+    job: String,
+    /// Changes only when the user changes the spec, never with an upgrade of the operator.
+    pub hash: String,
+}
+
+impl Blueprint {
+    /// The error names the field of the template that is of the wrong kind.
+    pub fn new(job: &HorovodJob, runtime_image: &str, installation: &Installation) -> Result<Self, String> {
+        let template = &job.spec.template;
+        check_shape(template)?;
+        let mut spec = template["spec"].clone();
+        let slots = job.spec.slots_per_worker.map_or_else(|| slots_by_gpus(&spec["containers"][0]), Ok)?;
+        let mut source = json!([template, slots, job.spec.runtime.inject]);
+        source.sort_all_objects();
+        let hash = hash(&source.to_string(), 16);
+
+        run_under_agent(&mut spec, job, slots, installation);
+        if job.spec.runtime.inject {
+            inject_runtime(&mut spec, runtime_image, installation);
+        }
+        enlarge_shared_memory(&mut spec);
+        spec["restartPolicy"] = json!("Never");
+        default(&mut spec["subdomain"], json!(job.name_any()));
+        if spec["hostNetwork"] == true {
+            // Otherwise the operator's name would not resolve.
+            default(&mut spec["dnsPolicy"], json!("ClusterFirstWithHostNet"));
+        }
+
+        let mut metadata = template["metadata"].clone();
+        let trainer = &spec["containers"][0]["name"];
+        metadata["namespace"] = json!(job.namespace());
+        metadata["ownerReferences"] = owner_references(job);
+        metadata["labels"][JOB_LABEL] = json!(job.name_any());
+        metadata["annotations"][TRAINER_ANNOTATION] = trainer.clone();
+        metadata["annotations"][BLUEPRINT_ANNOTATION] = json!(hash);
+        default(&mut metadata["annotations"]["kubectl.kubernetes.io/default-container"], trainer.clone());
+        Ok(Self {
+            pod: json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
+            job: job.name_any(),
+            hash,
+        })
+    }
+
+    pub fn pod(&self, worker: &WorkerPod) -> Value {
+        let mut pod = self.pod.clone();
+        pod["metadata"]["name"] = json!(worker.name);
+        pod["metadata"]["labels"][INDEX_LABEL] = json!(worker.index.to_string());
+        default(&mut pod["spec"]["hostname"], json!(format!("{}-{}", self.job, worker.index)));
+        pod
+    }
+}
+
+/// Covers every part that is written to below. The API server judges the rest.
+fn check_shape(template: &Value) -> Result<(), String> {
+    let wrong = |path: &str, kind| {
+        Err(format!("spec.template{} must be {kind}.", path.replace("/0", "[0]").replace('/', ".")))
+    };
+    let given = |path: &str| template.pointer(path).filter(|value| !value.is_null());
+    if !given("/spec/containers")
+        .and_then(Value::as_array)
+        .and_then(|all| all.first())
+        .is_some_and(Value::is_object)
+    {
+        return wrong("/spec/containers", "a list of containers");
+    }
+    for path in ["/metadata", "/metadata/labels", "/metadata/annotations"] {
+        if given(path).is_some_and(|value| !value.is_object()) {
+            return wrong(path, "a map");
+        }
+    }
+    let trainers =
+        ["command", "args", "env", "volumeMounts"].map(|field| format!("/spec/containers/0/{field}"));
+    for path in
+        ["/spec/volumes", "/spec/initContainers"].into_iter().chain(trainers.iter().map(String::as_str))
+    {
+        if given(path).is_some_and(|value| !value.is_array()) {
+            return wrong(path, "a list");
+        }
+    }
+    Ok(())
+}
+
+fn slots_by_gpus(trainer: &Value) -> Result<u32, String> {
+    let limit = &trainer["resources"]["limits"]["nvidia.com/gpu"];
+    let gpus =
+        if limit.is_null() { Some(0) } else { limit.as_u64().or_else(|| limit.as_str()?.parse().ok()) };
+    gpus.filter(|gpus| *gpus <= MOST_SLOTS.into()).map(|gpus| gpus.max(1) as u32).ok_or_else(|| {
+        format!("spec.template.spec.containers[0].resources.limits: nvidia.com/gpu must be a whole number up to {MOST_SLOTS}, not {limit}.")
+    })
+}
+
+fn default(field: &mut Value, value: Value) {
+    if field.is_null() {
+        *field = value;
+    }
+}
+
+fn take_list(field: &mut Value) -> Vec<Value> {
+    if let Value::Array(items) = field.take() { items } else { Vec::new() }
+}
+
+fn append(field: &mut Value, items: impl IntoIterator<Item = Value>) {
+    *field = take_list(field).into_iter().chain(items).collect();
+}
+
+fn variable(name: &str, value: impl ToString) -> Value {
+    json!({"name": name, "value": value.to_string()})
+}
+
+fn mount(spec: &mut Value, volume: Value, path: &str, read_only: bool) {
+    append(
+        &mut spec["containers"][0]["volumeMounts"],
+        [json!({"name": volume["name"], "mountPath": path, "readOnly": read_only})],
+    );
+    append(&mut spec["volumes"], [volume]);
+}
+
+fn run_under_agent(spec: &mut Value, job: &HorovodJob, slots: u32, installation: &Installation) {
+    let trainer = &mut spec["containers"][0];
+    let agent = if job.spec.runtime.inject {
+        format!("{RUNTIME_FOLDER}/roundel-agent")
+    } else {
+        "roundel-agent".into()
+    };
+    trainer["args"] = [take_list(&mut trainer["command"]), take_list(&mut trainer["args"])].concat().into();
+    trainer["command"] = json!([agent, "run", "--"]);
+    // If the agent dies with its processes, this is the only source of their last lines.
+    default(&mut trainer["terminationMessagePolicy"], json!("FallbackToLogsOnError"));
+    let environment = [
+        variable("ROUNDEL_RENDEZVOUS", &installation.rendezvous_address),
+        variable("ROUNDEL_CA", &installation.authority_pem),
+        variable("ROUNDEL_JOB_UID", job.uid().unwrap_or_default()),
+        variable("ROUNDEL_TOKEN_FILE", format!("{TOKEN_FOLDER}/token")),
+        variable("ROUNDEL_SLOTS", slots),
+        json!({"name": "ROUNDEL_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
+    ];
+    append(&mut trainer["env"], environment);
+    let token = json!({"serviceAccountToken": {"audience": TOKEN_AUDIENCE, "path": "token"}});
+    mount(spec, json!({"name": "roundel-identity", "projected": {"sources": [token]}}), TOKEN_FOLDER, true);
+}
+
+fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
+    let volume = "roundel-runtime";
+    // A quota may demand these of every container. Init containers run alone, so it costs nothing.
+    let mut resources = json!({});
+    for bound in ["requests", "limits"] {
+        for resource in ["cpu", "memory", "ephemeral-storage"] {
+            if let Some(amount) = spec["containers"][0]["resources"][bound].get(resource) {
+                resources[bound][resource] = amount.clone();
+            }
+        }
+    }
+    let installer = json!({
+        "name": volume,
+        "image": image,
+        "imagePullPolicy": installation.runtime_pull_policy,
+        "command": ["/runtime/roundel-agent", "install", RUNTIME_FOLDER],
+        "volumeMounts": [{"name": volume, "mountPath": RUNTIME_FOLDER}],
+        "resources": resources,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "runAsNonRoot": spec["securityContext"]["runAsUser"] != 0,
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    });
+    append(&mut spec["initContainers"], [installer]);
+    append(
+        &mut spec["containers"][0]["env"],
+        [variable("ROUNDEL_PYTHON_PATH", format!("{RUNTIME_FOLDER}/python"))],
+    );
+    mount(spec, json!({"name": volume, "emptyDir": {}}), RUNTIME_FOLDER, true);
+}
+
+/// A container's own 64 MiB are too few for data loaders.
+fn enlarge_shared_memory(spec: &mut Value) {
+    let mut paths = spec["containers"][0]["volumeMounts"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|mount| mount["mountPath"].as_str());
+    if spec["hostIPC"] != true && !paths.any(|path| path.trim_end_matches('/') == SHARED_MEMORY) {
+        mount(spec, json!({"name": "roundel-shm", "emptyDir": {"medium": "Memory"}}), SHARED_MEMORY, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pod_of(change: impl FnOnce(&mut Value)) -> Result<Value, String> {
+        let trainer =
+            json!({"name": "train", "image": "stock", "command": ["python"], "args": ["a b", "$(X)"]});
+        let mut job = json!({"metadata": {"name": "net", "uid": "1"}, "spec": {"template": {"spec": {"containers": [trainer]}}}});
+        change(&mut job["spec"]["template"]["spec"]);
+        let worker = WorkerPod { index: 2, name: "net-2-abcde-1".into(), observed: false };
+        Ok(Blueprint::new(&serde_json::from_value(job).unwrap(), "runtime", &Installation::default())?
+            .pod(&worker)["spec"]
+            .take())
+    }
+
+    #[test]
+    fn the_command_runs_under_the_agent_and_unknown_fields_survive() {
+        let spec = pod_of(|spec| spec["fieldOf2030"] = json!({"x": 1})).unwrap();
+        assert_eq!(spec["containers"][0]["command"], json!(["/.roundel/runtime/roundel-agent", "run", "--"]));
+        assert_eq!(spec["containers"][0]["args"], json!(["python", "a b", "$(X)"]));
+        assert_eq!(
+            (&spec["fieldOf2030"]["x"], &spec["hostname"], &spec["subdomain"]),
+            (&json!(1), &json!("net-2"), &json!("net"))
+        );
+    }
+
+    #[test]
+    fn slots_follow_the_gpu_limit_and_the_installer_takes_no_gpu() {
+        for (limit, slots) in [(json!(4), 4), (json!("2"), 2), (json!(0), 1)] {
+            let spec = pod_of(|spec| {
+                spec["containers"][0]["resources"] = json!({"limits": {"nvidia.com/gpu": limit, "cpu": 3}})
+            })
+            .unwrap();
+            assert!(
+                spec["containers"][0]["env"].as_array().unwrap().contains(&variable("ROUNDEL_SLOTS", slots))
+            );
+            assert_eq!(spec["initContainers"][0]["resources"], json!({"limits": {"cpu": 3}}));
+        }
+    }
+
+    #[test]
+    fn the_users_own_settings_win() {
+        let spec = pod_of(|spec| {
+            spec["containers"][0]["volumeMounts"] = json!([{"name": "mine", "mountPath": "/dev/shm/"}]);
+            (spec["hostNetwork"], spec["dnsPolicy"]) = (json!(true), json!("None"));
+        });
+        let spec = spec.unwrap();
+        assert!(spec["dnsPolicy"] == "None" && !spec.to_string().contains("roundel-shm"));
+    }
+
+    #[test]
+    fn no_value_of_the_wrong_kind_panics() {
+        assert_eq!(
+            pod_of(|spec| spec["volumes"] = json!("data")),
+            Err("spec.template.spec.volumes must be a list.".into())
+        );
+        for odd in [json!("x"), json!(1.5), json!([1]), json!({"0": {}}), json!({"limits": []}), json!(true)]
+        {
+            for field in ["env", "volumeMounts", "resources", "command", "args", "name"] {
+                let outcome = pod_of(|spec| spec["containers"][0][field] = odd.clone());
+                assert!(outcome.err().is_none_or(|error| error.contains(&format!("containers[0].{field}"))));
+            }
+            for field in ["containers", "initContainers", "securityContext", "hostNetwork"] {
+                assert!(
+                    pod_of(|spec| spec[field] = odd.clone()).err().is_none_or(|error| error.contains(field))
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Finds what keeps a job from training, so that its owner need not dig through pods.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use roundel_api::HorovodJobStatus;
+use roundel_rendezvous::membership::{Ledger, Presence, Stage};
+use roundel_rendezvous::{Moment, WorkerId};
+
+use super::report::shortened;
+use super::{Observed, clock, pod_state};
+
+/// An agent that works is in touch well within this.
+const CONTACT_WITHIN: Duration = Duration::from_secs(10);
+const LONGEST_CAUSE: usize = 2048;
+
+pub struct Obstacle {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Obstacle {
+    fn new(reason: &'static str, message: String) -> Self {
+        Self { reason, message: shortened(&message, LONGEST_CAUSE) }
+    }
+}
+
+/// Returns the first obstacle, and when one may appear through time alone.
+pub fn diagnose(
+    status: &HorovodJobStatus,
+    ledger: &Ledger,
+    template_error: Option<&String>,
+    observed: &Observed,
+) -> (Option<Obstacle>, Option<Moment>) {
+    if !matches!(ledger.stage, Stage::Gathering { .. } | Stage::Running) {
+        return (None, None);
+    }
+    let pods = || {
+        status.pods.iter().filter_map(|entry| Some((entry.name.as_str(), &**observed.pods.get(&entry.name)?)))
+    };
+    let contact_due = |(name, pod): (&str, &Pod)| {
+        let started = pod_state::trainer(pod)?.running.as_ref()?.started_at.as_ref()?;
+        let in_touch = observed.heard.get(&WorkerId(name.into())).is_some_and(|heard| heard.connected);
+        (!in_touch).then(|| clock::moment(started.0).max(observed.listening_since) + CONTACT_WITHIN)
+    };
+    let refusal = observed.refusal.as_ref().filter(|_| status.pods.iter().any(|entry| !entry.observed));
+    let obstacle = template_error
+        .map(|error| Obstacle::new("InvalidTemplate", error.clone()))
+        .or_else(|| {
+            refusal.map(|refusal| {
+                Obstacle::new("PodRejected", format!("The API server rejected a worker pod: {refusal}"))
+            })
+        })
+        .or_else(|| pods().find_map(|(name, pod)| cannot_start(name, pod)))
+        .or_else(|| {
+            pods()
+                .find(|pod| contact_due(*pod).is_some_and(|due| due <= observed.now))
+                .map(|(name, _)| out_of_touch(name))
+        })
+        .or_else(|| pods().find_map(|(name, _)| cut_off(name, ledger, observed)));
+    (obstacle, pods().filter_map(contact_due).filter(|due| *due > observed.now).min())
+}
+
+fn cannot_start(name: &str, pod: &Pod) -> Option<Obstacle> {
+    if let Some(unplaced) = pod_state::condition(pod, "PodScheduled", "False") {
+        let cause = unplaced.message.as_deref().unwrap_or_default();
+        return Some(Obstacle::new(
+            "Unschedulable",
+            format!("Pod {name} has no node. The scheduler says: {cause}"),
+        ));
+    }
+    if let Presence::Crashed(exit) = pod_state::presence(pod) {
+        return Some(Obstacle::new(
+            "ContainerFailed",
+            format!("Pod {name} exited with code {}: {}", exit.code, exit.last_lines),
+        ));
+    }
+    pod_state::init_containers(pod).iter().chain(pod_state::containers(pod)).find_map(|container| {
+        let waiting = container.state.as_ref()?.waiting.as_ref()?;
+        let (reason, cause) = (waiting.reason.as_deref()?, waiting.message.as_deref().unwrap_or_default());
+        match reason {
+            "ContainerCreating" | "PodInitializing" => None,
+            _ if reason.contains("Image") => Some(Obstacle::new(
+                "ImagePullFailed",
+                format!("Pod {name} cannot pull the image {}: {cause}", container.image),
+            )),
+            _ => Some(Obstacle::new(
+                "ContainerFailed",
+                format!("Pod {name} cannot start its container {}: {reason}: {cause}", container.name),
+            )),
+        }
+    })
+}
+
+fn out_of_touch(name: &str) -> Obstacle {
+    let advice =
+        "Check its DNS settings, and any NetworkPolicy or service mesh between it and the operator's Service";
+    Obstacle::new(
+        "OperatorUnreachable",
+        format!(
+            "Pod {name} is running but cannot reach the operator. {advice}. `kubectl logs {name}` has the error."
+        ),
+    )
+}
+
+fn cut_off(name: &str, ledger: &Ledger, observed: &Observed) -> Option<Obstacle> {
+    let report = &observed
+        .heard
+        .get(&WorkerId(name.into()))
+        .filter(|heard| heard.report.attempt == ledger.attempt)?
+        .report;
+    let (rank, trouble) =
+        report.processes.iter().find_map(|process| Some((process.rank, process.trouble.as_ref()?)))?;
+    let advice = "Every rank must call hvd.init(), and the job's pods must be allowed to reach each other on any TCP port";
+    Some(Obstacle::new("PeerUnreachable", format!("Rank {rank} in pod {name} {trouble}. {advice}.")))
+}

@@ -1,0 +1,63 @@
+//! Which pods to delete, and which to stop but keep for their logs.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use roundel_api::HorovodJobStatus;
+use roundel_rendezvous::Moment;
+use roundel_rendezvous::membership::{Ledger, Presence};
+
+use super::{Observed, clock, pod_state};
+use crate::objects::pod_generation;
+
+/// How long an agent has to hear that its job is over, and to exit by itself.
+const EXIT_WITHIN: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Disposal {
+    pub delete: Vec<String>,
+    pub release: Vec<String>,
+    pub recheck_at: Option<Moment>,
+}
+
+pub fn dispose(status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> Disposal {
+    let current: HashSet<_> = status.pods.iter().map(|entry| &entry.name).collect();
+    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker.0).collect();
+    let exit_by = status.completion_time.as_ref().map(|time| clock::moment(time.0) + EXIT_WITHIN);
+    let mut disposal = Disposal::default();
+    for (name, pod) in &observed.pods {
+        // A pod of a later generation means that this status is stale.
+        if pod.metadata.deletion_timestamp.is_some() || pod_generation(name) > Some(status.pod_generation) {
+            continue;
+        }
+        let is_evidence = pod_state::presence(pod) != Presence::Present
+            && (members.contains(name)
+                || status
+                    .incidents
+                    .iter()
+                    .any(|incident| incident.pod == *name && incident.exit_code.is_some()));
+        if !(current.contains(name) || is_evidence)
+            || (exit_by.is_some() && pod_state::phase(pod) == "Pending")
+        {
+            disposal.delete.push(name.clone());
+        } else if pod_state::has_ended(pod) || is_released(pod) {
+            continue;
+        } else if has_only_sidecars_left(pod) || exit_by.is_some_and(|exit_by| observed.now >= exit_by) {
+            disposal.release.push(name.clone());
+        } else {
+            disposal.recheck_at = exit_by;
+        }
+    }
+    disposal
+}
+
+fn is_released(pod: &Pod) -> bool {
+    pod.spec.as_ref().is_some_and(|spec| spec.active_deadline_seconds == Some(1))
+}
+
+fn has_only_sidecars_left(pod: &Pod) -> bool {
+    let mut states = pod_state::containers(pod).iter().filter_map(|container| container.state.as_ref());
+    pod_state::trainer(pod).is_some_and(|trainer| trainer.terminated.is_some())
+        && states.any(|state| state.terminated.is_none())
+}

@@ -1,0 +1,102 @@
+//! Every decision about one job, as a pure function of what has been observed.
+
+mod clock;
+mod diagnosis;
+mod disposal;
+mod ledger;
+mod pod_state;
+mod report;
+mod roll;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::runtime::events::Event;
+pub use report::event;
+use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
+use roundel_rendezvous::membership::{self, Ledger, Situation, Stage};
+use roundel_rendezvous::{Heard, Moment, WorkerId};
+
+use crate::objects::{Blueprint, Installation};
+
+/// What the operator knows of a job, besides the job itself. Any of it may be stale.
+#[derive(Clone, Debug, Default)]
+pub struct Observed {
+    /// The job's pods, by name.
+    pub pods: BTreeMap<String, Arc<Pod>>,
+    pub heard: HashMap<WorkerId, Heard>,
+    pub has_service: bool,
+    /// Why the API server last turned a pod down.
+    pub refusal: Option<String>,
+    pub listening_since: Moment,
+    pub now: Moment,
+}
+
+/// Nothing in a plan may take effect before its status is stored.
+pub struct Plan {
+    pub status: HorovodJobStatus,
+    /// What to announce to the agents.
+    pub ledger: Ledger,
+    pub events: Vec<Event>,
+    pub blueprint: Result<Blueprint, String>,
+    pub create: Vec<WorkerPod>,
+    pub create_service: bool,
+    pub delete: Vec<String>,
+    /// Pods whose containers should stop, but which stay for their logs.
+    pub release: Vec<String>,
+    /// When to plan again even if nothing changes.
+    pub wake_at: Option<Moment>,
+}
+
+pub fn plan(job: &HorovodJob, observed: &Observed, installation: &Installation) -> Plan {
+    let mut status = job.status.clone().unwrap_or_default();
+    let before = ledger::load(&status);
+    // Until its first attempt a job follows the operator, so that a wrong image can be mended.
+    let runtime_image = status.runtime_image.take().filter(|_| before.attempt.0 > 0);
+    let runtime_image =
+        status.runtime_image.insert(runtime_image.unwrap_or_else(|| installation.runtime_image.clone()));
+    let blueprint = Blueprint::new(job, runtime_image, installation);
+
+    roll::take_attendance(&mut status.pods, observed);
+    let workers = roll::workers(job, &status.pods, &before, blueprint.as_ref().ok(), observed);
+    let situation = Situation {
+        workers: &workers,
+        wanted: job.spec.wanted_workers() as usize,
+        backoff_limit: job.spec.backoff_limit,
+        listening_since: observed.listening_since,
+        now: observed.now,
+    };
+    let step = membership::step(&before, &situation);
+    let incident = step.incident.as_ref().map(|incident| report::incident(incident, &status, observed));
+    roll::renew(job, &mut status, &workers, &before, &step);
+
+    let finished = step.ledger.stage.is_final();
+    let backing_off =
+        matches!(step.ledger.stage, Stage::Gathering { not_before } if observed.now < not_before);
+    let may_create = !(finished || backing_off || step.ledger.stage == Stage::Finishing);
+    let create: Vec<_> = status.pods.iter().filter(|pod| may_create && !pod.observed).cloned().collect();
+
+    let (obstacle, recheck_at) =
+        diagnosis::diagnose(&status, &step.ledger, blueprint.as_ref().err(), observed);
+    let events = report::update(
+        job,
+        &mut status,
+        report::Findings { ledger: &step.ledger, workers: &workers, incident, obstacle },
+        observed,
+    );
+    let disposal = disposal::dispose(&status, &step.ledger, observed);
+    Plan {
+        wake_at: [step.wake_at, recheck_at, disposal.recheck_at].into_iter().flatten().min(),
+        create_service: !observed.has_service && !finished,
+        create: if blueprint.is_ok() { create } else { Vec::new() },
+        delete: disposal.delete,
+        release: disposal.release,
+        ledger: step.ledger,
+        status,
+        events,
+        blueprint,
+    }
+}

@@ -1,0 +1,272 @@
+//! What the job's owner sees: the phase, the conditions, the message and the Events.
+
+use std::collections::HashSet;
+
+use kube::ResourceExt;
+use kube::runtime::events::{Event, EventType};
+use roundel_api::{Condition, HorovodJob, HorovodJobStatus, Incident, JOB_LABEL, Phase};
+use roundel_rendezvous::membership::{self, Cause, Ledger, Presence, Stage, Worker};
+
+use super::diagnosis::Obstacle;
+use super::{Observed, clock, ledger, pod_state};
+
+const KEPT_INCIDENTS: usize = 10;
+const KEPT_LINES: usize = 20;
+const KEPT_OUTPUT_BYTES: usize = 2048;
+/// The API server refuses a longer note.
+const LONGEST_NOTE: usize = 1024;
+
+pub struct Findings<'a> {
+    pub ledger: &'a Ledger,
+    pub workers: &'a [Worker],
+    pub incident: Option<Incident>,
+    pub obstacle: Option<Obstacle>,
+}
+
+pub fn shortened(text: &str, bytes: usize) -> String {
+    if text.len() <= bytes {
+        text.into()
+    } else {
+        format!("{}...", &text[..text.floor_char_boundary(bytes - 3)])
+    }
+}
+
+pub fn event(type_: EventType, reason: &str, note: &str) -> Event {
+    Event {
+        type_,
+        reason: reason.into(),
+        note: Some(shortened(note, LONGEST_NOTE)),
+        action: "Reconcile".into(),
+        secondary: None,
+    }
+}
+
+pub fn incident(incident: &membership::Incident, status: &HorovodJobStatus, observed: &Observed) -> Incident {
+    let pod = incident.worker.0.clone();
+    let node = ledger::node_of(&pod, status, observed);
+    let place = node.as_ref().map_or_else(|| pod.clone(), |node| format!("{pod} on node {node}"));
+    let subject =
+        incident.rank.map_or_else(|| format!("Pod {place}"), |rank| format!("Rank {rank} (pod {place})"));
+    let exit = if let Cause::Failure(exit) = &incident.cause { Some(exit) } else { None };
+    Incident {
+        time: clock::time(observed.now),
+        reason: if exit.is_some() { "WorkerFailed" } else { "WorkerLost" }.into(),
+        message: shortened(
+            &format!("{subject} {}.", incident.cause.to_string().trim_end_matches('.')),
+            LONGEST_NOTE,
+        ),
+        rank: incident.rank.map(|rank| rank.0),
+        exit_code: exit.map(|exit| exit.code),
+        last_lines: exit.map(|exit| last_lines(&exit.last_lines)).unwrap_or_default(),
+        pod,
+        node,
+    }
+}
+
+fn last_lines(output: &str) -> String {
+    let lines: Vec<_> =
+        output[output.ceil_char_boundary(output.len().saturating_sub(KEPT_OUTPUT_BYTES))..].lines().collect();
+    lines[lines.len().saturating_sub(KEPT_LINES)..].join("\n")
+}
+
+fn with_output(incident: &Incident) -> String {
+    match incident.last_lines.as_str() {
+        "" => incident.message.clone(),
+        lines => format!("{} Its last lines:\n{lines}", incident.message),
+    }
+}
+
+fn with_last_line(incident: &Incident) -> String {
+    incident.last_lines.lines().last().map_or_else(
+        || incident.message.clone(),
+        |line| format!("{} Its last line: {line}", incident.message),
+    )
+}
+
+/// Brings `status` up to date, and returns the Events for what has changed.
+pub fn update(
+    job: &HorovodJob,
+    status: &mut HorovodJobStatus,
+    findings: Findings<'_>,
+    observed: &Observed,
+) -> Vec<Event> {
+    let Findings { ledger, workers, incident, obstacle } = findings;
+    let before = ledger::load(status);
+    let mut events = Vec::new();
+    status.observed_generation = job.metadata.generation.unwrap_or_default();
+    count(job, status, ledger, workers, observed);
+    if before.stage.is_final() {
+        return events;
+    }
+    ledger::store(ledger, status, observed);
+    status.start_time.get_or_insert(clock::time(observed.now));
+    status.completion_time = ledger.stage.is_final().then(|| clock::time(observed.now));
+    status.phase = phase(job, ledger);
+    if let Some(incident) = incident {
+        events.push(event(EventType::Warning, &incident.reason, &with_last_line(&incident)));
+        status.incidents.push(incident);
+        status.incidents.drain(..status.incidents.len().saturating_sub(KEPT_INCIDENTS));
+    }
+
+    let (reason, message) = progress(job, status, ledger, observed);
+    if ledger.epoch != before.epoch {
+        events.push(event(EventType::Normal, "Started", &message));
+    }
+    match ledger.stage {
+        Stage::Complete => events.push(event(EventType::Normal, reason, &message)),
+        Stage::Failed => events.push(event(
+            EventType::Warning,
+            reason,
+            message.lines().next().unwrap_or_default().trim_end_matches(" Its last lines:"),
+        )),
+        _ => {}
+    }
+    let healthy =
+        obstacle.is_none() && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused);
+    if let Some(obstacle) = obstacle
+        .as_ref()
+        .filter(|obstacle| status.conditions.iter().all(|known| known.reason != obstacle.reason))
+    {
+        events.push(event(EventType::Warning, obstacle.reason, &obstacle.message));
+    }
+    let (reason, message) =
+        obstacle.map_or((reason, message), |obstacle| (obstacle.reason, obstacle.message));
+    set_conditions(status, healthy, reason, &message, observed);
+    status.message = message;
+    events
+}
+
+fn phase(job: &HorovodJob, ledger: &Ledger) -> Phase {
+    match ledger.stage {
+        Stage::Complete => Phase::Complete,
+        Stage::Failed => Phase::Failed,
+        Stage::Running | Stage::Finishing => Phase::Running,
+        _ if job.spec.wanted_workers() == 0 => Phase::Paused,
+        _ if ledger.attempt.0 == 0 => Phase::Pending,
+        _ => Phase::Restarting,
+    }
+}
+
+fn count(
+    job: &HorovodJob,
+    status: &mut HorovodJobStatus,
+    ledger: &Ledger,
+    workers: &[Worker],
+    observed: &Observed,
+) {
+    // A member trains on while it is out of touch with the operator.
+    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker).collect();
+    let is_ready = |worker: &&Worker| {
+        worker.is_ready() || (worker.presence == Presence::Present && members.contains(&worker.id))
+    };
+    let live = status
+        .pods
+        .iter()
+        .filter_map(|entry| observed.pods.get(&entry.name))
+        .filter(|pod| !pod_state::has_ended(pod));
+    (status.replicas, status.ready_replicas) = if ledger.stage.is_final() {
+        (0, 0)
+    } else {
+        (live.count() as u32, workers.iter().filter(is_ready).count() as u32)
+    };
+    status.workers = format!("{}/{}", status.ready_replicas, job.spec.wanted_workers());
+    status.selector = format!("{JOB_LABEL}={}", job.name_any());
+}
+
+/// The reason and the message for a job that nothing is in the way of.
+fn progress(
+    job: &HorovodJob,
+    status: &HorovodJobStatus,
+    ledger: &Ledger,
+    observed: &Observed,
+) -> (&'static str, String) {
+    let last_incident =
+        |describe: fn(&Incident) -> String| status.incidents.last().map(describe).unwrap_or_default();
+    let wanted = job.spec.wanted_workers();
+    match ledger.stage {
+        Stage::Complete => ("Completed", "Training finished.".into()),
+        Stage::Failed => {
+            let limit = job.spec.backoff_limit;
+            (
+                "BackoffLimitExceeded",
+                format!(
+                    "Failure {} is over the backoffLimit of {limit}. {}",
+                    ledger.failures,
+                    last_incident(with_output)
+                ),
+            )
+        }
+        Stage::Running => {
+            let (ranks, workers) =
+                (counted(ledger.world_size(), "rank"), counted(ledger.members.len(), "worker"));
+            ("Training", format!("Training with {ranks} on {workers}, attempt {}.", ledger.attempt))
+        }
+        Stage::Finishing => ("Finishing", "A rank has finished. Waiting for the others.".into()),
+        _ if wanted == 0 => ("Paused", "The job is paused, because replicas is 0.".into()),
+        Stage::Stopping { planned: true, .. } => {
+            ("Stopping", "Stopping all ranks, because the spec has changed.".into())
+        }
+        Stage::Stopping { planned: false, .. } => {
+            ("Stopping", "Stopping all ranks, because one has failed or was lost.".into())
+        }
+        Stage::Gathering { not_before } if observed.now < not_before => (
+            "BackingOff",
+            format!("Trying again at {}. {}", clock::time(not_before).0, last_incident(with_output)),
+        ),
+        Stage::Gathering { .. } => (
+            "WaitingForWorkers",
+            format!(
+                "{} of {wanted} workers are ready.{}",
+                status.ready_replicas,
+                straggler(status, observed)
+            ),
+        ),
+    }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Some delays, such as a volume that will not mount, show only in a pod's Events.
+fn straggler(status: &HorovodJobStatus, observed: &Observed) -> String {
+    let starting = status
+        .pods
+        .iter()
+        .find(|entry| observed.pods.get(&entry.name).is_some_and(|pod| pod_state::phase(pod) == "Pending"));
+    starting
+        .map(|entry| format!(" `kubectl describe pod {}` shows one that is still starting.", entry.name))
+        .unwrap_or_default()
+}
+
+fn set_conditions(
+    status: &mut HorovodJobStatus,
+    healthy: bool,
+    reason: &str,
+    message: &str,
+    observed: &Observed,
+) {
+    let finals: &[&str] = match status.phase {
+        Phase::Complete => &["Complete"],
+        // Flux and `helm --wait` know a failure by Stalled.
+        Phase::Failed => &["Failed", "Stalled"],
+        _ => &[],
+    };
+    let condition = |(kind, holds): (&str, bool)| {
+        let value = if holds { "True" } else { "False" };
+        let unchanged = status.conditions.iter().find(|known| known.type_ == kind && known.status == value);
+        Condition {
+            type_: kind.into(),
+            status: value.into(),
+            reason: reason.into(),
+            message: message.into(),
+            last_transition_time: unchanged
+                .map_or_else(|| clock::time(observed.now), |known| known.last_transition_time.clone()),
+        }
+    };
+    status.conditions = [("Ready", healthy)]
+        .into_iter()
+        .chain(finals.iter().map(|kind| (*kind, true)))
+        .map(condition)
+        .collect();
+}

@@ -1,0 +1,352 @@
+//! The planner against a simulated cluster, in virtual time.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use roundel_api::Phase;
+use roundel_rendezvous::{EpochKey, Exit, ExitCause, Host, Order, Process, Rank, Report};
+use serde_json::{Value, json};
+
+use super::*;
+
+struct World {
+    job: HorovodJob,
+    observed: Observed,
+    installation: Installation,
+    /// Whether new pods run, with an agent that obeys.
+    pods_start: bool,
+    created: HashSet<String>,
+    released: Vec<String>,
+    events: Vec<String>,
+}
+
+impl World {
+    fn new(replicas: u32, backoff_limit: u32) -> Self {
+        let template =
+            json!({"spec": {"containers": [{"name": "train", "image": "stock", "command": ["python"]}]}});
+        let spec = json!({"replicas": replicas, "backoffLimit": backoff_limit, "template": template});
+        Self {
+            job: serde_json::from_value(
+                json!({"metadata": {"name": "net", "uid": "1", "generation": 1}, "spec": spec}),
+            )
+            .unwrap(),
+            observed: Observed { now: Moment(1_000_123), ..Observed::default() },
+            installation: Installation { runtime_image: "old".into(), ..Installation::default() },
+            pods_start: true,
+            created: HashSet::new(),
+            released: Vec::new(),
+            events: Vec::new(),
+        }
+    }
+
+    fn running(replicas: u32, backoff_limit: u32) -> Self {
+        let mut world = Self::new(replicas, backoff_limit);
+        world.settle();
+        assert_eq!(world.status().phase, Phase::Running);
+        world
+    }
+
+    fn pending(pod_status: Value) -> Self {
+        let mut world = Self { pods_start: false, ..Self::new(1, 1) };
+        world.settle();
+        world.edit_pod(0, |pod| pod["status"] = pod_status);
+        world
+    }
+
+    fn status(&self) -> &HorovodJobStatus {
+        self.job.status.as_ref().unwrap()
+    }
+
+    fn name(&self, index: usize) -> String {
+        self.status().pods[index].name.clone()
+    }
+
+    fn plan(&self) -> Plan {
+        plan(&self.job, &self.observed, &self.installation)
+    }
+
+    fn edit_pod(&mut self, index: usize, change: impl FnOnce(&mut Value)) {
+        let name = self.name(index);
+        let mut pod = json!(self.observed.pods[&name]);
+        change(&mut pod);
+        self.observed.pods.insert(name, serde_json::from_value(pod).unwrap());
+    }
+
+    /// The training container ends, and its agent with it.
+    fn end_container(&mut self, index: usize, phase: &str, terminated: Value) {
+        self.observed.heard.remove(&WorkerId(self.name(index)));
+        self.edit_pod(index, |pod| {
+            pod["status"] =
+                json!({"phase": phase, "containerStatuses": [container("train", "terminated", terminated)]})
+        });
+    }
+
+    fn report(&mut self, name: &str) -> &mut Report {
+        Arc::make_mut(&mut self.observed.heard.get_mut(&WorkerId(name.into())).unwrap().report)
+    }
+
+    fn exit(&mut self, name: &str, code: i32, cause: ExitCause, last_lines: &str) {
+        let exit = Exit { code, reason: None, cause, at: self.observed.now, last_lines: last_lines.into() };
+        self.report(name)
+            .processes
+            .iter_mut()
+            .for_each(|process| _ = process.exit.get_or_insert(exit.clone()));
+    }
+
+    fn create(&mut self, mut pod: Value) {
+        let name = pod["metadata"]["name"].as_str().unwrap().to_owned();
+        assert!(self.created.insert(name.clone()), "the name {name} was used twice");
+        if self.pods_start {
+            pod["spec"]["nodeName"] = json!("node1");
+            pod["status"] = json!({"phase": "Running", "containerStatuses": [running("train")]});
+            let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 1].into(), ports: vec![1] }));
+            self.observed.heard.insert(WorkerId(name.clone()), Heard { report, connected: true });
+        }
+        self.observed.pods.insert(name, serde_json::from_value(pod).unwrap());
+    }
+
+    /// Applies one plan, with the status stored as JSON. Returns when to plan again.
+    fn turn(&mut self) -> Option<Moment> {
+        let plan = self.plan();
+        let acted = self.job.status.as_ref() != Some(&plan.status)
+            || !plan.create.is_empty()
+            || !plan.delete.is_empty();
+        self.job.status = serde_json::from_value(json!(plan.status)).unwrap();
+        self.observed.has_service |= plan.create_service;
+        self.events.extend(
+            plan.events.iter().map(|event| format!("{}: {}", event.reason, event.note.as_ref().unwrap())),
+        );
+        plan.create.iter().for_each(|worker| self.create(plan.blueprint.as_ref().unwrap().pod(worker)));
+        self.observed.pods.retain(|name, _| !plan.delete.contains(name));
+        self.observed.heard.retain(|worker, _| self.observed.pods.contains_key(&worker.0));
+        self.released = plan.release;
+        for worker in self.observed.heard.keys().cloned().collect::<Vec<_>>() {
+            match plan.ledger.directive(&worker, &EpochKey(Vec::new())).order {
+                Order::Run { attempt, roster, .. } if self.report(&worker.0).attempt < attempt => {
+                    self.report(&worker.0).attempt = attempt;
+                    self.report(&worker.0).processes =
+                        vec![Process { rank: Rank(roster.position as u32), trouble: None, exit: None }];
+                }
+                Order::Run { .. } => {}
+                _ => self.exit(&worker.0, 143, ExitCause::Stopped, ""),
+            }
+        }
+        if acted { Some(self.observed.now) } else { plan.wake_at }
+    }
+
+    fn settle(&mut self) {
+        for _ in 0..100 {
+            let Some(wake_at) = self.turn() else { return };
+            self.observed.now = wake_at;
+        }
+        panic!("the job never came to rest: {:?}", self.status());
+    }
+
+    fn assert_state(&self, phase: Phase, restarts: u32, failures: u32) {
+        assert_eq!(
+            (self.status().phase, self.status().restarts, self.status().failures),
+            (phase, restarts, failures),
+            "{:?}",
+            self.status()
+        );
+    }
+
+    fn assert_says(&self, reason: &str, words: &str) {
+        let ready = &self.status().conditions[0];
+        assert!(
+            ready.reason == reason && ready.status == "False" && ready.message.contains(words),
+            "{ready:?}"
+        );
+        assert!(self.events.iter().any(|event| event.starts_with(reason)), "{:?}", self.events);
+    }
+}
+
+fn container(name: &str, state: &str, details: Value) -> Value {
+    json!({"name": name, "image": "stock", "imageID": "", "ready": false, "restartCount": 0, "state": {state: details}})
+}
+
+fn running(name: &str) -> Value {
+    container(name, "running", json!({"startedAt": "1970-01-01T00:16:40Z"}))
+}
+
+#[test]
+fn a_job_at_rest_causes_no_writes_even_for_an_upgraded_operator() {
+    let mut world = World::running(3, 0);
+    world.observed.now = world.observed.now + Duration::from_secs(86_400);
+    (world.observed.listening_since, world.installation.runtime_image) = (world.observed.now, "new".into());
+    world.observed.heard.clear();
+    let plan = world.plan();
+    assert_eq!((&plan.status, plan.status.workers.as_str()), (world.status(), "3/3"));
+    assert!(
+        plan.create.is_empty() && plan.delete.is_empty() && plan.events.is_empty() && !plan.create_service
+    );
+}
+
+#[test]
+fn a_stale_cache_neither_renames_nor_deletes_pods() {
+    let mut world = World::new(2, 0);
+    let first = world.plan();
+    world.job.status = Some(first.status);
+    assert_eq!(world.plan().create, first.create);
+
+    world.settle();
+    let stale_job = world.job.clone();
+    world.observed.pods.remove(&world.name(0));
+    world.settle();
+    world.job = stale_job;
+    assert_eq!(world.plan().delete, [""; 0]);
+}
+
+#[test]
+fn a_failed_process_is_restarted_in_place() {
+    let mut world = World::running(3, 1);
+    world.exit(&world.name(1), 3, ExitCause::Own, "boom");
+    world.settle();
+    world.assert_state(Phase::Running, 1, 1);
+    assert_eq!(world.created.len(), 3);
+}
+
+#[test]
+fn the_failure_names_the_first_rank_its_code_and_a_bounded_end_of_its_output() {
+    let mut world = World::running(3, 0);
+    world.exit(&world.name(0), 1, ExitCause::PeerLost, "lost rank 2");
+    world.exit(&world.name(2), 3, ExitCause::Own, &("é\n".repeat(100_000) + "ValueError: bad"));
+    world.settle();
+    world.assert_state(Phase::Failed, 0, 1);
+    let message = &world.status().message;
+    assert!(
+        message.contains(&format!("Rank 2 (pod {} on node node1) exited with code 3.", world.name(2))),
+        "{message}"
+    );
+    assert!(message.ends_with("é\nValueError: bad") && message.lines().count() == 21);
+    assert_eq!(
+        world.status().conditions.iter().map(|each| &each.type_[..]).collect::<Vec<_>>(),
+        ["Ready", "Failed", "Stalled"]
+    );
+}
+
+#[test]
+fn an_oom_kill_of_the_whole_container_counts_once_per_attempt_and_keeps_its_pod() {
+    let mut world = World::running(2, 2);
+    for _ in 0..3 {
+        world.exit(&world.name(0), 1, ExitCause::PeerLost, "");
+        world.observed.heard.remove(&WorkerId(world.name(1)));
+        world.turn();
+        world.end_container(1, "Failed", json!({"exitCode": 137, "reason": "OOMKilled"}));
+        world.settle();
+    }
+    world.assert_state(Phase::Failed, 2, 3);
+    assert!(world.status().message.contains("exited with code 137 (OOMKilled)"));
+    assert!(world.status().incidents.iter().all(|incident| world.observed.pods.contains_key(&incident.pod)));
+}
+
+#[test]
+fn no_way_of_losing_a_pod_costs_a_retry_or_completes_the_job() {
+    let ways: [fn(&mut World); 6] = [
+        |world| _ = world.observed.pods.remove(&world.name(0)),
+        |world| world.edit_pod(0, |pod| pod["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z")),
+        |world| world.report(&world.name(0)).leaving = true,
+        |world| world.end_container(0, "Failed", json!({"exitCode": 255, "reason": "Unknown"})),
+        |world| {
+            world.end_container(0, "Succeeded", json!({"exitCode": 0}));
+            world.edit_pod(0, |pod| pod["status"]["reason"] = json!("Terminated"));
+        },
+        |world| {
+            world.end_container(0, "Failed", json!({"exitCode": 137}));
+            let disruption =
+                json!({"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"});
+            world.edit_pod(0, |pod| pod["status"]["conditions"] = json!([disruption]));
+        },
+    ];
+    for lose in ways {
+        let mut world = World::running(3, 0);
+        let lost = world.name(0);
+        world.exit(&lost, 0, ExitCause::Own, "");
+        lose(&mut world);
+        world.settle();
+        world.assert_state(Phase::Running, 1, 0);
+        assert_ne!(world.name(0), lost);
+        let told = format!("WorkerLost: Rank 0 (pod {lost} on node node1) was lost");
+        assert_eq!(
+            world.events.iter().filter(|event| event.starts_with(&told)).count(),
+            1,
+            "{:?}",
+            world.events
+        );
+    }
+}
+
+#[test]
+fn each_obstacle_shows_its_cause() {
+    let waiting = |reason, message| json!({"containerStatuses": [container("train", "waiting", json!({"reason": reason, "message": message}))]});
+    let unplaced = json!({"conditions": [{"type": "PodScheduled", "status": "False", "message": "Insufficient nvidia.com/gpu"}]});
+    for (pod_status, reason, words) in [
+        (unplaced, "Unschedulable", "Insufficient nvidia.com/gpu"),
+        (waiting("ImagePullBackOff", "not found"), "ImagePullFailed", "the image stock: not found"),
+        (waiting("CreateContainerConfigError", "no secret"), "ContainerFailed", "no secret"),
+        (
+            json!({"phase": "Running", "containerStatuses": [running("train")]}),
+            "OperatorUnreachable",
+            "NetworkPolicy",
+        ),
+    ] {
+        let mut world = World::pending(pod_status);
+        world.settle();
+        world.assert_says(reason, words);
+        world.assert_state(Phase::Pending, 0, 0);
+    }
+}
+
+#[test]
+fn a_failing_init_container_uses_up_the_retries() {
+    let failed = container("fetch", "terminated", json!({"exitCode": 2, "message": "no such bucket\n"}));
+    let pod_status = json!({"phase": "Failed", "initContainerStatuses": [failed]});
+    let mut world = World::pending(pod_status.clone());
+    world.settle();
+    world.assert_state(Phase::Pending, 0, 1);
+    world.edit_pod(0, |pod| pod["status"] = pod_status);
+    world.settle();
+    world.assert_says(
+        "BackoffLimitExceeded",
+        "code 2 (in init container fetch). Its last lines:\nno such bucket",
+    );
+}
+
+#[test]
+fn a_change_of_size_or_template_restarts_the_job_at_no_cost() {
+    let mut world = World::running(3, 0);
+    for (replicas, phase, restarts) in
+        [(2, Phase::Running, 1), (0, Phase::Paused, 1), (4, Phase::Running, 2), (5, Phase::Running, 3)]
+    {
+        world.job.spec.replicas = replicas;
+        world.settle();
+        world.assert_state(phase, restarts, 0);
+        assert_eq!(world.observed.pods.len(), replicas as usize);
+    }
+    world.job.spec.template["spec"]["containers"][0]["image"] = json!("mended");
+    world.settle();
+    world.assert_state(Phase::Running, 4, 0);
+    assert!(world.observed.pods.values().all(|pod| json!(pod)["spec"]["containers"][0]["image"] == "mended"));
+    assert_eq!(world.status().incidents, []);
+}
+
+#[test]
+fn a_finished_job_frees_its_pods_and_stays_finished() {
+    let mut world = World::running(3, 0);
+    (0..3).for_each(|index| world.exit(&world.name(index), 0, ExitCause::Own, ""));
+    world.turn();
+    world.turn();
+    world.end_container(0, "Succeeded", json!({"exitCode": 0}));
+    let ended = container("train", "terminated", json!({"exitCode": 0}));
+    world.edit_pod(1, |pod| pod["status"]["containerStatuses"] = json!([running("mesh-proxy"), ended]));
+    world.turn();
+    assert_eq!(world.released, [world.name(1)]);
+    world.settle();
+    assert_eq!(world.released, [world.name(1), world.name(2)]);
+
+    world.observed.pods.clear();
+    world.job.spec.replicas = 5;
+    world.settle();
+    world.assert_state(Phase::Complete, 0, 0);
+    assert_eq!(world.created.len(), 3);
+}

@@ -1,0 +1,37 @@
+//! Metrics and health probes.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use tokio::net::TcpListener;
+
+use crate::cluster::Cluster;
+
+pub async fn serve(listener: TcpListener, cluster: Arc<Cluster>) -> std::io::Result<()> {
+    let routes = Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics));
+    axum::serve(listener, routes.with_state(cluster)).await
+}
+
+async fn ready(State(cluster): State<Arc<Cluster>>) -> (StatusCode, &'static str) {
+    if cluster.is_synced() {
+        (StatusCode::OK, "ok\n")
+    } else {
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "jobs, pods and Services have not been listed yet; the log says why\n",
+        )
+    }
+}
+
+async fn metrics(State(cluster): State<Arc<Cluster>>) -> impl IntoResponse {
+    crate::metrics::render(&cluster)
+        .map(|text| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+}

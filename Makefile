@@ -1,0 +1,66 @@
+export ROUNDEL_TOOLS := $(shell e2e/tools folder)
+export PATH := $(ROUNDEL_TOOLS)/venv/bin:$(PATH):$(ROUNDEL_TOOLS)/kubernetes/bin
+export PYTHONPATH := $(CURDIR)/e2e
+
+# The lab, unless CLUSTER names a kubeconfig. The current context is never used.
+ON_CLUSTER := $(if $(CLUSTER),env KUBECONFIG=$(abspath $(CLUSTER)) ROUNDEL_CLUSTER=own,e2e/lab run)
+CLUSTER_NEEDS := $(if $(CLUSTER),own-cluster-tools)
+SCRIPTS := .ci/run e2e/lab e2e/tools $(wildcard e2e/lab.d/* packaging/*)
+
+.PHONY: help demo test lint test-rust test-python test-cluster wheel image-root installed own-cluster-tools bench crds format
+.NOTPARALLEL:
+
+help: ## List these commands
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
+
+demo: $(CLUSTER_NEEDS) ## Train the example across pods on the lab cluster, then clean up
+	@$(ON_CLUSTER) $(ROUNDEL_TOOLS)/venv/bin/python -u -m harness.demo
+
+test: lint test-rust test-python test-cluster ## Install what is needed, and run every check
+
+lint: ## Check formatting, lints and types
+	@e2e/tools python checks kubernetes
+	cargo fmt --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	ruff format --check
+	ruff check
+	mypy
+	shellcheck --external-sources $(SCRIPTS)
+	helm lint --strict charts/roundel
+
+test-rust: ## Test the Rust crates
+	cargo test --locked --workspace --exclude roundel-python
+
+test-python: installed ## Test the wheel: horovod.torch, horovodrun, installing and the benchmark
+	@e2e/tools data checks peers
+	pytest worker-runtime/python/tests e2e/install
+
+test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
+	$(ON_CLUSTER) $(ROUNDEL_TOOLS)/venv/bin/pytest e2e/cluster --durations 5 $(PYTEST)
+	$(if $(CLUSTER),,pytest e2e/test_lab.py)
+
+bench: installed ## Measure allreduce and a training step beside gloo, Open MPI and DDP
+	@e2e/tools peers
+	python -m bench
+
+wheel: ## Build the abi3 wheel into dist/
+	packaging/build-wheel
+
+crds: ## Generate the CRD from the Rust types
+	cargo run --locked --quiet --package roundel-api --example generate-crds
+
+format: ## Format all code
+	@e2e/tools python
+	cargo fmt
+	ruff check --quiet --fix-only --select I,RUF022
+	ruff format
+
+image-root: wheel
+	packaging/build-image-root
+
+installed: wheel
+	@e2e/tools python
+	pip install --quiet --force-reinstall --no-deps dist/roundel-*.whl
+
+own-cluster-tools:
+	@e2e/tools python kubernetes

@@ -1,0 +1,75 @@
+"""A HorovodJob on the cluster, as its owner sees it."""
+
+import re
+from collections.abc import Callable
+
+from harness.cluster import CommandFailed, Manifest, Namespace, eventually
+
+
+class Job:
+    def __init__(self, namespace: Namespace, name: str) -> None:
+        self.namespace = namespace
+        self.name = name
+
+    def status(self) -> Manifest:
+        status: Manifest = self.namespace.get("horovodjob", self.name)["status"]
+        return status
+
+    def until(self, what: str, holds: Callable[[Manifest], object], seconds: float = 120) -> Manifest:
+        """Return the first status of which `holds` is true. Fail at once if the job ends otherwise."""
+        status: Manifest = {}
+
+        def probe() -> bool:
+            nonlocal status
+            status = self.status()
+            if not holds(status) and status["phase"] in ("Complete", "Failed"):
+                raise CommandFailed(f"{self.name} is {status['phase']}, not {what}: {status.get('message')}")
+            return bool(holds(status))
+
+        try:
+            eventually(what, probe, seconds)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error} The status of {self.name} is {status}") from None
+        return status
+
+    def until_phase(self, phase: str, seconds: float = 120) -> Manifest:
+        return self.until(phase, lambda status: status["phase"] == phase, seconds)
+
+    def until_reason(self, reason: str) -> str:
+        """Return the message of the Ready condition, once that has this reason."""
+        status = self.until(
+            reason, lambda status: reason in [each["reason"] for each in status.get("conditions", [])]
+        )
+        return str(status["conditions"][0]["message"])
+
+    def pods(self) -> list[Manifest]:
+        pods: list[Manifest] = self.namespace.get("pods", f"--selector=roundel.dev/job={self.name}")["items"]
+        return pods
+
+    def pod_name(self, index: int) -> str:
+        return str(self.status()["pods"][index]["name"])
+
+    def log(self, index: int) -> str:
+        return self.namespace.kubectl("logs", self.pod_name(index))
+
+    def until_logged(self, index: int, pattern: str) -> re.Match[str]:
+        self.until_phase("Running")
+        return eventually(
+            f"{pattern!r} in the log of worker {index}", lambda: re.search(pattern, self._log_so_far(index))
+        )
+
+    def _log_so_far(self, index: int) -> str:
+        try:
+            return self.log(index)
+        except CommandFailed:
+            # The agent can be at work before the kubelet has told the API server.
+            return ""
+
+    def shell(self, index: int, script: str, container: str = "train") -> str:
+        return self.namespace.kubectl(
+            "exec", self.pod_name(index), "--container", container, "--", "sh", "-c", script
+        )
+
+    def events(self) -> list[str]:
+        events = self.namespace.get("events", f"--field-selector=involvedObject.name={self.name}")["items"]
+        return [f"{event['reason']}: {event['message']}" for event in events]

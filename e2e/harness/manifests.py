@@ -1,0 +1,53 @@
+"""HorovodJobs that suit the cluster at hand."""
+
+import os
+from pathlib import Path
+
+from harness.cluster import Manifest, is_lab
+
+
+def busybox_image() -> str:
+    return "lab.local/busybox:1" if is_lab() else "busybox"
+
+
+def job(name: str, command: list[str], **spec: object) -> Manifest:
+    """A job whose workers run `command` in busybox."""
+    container = {"name": "train", "image": busybox_image(), "command": command}
+    return {
+        "apiVersion": "roundel.dev/v1",
+        "kind": "HorovodJob",
+        "metadata": {"name": name},
+        "spec": {**spec, "template": {"spec": {"containers": [container]}}},
+    }
+
+
+def pod_spec(job: Manifest) -> Manifest:
+    spec: Manifest = job["spec"]["template"]["spec"]
+    return spec
+
+
+def mount(job: Manifest, volume: Manifest, path: str) -> None:
+    """Mount `volume` read-only, in place of whatever was at `path`."""
+    spec = pod_spec(job)
+    trainer = spec["containers"][0]
+    others = [each for each in trainer.get("volumeMounts", []) if each["mountPath"] != path]
+    trainer["volumeMounts"] = [*others, {"name": volume["name"], "mountPath": path, "readOnly": True}]
+    spec.setdefault("volumes", []).append(volume)
+
+
+def with_pytorch(job: Manifest) -> Manifest:
+    """The lab cannot pull an image, so there the workers borrow this machine's PyTorch and data."""
+    trainer = pod_spec(job)["containers"][0]
+    if not is_lab():
+        trainer["image"] = os.environ.get("PYTORCH_IMAGE", "pytorch/pytorch")
+        return job
+    trainer["image"] = busybox_image()
+    tools = Path(os.environ["ROUNDEL_TOOLS"])
+    for name, source, target in [
+        ("python", tools / "python", tools / "python"),
+        ("data", tools / "data", "/data"),
+        ("loader", "/usr/lib64", "/lib64"),
+        ("libraries", "/usr/lib/x86_64-linux-gnu", "/lib/x86_64-linux-gnu"),
+    ]:
+        mount(job, {"name": f"lab-{name}", "hostPath": {"path": str(source)}}, str(target))
+    return job

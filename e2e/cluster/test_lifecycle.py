@@ -1,0 +1,163 @@
+"""Jobs that run, fail, restart and end."""
+
+import re
+
+from harness import manifests
+from harness.cluster import eventually
+from harness.manifests import pod_spec
+
+
+def sh(script, name="net", **spec):
+    return manifests.job(name, ["sh", "-c", script], **spec)
+
+
+def pod_ids(job):
+    return {pod["metadata"]["uid"] for pod in job.pods()}
+
+
+def phases(job):
+    return [pod["status"]["phase"] for pod in job.pods()]
+
+
+def test_a_killed_process_is_restarted_in_place_and_the_job_completes(submit, trainer):
+    job = submit(*trainer(replicas=3))
+    job.until_logged(1, "step 3")
+    pods, pid = pod_ids(job), job.until_logged(1, r"pid (\d+)")[1]
+    job.shell(1, f"kill -9 {pid}")
+    job.until_logged(0, r"(?s)attempt 2.*step 3")
+    job.shell(0, "touch /dev/shm/finish")
+    status = job.until_phase("Complete")
+
+    assert (status["restarts"], status["failures"], pod_ids(job)) == (1, 1, pods)
+    assert [(incident["rank"], incident["exitCode"]) for incident in status["incidents"]] == [(1, 137)]
+    assert len({re.search(r"weights (.*)", job.log(index))[1] for index in range(3)}) == 1
+    eventually("the pods to succeed", lambda: phases(job) == ["Succeeded"] * 3)
+    assert {event.split(":")[0] for event in job.events()} == {"Started", "WorkerFailed", "Completed"}
+    job.namespace.kubectl("wait", "hvd/net", "--for=condition=Complete", "--timeout=1s")
+
+
+def test_a_script_that_always_fails_ends_failed_with_its_own_error(submit, python_job):
+    source = """
+        import torch, horovod.torch as hvd
+        hvd.init()
+        hvd.allreduce(torch.ones(1))
+        if hvd.rank() == 3:
+            raise ValueError("the labels are missing")
+        hvd.allreduce(torch.ones(1))
+    """
+    job = submit(*python_job(source, replicas=2, slotsPerWorker=2, backoffLimit=1))
+    status = job.until_phase("Failed")
+    failed = next(condition for condition in status["conditions"] if condition["type"] == "Failed")
+    assert (status["restarts"], failed["reason"]) == (1, "BackoffLimitExceeded")
+    assert re.search(rf"Rank 3 \(pod {job.pod_name(1)} on node \S+\) exited with code 1\.", failed["message"])
+    assert failed["message"].endswith("ValueError: the labels are missing")
+    assert "[3]<stderr>:ValueError: the labels are missing" in job.log(1)
+    eventually("the pods to end", lambda: phases(job) == ["Failed"] * 2)
+
+
+def test_rank_0_goes_on_after_the_others_have_exited_and_its_output_shows_at_once(submit):
+    save = "echo saving; until [ -e /dev/shm/saved ]; do sleep 0.1; done"
+    job = submit(sh(f'[ "$HOROVOD_RANK" != 0 ] || {{ {save}; }}', replicas=2))
+    job.until_reason("Finishing")
+    job.until_logged(0, "\nsaving\n")
+    job.namespace.kubectl("delete", "pod", job.pod_name(1))
+    assert job.status()["phase"] == "Running"
+    job.shell(0, "touch /dev/shm/saved")
+    assert job.until_phase("Complete")["restarts"] == 0
+
+
+def test_a_deleted_pod_restarts_the_gang_once_and_its_exit_0_is_not_success(submit):
+    job = submit(sh("trap 'exit 0' TERM; echo up; sleep 600 & wait", replicas=3, backoffLimit=0))
+    for restarts, how in enumerate([[], ["--force", "--grace-period=0"]], 1):
+        job.until_logged(1, "\nup\n")
+        doomed = job.pod_name(1)
+        job.namespace.kubectl("delete", "pod", doomed, *how)
+        job.until_logged(0, f"attempt {restarts + 1}")
+        status = job.status()
+        assert (status["phase"], status["restarts"], status["failures"]) == ("Running", restarts, 0)
+        assert job.pod_name(1) != doomed
+
+
+def test_a_pod_stuck_in_terminating_does_not_block_the_restart(submit):
+    manifest = sh("trap '' TERM; echo up; while true; do sleep 1; done", replicas=2, backoffLimit=0)
+    pod_spec(manifest)["terminationGracePeriodSeconds"] = 3600
+    job = submit(manifest)
+    job.until_logged(1, "\nup\n")
+    stuck = job.namespace.get("pod", job.pod_name(1))
+    name, node = stuck["metadata"]["name"], stuck["spec"]["nodeName"]
+    job.namespace.kubectl("delete", "pod", name, "--wait=false")
+    try:
+        job.until_logged(0, "attempt 2")
+        assert "attempt 2" not in job.namespace.kubectl("logs", name)
+        assert f"WorkerLost: Rank 1 (pod {name} on node {node}) was lost: it was deleted." in job.events()
+    finally:
+        job.namespace.kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false")
+
+
+def test_ranks_start_once_when_a_late_worker_arrives(submit):
+    manifest = sh("echo started", replicas=2, backoffLimit=0)
+    hold = '[ "$(hostname)" = net-0 ] || until [ -e /tmp/go ]; do sleep 0.1; done'
+    pod_spec(manifest)["initContainers"] = [{"name": "hold", "image": manifests.busybox_image(), "command": ["sh", "-c", hold]}]
+    job = submit(manifest)
+    status = job.until("one ready worker", lambda status: status.get("workers") == "1/2")
+    assert status["phase"] == "Pending" and "1 of 2 workers are ready" in status["message"]
+    job.namespace.kubectl("wait", "pod", job.pod_name(1), "--for=jsonpath={.status.initContainerStatuses[0].started}=true")
+    job.shell(1, "touch /tmp/go", container="hold")
+    assert job.until_phase("Complete")["restarts"] == 0
+    assert job.log(0).count("started") == 1
+
+
+def test_a_sidecar_that_never_exits_does_not_hold_the_job_or_its_node(submit):
+    manifest = sh("echo trained")
+    proxy = {"name": "proxy", "image": manifests.busybox_image(), "command": ["sleep", "600"]}
+    pod_spec(manifest)["containers"].append(proxy)
+    pod_spec(manifest)["terminationGracePeriodSeconds"] = 1
+    job = submit(manifest)
+    job.until_phase("Complete")
+    eventually("the pod to end", lambda: phases(job) != ["Running"])
+    assert "trained" in job.log(0)
+
+
+def test_workers_have_dns_names_and_deleting_the_job_removes_all_it_made(namespace, submit):
+    job = submit(sh("until ping -c 1 -W 1 net-1.net 2>&1 | grep PING; do sleep 1; done; sleep 600", replicas=2))
+    address = job.until_logged(0, r"PING net-1.net \((.*?)\)")[1]
+    assert address == namespace.get("pod", job.pod_name(1))["status"]["podIP"]
+    assert namespace.get("service", "net")["spec"]["clusterIP"] == "None"
+    namespace.kubectl("delete", "hvd", "net")
+    eventually("nothing to be left", lambda: not namespace.get("pods,services,endpointslices,secrets")["items"])
+
+
+def test_two_jobs_on_the_hosts_network_keep_apart(submit, python_job):
+    source = """
+        import torch, horovod.torch as hvd
+        hvd.init()
+        print("sum", hvd.allreduce(torch.tensor({value}), op=hvd.Sum).item())
+    """
+    jobs = {}
+    for value in [1, 10]:
+        code, manifest = python_job(source.format(value=value), f"net{value}", replicas=2, backoffLimit=0)
+        pod_spec(manifest)["hostNetwork"] = True
+        jobs[value] = submit(code, manifest)
+    for value, job in jobs.items():
+        job.until_phase("Complete")
+        assert f"sum {2 * value}\n" in job.log(1)
+
+
+def test_pods_pass_the_restricted_level_if_the_template_does(namespace, submit):
+    namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted")
+    manifest = sh("id -u; echo $PYTHONPATH; ls /.roundel/runtime/python; df -k /dev/shm", replicas=2)
+    pod_spec(manifest)["containers"][0] |= {
+        "env": [{"name": "PYTHONPATH", "value": "/mine"}],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": 1234,
+            "readOnlyRootFilesystem": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    job = submit(manifest)
+    job.until_phase("Complete")
+    assert "\n1234\n/.roundel/runtime/python:/mine\nhorovod\nFilesystem" in job.log(0)
+    assert int(re.search(r"tmpfs +(\d+)", job.log(0))[1]) > 64 << 10

@@ -1,0 +1,52 @@
+"""Installing Roundel as a user would, into a new environment outside the checkout."""
+
+import os
+import re
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from harness.cluster import REPOSITORY
+
+TOOLS = Path(os.environ["ROUNDEL_TOOLS"])
+
+
+def run(*command, **options):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, **options).stdout
+
+
+def wheel():
+    (path,) = REPOSITORY.glob("dist/roundel-*.whl")
+    return path
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("source", [wheel, lambda: f"git+{REPOSITORY.as_uri()}"], ids=["wheel", "git"])
+def test_pip_install_gives_a_horovodrun_that_trains_the_example(source, tmp_path):
+    # The base environment has PyTorch and no Roundel.
+    run(TOOLS / "python/bin/python", "-m", "venv", "--system-site-packages", tmp_path / "venv")
+    outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    run(tmp_path / "venv/bin/pip", "install", "--quiet", source(), env=outside)
+
+    example = REPOSITORY / "manifests/examples/fashion-mnist/train.py"
+    command = ["horovodrun", "-np", "2", "python", example, "--data", TOOLS / "data", "--epochs", "1"]
+    output = run(*command, cwd=tmp_path, env=outside | {"PATH": str(tmp_path / "venv/bin")})
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 85
+    first, second = re.findall(r"weights (\w+)", output)
+    assert first == second and (tmp_path / "fashion-mnist.pt").exists()
+
+
+def test_the_wheel_is_abi3_and_links_only_to_the_c_library(tmp_path):
+    assert "-cp310-abi3-manylinux2014_" in wheel().name
+    with zipfile.ZipFile(wheel()) as archive:
+        assert {name.split("/")[0].split("-")[0] for name in archive.namelist()} == {"horovod", "roundel"}
+        module = archive.extract("horovod/_roundel.abi3.so", tmp_path)
+    needed = re.findall(r"NEEDED.*\[(.*?)\.so", run("readelf", "--dynamic", module))
+    assert "libc" in needed and all(re.fullmatch(r"lib(c|m|dl|pthread|rt|util)|ld-linux.*", name) for name in needed)
+
+
+def test_the_benchmark_runs_every_contender():
+    report = run("python", "-m", "bench", "--smoke")
+    assert all(name in report for name in ["Roundel", "gloo", "Open MPI", "DDP"])

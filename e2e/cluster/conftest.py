@@ -19,7 +19,10 @@ def namespace(operator):
     with cluster.scratch_namespace("roundel-test") as namespace:
         yield namespace
         # Shown only if the test fails.
-        for command in [["get", "hvd,pods", "--output=wide"], ["logs", "--selector=roundel.dev/job", "--prefix"]]:
+        for command in [
+            ["get", "hvd,pods", "--output=wide"],
+            ["logs", "--selector=roundel.dev/job", "--prefix"],
+        ]:
             subprocess.run(["kubectl", "--namespace", namespace.name, *command], check=False)
 
 

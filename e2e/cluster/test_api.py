@@ -32,7 +32,10 @@ def trainer(job):
         (lambda job: job["spec"].update(slotsPerWorker=0), "spec.slotsPerWorker"),
         (lambda job: job["spec"].update(backoffLimit=-1), "spec.backoffLimit"),
         (lambda job: job["metadata"].update(name="x" * 46), "metadata.name may have 45 characters"),
-        (lambda job: job["metadata"].update(name="v1.2"), "metadata.name must start with a letter and hold no dot"),
+        (
+            lambda job: job["metadata"].update(name="v1.2"),
+            "metadata.name must start with a letter and hold no dot",
+        ),
     ],
 )
 def test_a_bad_job_is_refused_with_the_field_named(spoil, words):
@@ -45,9 +48,13 @@ def test_a_bad_job_is_refused_with_the_field_named(spoil, words):
 
 
 def test_the_crd_and_the_example_pass_a_client_side_apply():
-    assert "horovodjobs.roundel.dev" in SOMEWHERE.kubectl("apply", "--dry-run=server", "-f", str(REPOSITORY / "crds"))
+    assert "horovodjobs.roundel.dev" in SOMEWHERE.kubectl(
+        "apply", "--dry-run=server", "-f", str(REPOSITORY / "crds")
+    )
     example = str(REPOSITORY / "manifests/examples/fashion-mnist")
-    assert "horovodjob.roundel.dev/fashion-mnist created" in SOMEWHERE.kubectl("apply", "--dry-run=server", "-k", example)
+    assert "horovodjob.roundel.dev/fashion-mnist created" in SOMEWHERE.kubectl(
+        "apply", "--dry-run=server", "-k", example
+    )
 
 
 def test_explain_describes_fields():

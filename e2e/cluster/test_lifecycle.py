@@ -97,11 +97,15 @@ def test_a_pod_stuck_in_terminating_does_not_block_the_restart(submit):
 def test_ranks_start_once_when_a_late_worker_arrives(submit):
     manifest = sh("echo started", replicas=2, backoffLimit=0)
     hold = '[ "$(hostname)" = net-0 ] || until [ -e /tmp/go ]; do sleep 0.1; done'
-    pod_spec(manifest)["initContainers"] = [{"name": "hold", "image": manifests.busybox_image(), "command": ["sh", "-c", hold]}]
+    pod_spec(manifest)["initContainers"] = [
+        {"name": "hold", "image": manifests.busybox_image(), "command": ["sh", "-c", hold]}
+    ]
     job = submit(manifest)
     status = job.until("one ready worker", lambda status: status.get("workers") == "1/2")
     assert status["phase"] == "Pending" and "1 of 2 workers are ready" in status["message"]
-    job.namespace.kubectl("wait", "pod", job.pod_name(1), "--for=jsonpath={.status.initContainerStatuses[0].started}=true")
+    job.namespace.kubectl(
+        "wait", "pod", job.pod_name(1), "--for=jsonpath={.status.initContainerStatuses[0].started}=true"
+    )
     job.shell(1, "touch /tmp/go", container="hold")
     assert job.until_phase("Complete")["restarts"] == 0
     assert job.log(0).count("started") == 1
@@ -114,17 +118,21 @@ def test_a_sidecar_that_never_exits_does_not_hold_the_job_or_its_node(submit):
     pod_spec(manifest)["terminationGracePeriodSeconds"] = 1
     job = submit(manifest)
     job.until_phase("Complete")
-    eventually("the pod to end", lambda: phases(job) != ["Running"])
+    eventually("the pod to end", lambda: phases(job) in (["Succeeded"], ["Failed"]))
     assert "trained" in job.log(0)
 
 
 def test_workers_have_dns_names_and_deleting_the_job_removes_all_it_made(namespace, submit):
-    job = submit(sh("until ping -c 1 -W 1 net-1.net 2>&1 | grep PING; do sleep 1; done; sleep 600", replicas=2))
+    job = submit(
+        sh("until ping -c 1 -W 1 net-1.net 2>&1 | grep PING; do sleep 1; done; sleep 600", replicas=2)
+    )
     address = job.until_logged(0, r"PING net-1.net \((.*?)\)")[1]
     assert address == namespace.get("pod", job.pod_name(1))["status"]["podIP"]
     assert namespace.get("service", "net")["spec"]["clusterIP"] == "None"
     namespace.kubectl("delete", "hvd", "net")
-    eventually("nothing to be left", lambda: not namespace.get("pods,services,endpointslices,secrets")["items"])
+    eventually(
+        "nothing to be left", lambda: not namespace.get("pods,services,endpointslices,secrets")["items"]
+    )
 
 
 def test_two_jobs_on_the_hosts_network_keep_apart(submit, python_job):

@@ -17,15 +17,39 @@ def job_with(name, pod=None, container=None):
 
 def test_each_broken_job_shows_its_cause_while_a_healthy_one_completes(submit):
     cases = [
-        (job_with("shape", pod={"volumes": "data"}), "InvalidTemplate", "spec.template.spec.volumes must be a list"),
+        (
+            job_with("shape", pod={"volumes": "data"}),
+            "InvalidTemplate",
+            "spec.template.spec.volumes must be a list",
+        ),
         (job_with("kind", pod={"tolerations": "all"}), "PodRejected", "spec.tolerations"),
-        (job_with("typo", container={"resource": {}}), "PodRejected", 'unknown field "spec.containers[0].resource"'),
-        (job_with("negative", pod={"activeDeadlineSeconds": -5}), "PodRejected", "spec.activeDeadlineSeconds"),
+        (
+            job_with("typo", container={"resource": {}}),
+            "PodRejected",
+            'unknown field "spec.containers[0].resource"',
+        ),
+        (
+            job_with("negative", pod={"activeDeadlineSeconds": -5}),
+            "PodRejected",
+            "spec.activeDeadlineSeconds",
+        ),
         (job_with("image", container={"image": "127.0.0.1:1/none"}), "ImagePullFailed", "127.0.0.1:1/none"),
-        (job_with("huge", container={"resources": {"requests": {"cpu": "9999"}}}), "Unschedulable", "Insufficient cpu"),
-        (job_with("secret", container={"envFrom": [{"secretRef": {"name": "gone"}}]}), "ContainerFailed", '"gone" not found'),
+        (
+            job_with("huge", container={"resources": {"requests": {"cpu": "9999"}}}),
+            "Unschedulable",
+            "Insufficient cpu",
+        ),
+        (
+            job_with("secret", container={"envFrom": [{"secretRef": {"name": "gone"}}]}),
+            "ContainerFailed",
+            '"gone" not found',
+        ),
         (job_with("offline", pod=NO_DNS), "OperatorUnreachable", "cannot reach the operator"),
-        (job_with("command", container={"command": ["pyhton"]}), "BackoffLimitExceeded", 'cannot start "pyhton"'),
+        (
+            job_with("command", container={"command": ["pyhton"]}),
+            "BackoffLimitExceeded",
+            'cannot start "pyhton"',
+        ),
     ]
     jobs = {manifest["metadata"]["name"]: submit(manifest) for manifest, _, _ in cases}
     submit(job_with("healthy")).until_phase("Complete")
@@ -42,7 +66,11 @@ def test_a_rejected_pod_shows_why_and_the_job_goes_on_once_it_is_allowed(namespa
     level = "pod-security.kubernetes.io/enforce"
     block, words, allow = {
         "quota": ("create quota none --hard=pods=0", "quota: none", "delete quota none"),
-        "policy": (f"label namespace {namespace.name} {level}=restricted", "violates PodSecurity", f"label namespace {namespace.name} {level}-"),
+        "policy": (
+            f"label namespace {namespace.name} {level}=restricted",
+            "violates PodSecurity",
+            f"label namespace {namespace.name} {level}-",
+        ),
     }[kind]
     namespace.kubectl(*block.split())
     job = submit(job_with("net"))
@@ -68,13 +96,17 @@ def test_an_unreachable_peer_is_named_and_waited_for_at_no_cost(namespace, submi
     """
     code, manifest = python_job(source, replicas=2, backoffLimit=0)
     router = {"name": "router", "image": manifests.busybox_image(), "command": ["sleep", "600"]}
-    pod_spec(manifest)["containers"].append(router | {"securityContext": {"capabilities": {"add": ["NET_ADMIN"]}}})
+    pod_spec(manifest)["containers"].append(
+        router | {"securityContext": {"capabilities": {"add": ["NET_ADMIN"]}}}
+    )
     pod_spec(manifest)["terminationGracePeriodSeconds"] = 1
     job = submit(code, manifest)
     peer = job.until_phase("Running")["rendezvous"]["members"][0]["address"]
     namespace.kubectl("wait", "pod", job.pod_name(1), "--for=condition=Ready")
     job.shell(1, f"ip route add unreachable {peer}", container="router")
     job.shell(1, "touch /dev/shm/go")
-    assert f"Rank 1 in pod {job.pod_name(1)} cannot reach rank 0 at {peer}" in job.until_reason("PeerUnreachable")
+    assert f"Rank 1 in pod {job.pod_name(1)} cannot reach rank 0 at {peer}" in job.until_reason(
+        "PeerUnreachable"
+    )
     job.shell(1, f"ip route del unreachable {peer}", container="router")
     assert job.until_phase("Complete")["restarts"] == 0

@@ -81,11 +81,16 @@ def test_metrics_and_probes_are_served(operator, namespace, submit):
     job.until_phase("Running")
 
     def fetch(path):
-        return operator.kubectl("get", "--raw", f"/api/v1/namespaces/{operator.name}/services/roundel:metrics/proxy{path}")
+        return operator.kubectl(
+            "get", "--raw", f"/api/v1/namespaces/{operator.name}/services/roundel:metrics/proxy{path}"
+        )
 
     assert fetch("/healthz") == fetch("/readyz") == "ok\n"
     labels = f'horovodjob="net",namespace="{namespace.name}"'
-    eventually("the phase in the metrics", lambda: f'roundel_job_phase{{{labels},phase="Running"}} 1' in fetch("/metrics"))
+    eventually(
+        "the phase in the metrics",
+        lambda: f'roundel_job_phase{{{labels},phase="Running"}} 1' in fetch("/metrics"),
+    )
     metrics = fetch("/metrics")
     assert f"roundel_job_workers_ready{{{labels}}} 2" in metrics
     documented = re.findall(r"`(roundel_\w+)`", (REPOSITORY / "docs/operator.md").read_text())

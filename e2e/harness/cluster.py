@@ -70,7 +70,7 @@ class Namespace:
                 process.kill()
 
     def apply(self, *manifests: Manifest, dry_run: bool = False) -> str:
-        everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
+        everything = "\n".join(map(json.dumps, manifests))
         return self.kubectl(
             "apply", f"--dry-run={'server' if dry_run else 'none'}", "-f", "-", stdin=everything
         )

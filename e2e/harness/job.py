@@ -49,21 +49,30 @@ class Job:
     def pod_name(self, index: int) -> str:
         return str(self.status()["pods"][index]["name"])
 
+    def _visible_pod(self, index: int) -> str:
+        """An agent can be at work, or even done, before the kubelet has told the API server."""
+
+        def probe() -> str | None:
+            name = self.pod_name(index)
+            return (
+                name
+                if any(
+                    pod["metadata"]["name"] == name and pod["status"]["phase"] != "Pending"
+                    for pod in self.pods()
+                )
+                else None
+            )
+
+        return eventually(f"worker {index} to start", probe)
+
     def log(self, index: int) -> str:
-        return self.namespace.kubectl("logs", self.pod_name(index))
+        return self.namespace.kubectl("logs", self._visible_pod(index))
 
     def until_logged(self, index: int, pattern: str) -> re.Match[str]:
         self.until_phase("Running")
         return eventually(
-            f"{pattern!r} in the log of worker {index}", lambda: re.search(pattern, self._log_so_far(index))
+            f"{pattern!r} in the log of worker {index}", lambda: re.search(pattern, self.log(index))
         )
-
-    def _log_so_far(self, index: int) -> str:
-        try:
-            return self.log(index)
-        except CommandFailed:
-            # The agent can be at work before the kubelet has told the API server.
-            return ""
 
     def shell(self, index: int, script: str, container: str = "train") -> str:
         return self.namespace.kubectl(

@@ -44,7 +44,9 @@ def test_the_wheel_is_abi3_and_links_only_to_the_c_library(tmp_path):
         assert {name.split("/")[0].split("-")[0] for name in archive.namelist()} == {"horovod", "roundel"}
         module = archive.extract("horovod/_roundel.abi3.so", tmp_path)
     needed = re.findall(r"NEEDED.*\[(.*?)\.so", run("readelf", "--dynamic", module))
-    assert "libc" in needed and all(re.fullmatch(r"lib(c|m|dl|pthread|rt|util)|ld-linux.*", name) for name in needed)
+    assert "libc" in needed and all(
+        re.fullmatch(r"lib(c|m|dl|pthread|rt|util)|ld-linux.*", name) for name in needed
+    )
 
 
 def test_the_benchmark_runs_every_contender():

@@ -49,7 +49,10 @@ pub struct Session {
 impl Session {
     /// Takes the seat that the environment names, or is rank 0 of 1. Waits for all other ranks.
     pub fn start(interrupted: Option<fn() -> bool>) -> Result<Self> {
-        let settings = settings()?;
+        let settings = number("HOROVOD_FUSION_THRESHOLD")?
+            .map_or_else(Settings::default, |fusion_bytes| Settings { fusion_bytes });
+        let share_memory = number("ROUNDEL_SHARED_MEMORY")? != Some(0);
+        let peer = |(rank, (address, host))| Peer { address, host: if share_memory { host } else { rank } };
         let alarm = Arc::new(Alarm::new()?);
         let (agent, seat, listener) = match std::env::var(TICKET_VARIABLE) {
             Ok(ticket) => take_seat(&ticket, alarm.clone()).map_err(|error| {
@@ -61,7 +64,7 @@ impl Session {
         let reporter = agent.clone();
         let config = MeshConfig {
             rank: Rank(topology.rank),
-            peers: seat.roster.ranks().map(|(address, host)| Peer { address, host }).collect(),
+            peers: seat.roster.ranks().enumerate().map(peer).collect(),
             listener,
             key: [&seat.roster.key.0[..], &seat.session.to_le_bytes()].concat(),
             alarm,
@@ -114,14 +117,13 @@ impl Drop for Session {
     }
 }
 
-fn settings() -> Result<Settings> {
-    let variable = "HOROVOD_FUSION_THRESHOLD";
+fn number(variable: &str) -> Result<Option<usize>> {
     match std::env::var(variable).as_deref().map(str::trim) {
-        Ok("") | Err(_) => Ok(Settings::default()),
-        Ok(text) => match text.parse() {
-            Ok(fusion_bytes) => Ok(Settings { fusion_bytes }),
-            Err(_) => Err(Error::Invalid(format!("{variable} must be a number of bytes, not {text:?}"))),
-        },
+        Ok("") | Err(_) => Ok(None),
+        Ok(text) => text
+            .parse()
+            .map(Some)
+            .map_err(|_| Error::Invalid(format!("{variable} must be a whole number, not {text:?}"))),
     }
 }
 

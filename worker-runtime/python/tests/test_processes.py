@@ -101,3 +101,8 @@ def test_without_shared_memory_ranks_use_sockets_and_warn_once(run):
         2, LARGE_ALLREDUCE.format(limit="resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))")
     )
     assert (code, output.count("2.0 2.0 0\n"), output.count("no shared memory")) == (0, 2, 1)
+
+
+def test_shared_memory_can_be_turned_off(run):
+    code, output = run(2, LARGE_ALLREDUCE.format(limit="os.environ['ROUNDEL_SHARED_MEMORY'] = '0'"))
+    assert (code, output.count("2.0 2.0 0\n"), output.count("\n")) == (0, 2, 2)

@@ -37,13 +37,14 @@ pub fn dispose(status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) 
                     .incidents
                     .iter()
                     .any(|incident| incident.pod == *name && incident.exit_code.is_some()));
-        if !(current.contains(name) || is_evidence)
-            || (exit_by.is_some() && pod_state::phase(pod) == "Pending")
-        {
+        let overdue = exit_by.is_some_and(|exit_by| observed.now >= exit_by);
+        // A placed pod's phase can lag behind a short job, and its logs should stay.
+        let never_ran = pod_state::phase(pod) == "Pending" && (overdue || pod_state::node(pod).is_none());
+        if !(current.contains(name) || is_evidence) || (exit_by.is_some() && never_ran) {
             disposal.delete.push(name.clone());
         } else if pod_state::has_ended(pod) || is_released(pod) {
             continue;
-        } else if has_only_sidecars_left(pod) || exit_by.is_some_and(|exit_by| observed.now >= exit_by) {
+        } else if has_only_sidecars_left(pod) || overdue {
             disposal.release.push(name.clone());
         } else {
             disposal.recheck_at = exit_by;

@@ -5,7 +5,7 @@ use roundel_api::{self as api, HorovodJobStatus};
 use roundel_rendezvous::membership::{Ledger, Member, Stage};
 use roundel_rendezvous::{Attempt, Epoch, Host, Moment, WorkerId};
 
-use super::{Observed, clock};
+use super::{Observed, clock, pod_state};
 
 pub fn load(status: &HorovodJobStatus) -> Ledger {
     let Some(stored) = &status.rendezvous else { return Ledger::default() };
@@ -36,7 +36,7 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
 /// A member's node is on record, because it must be named after the pod has gone.
 pub fn node_of(pod: &str, status: &HorovodJobStatus, observed: &Observed) -> Option<String> {
     match observed.pods.get(pod) {
-        Some(pod) => pod.spec.as_ref()?.node_name.clone(),
+        Some(pod) => pod_state::node(pod).cloned(),
         None => status.rendezvous.as_ref()?.members.iter().find(|member| member.pod == pod)?.node.clone(),
     }
 }

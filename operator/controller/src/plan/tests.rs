@@ -350,3 +350,13 @@ fn a_finished_job_frees_its_pods_and_stays_finished() {
     world.assert_state(Phase::Complete, 0, 0);
     assert_eq!(world.created.len(), 3);
 }
+
+#[test]
+fn a_job_that_finishes_before_the_kubelet_reports_keeps_its_pod() {
+    let mut world = World::running(1, 0);
+    world.edit_pod(0, |pod| pod["status"] = json!({"phase": "Pending"}));
+    world.exit(&world.name(0), 0, ExitCause::Own, "");
+    world.turn();
+    world.turn();
+    assert_eq!((world.status().phase, world.observed.pods.len()), (Phase::Complete, 1));
+}

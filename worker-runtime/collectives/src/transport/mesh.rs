@@ -95,11 +95,6 @@ impl Mesh {
         self.peers.len()
     }
 
-    /// Whether all ranks share memory. Every rank gets the same answer.
-    pub fn is_one_host(&self) -> bool {
-        self.peers.iter().all(|peer| peer.host == self.peers[0].host)
-    }
-
     /// Opens the links to `peers`. Dialling comes first, so two ranks never wait for each other.
     pub(crate) fn connect(&mut self, peers: &[Rank]) -> Result<()> {
         self.alarm.check()?;

@@ -1,0 +1,1 @@
+"""Benchmarks beside peers. Run them with `make bench`."""

@@ -1,15 +1,17 @@
 """Measure Roundel beside its peers on two ranks, and print the tables of docs/performance.md."""
 
 import argparse
-import json
+import math
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 HOROVODRUN = ["horovodrun", "-np", "2"]
@@ -30,6 +32,16 @@ ON_LOOPBACK = {
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
 }
+
+UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20}
+SIZES = {
+    f"{count} {name}": count * unit
+    for name, unit in UNITS.items()
+    for count in [1, 4, 16, 64, 256]
+    if 4 <= count * unit <= 64 << 20
+}
+MODELS = {"MLP, 10 M parameters": "mlp", "ResNet-18 on CIFAR-sized images": "resnet"}
+START_WITHIN = 120
 
 # The samples of each case, for each contender.
 Samples = dict[str, dict[str, list[float]]]
@@ -57,17 +69,50 @@ TRAINERS = {
 }
 
 
-def measure(contenders: dict[str, Contender], work: str, rounds: int, seconds: float) -> Samples:
-    """The contenders take turns, so that a slow spell of the machine hits all of them."""
+class Ranks:
+    """A contender's two running processes."""
+
+    def __init__(self, connections: list[Connection]) -> None:
+        self._connections = connections
+
+    def time(self, case: int | str, calls: int) -> float:
+        """The mean seconds of `calls` calls in a row, on the slower rank."""
+        for connection in self._connections:
+            connection.send((case, calls))
+        return max(float(connection.recv()) for connection in self._connections)
+
+
+@contextmanager
+def started(contender: Contender) -> Iterator[Ranks]:
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{folder}/driver")
+        listener.listen()
+        listener.settimeout(START_WITHIN)
+        command = [*contender.launcher, sys.executable, "-m", "bench.rank", contender.library, folder]
+        with subprocess.Popen(command, env=os.environ | ON_LOOPBACK, stdout=sys.stderr) as launcher:
+            try:
+                connections = [Connection(listener.accept()[0].detach()) for _ in range(2)]
+                yield Ranks(connections)
+                for connection in connections:
+                    connection.send(None)
+                launcher.wait()
+            finally:
+                launcher.terminate()
+
+
+def measure(
+    contenders: dict[str, Contender], cases: Mapping[str, int | str], turns: int, seconds: float
+) -> Samples:
+    """The contenders take short turns, so that a slow spell of the machine hits all of them."""
     samples: Samples = defaultdict(lambda: defaultdict(list))
-    for number in range(1, rounds + 1):
-        for name, (library, launcher) in contenders.items():
-            print(f"{work}, round {number} of {rounds}: {name}", file=sys.stderr)
-            with tempfile.TemporaryDirectory() as folder:
-                command = [*launcher, sys.executable, "-m", "bench.rank", library, work, str(seconds), folder]
-                subprocess.run(command, env=os.environ | ON_LOOPBACK, check=True, stdout=sys.stderr)
-                for case, times in json.loads(Path(folder, "times.json").read_text()).items():
-                    samples[case][name] += times
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(started(contender)) for name, contender in contenders.items()}
+        for title, case in cases.items():
+            print(f"Measuring: {title}", file=sys.stderr)
+            calls = {name: math.ceil(seconds / ranks.time(case, 2)) for name, ranks in running.items()}
+            for _ in range(turns):
+                for name, ranks in running.items():
+                    samples[title][name].append(ranks.time(case, calls[name]))
     return samples
 
 
@@ -75,13 +120,8 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def size(case: str) -> str:
-    power = (int(case).bit_length() - 1) // 10
-    return f"{int(case) >> 10 * power} {['B', 'KiB', 'MiB'][power]}"
-
-
 def table(title: str, samples: Samples, cells: Callable[[dict[str, list[float]]], dict[str, str]]) -> None:
-    rows = [{"": size(case) if case.isdigit() else case, **cells(times)} for case, times in samples.items()]
+    rows = [{"": case, **cells(times)} for case, times in samples.items()]
     print(f"\n{title}\n")
     for line in [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]:
         print(f"| {' | '.join(line)} |")
@@ -96,21 +136,25 @@ def with_spread(times: dict[str, list[float]], unit: float) -> dict[str, str]:
 
 
 def speedups(times: dict[str, list[float]], peers: list[str]) -> dict[str, str]:
-    median = {name: statistics.median(samples) for name, samples in times.items()}
-    transports = [name.partition(", ")[2] for name in ROUNDEL]
-    return {
-        f"{transport}, to {peer}": f"{median.get(peer, median.get(f'{peer}, {transport}', 0)) / median[ours]:.2f}"
-        for peer in peers
-        for ours, transport in zip(ROUNDEL, transports, strict=True)
-    }
+    """A peer that has a choice of transport meets Roundel on the same one."""
+    cells = {}
+    for peer in peers:
+        for transport in ["shared memory", "TCP"]:
+            turns = zip(
+                times.get(f"{peer}, {transport}") or times[peer], times[f"Roundel, {transport}"], strict=True
+            )
+            cells[f"{transport}, to {peer}"] = (
+                f"{statistics.median(theirs / ours for theirs, ours in turns):.2f}"
+            )
+    return cells
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="only check that everything runs")
-    rounds, seconds = (1, 0.0) if parser.parse_args().smoke else (5, 0.2)
-    allreduces = measure(ALLREDUCERS, "allreduces", rounds, seconds)
-    steps = measure(TRAINERS, "training_steps", rounds, seconds)
+    turns, seconds = (2, 0.001) if parser.parse_args().smoke else (25, 0.04)
+    allreduces = measure(ALLREDUCERS, SIZES, turns, seconds)
+    steps = measure(TRAINERS, MODELS, turns, 10 * seconds)
     ratio = "The peer's time over Roundel's:"
     table("Allreduce, in microseconds:", allreduces, lambda times: with_spread(times, 1e-6))
     table(ratio, allreduces, lambda times: speedups(times, ["gloo", "Open MPI"]))

@@ -1,11 +1,11 @@
-"""One rank of one contender. Rank 0 writes the seconds per call of each case to a JSON file."""
+"""One rank of one contender. It runs the cases that the driver asks for, and sleeps in between."""
 
-import argparse
-import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch import nn
 
 RANKS = 2
 BATCH = 32
-SIZES = [4 << shift for shift in range(0, 25, 2)]
 
 Trained = tuple[nn.Module, torch.optim.Optimizer]
 
@@ -73,44 +72,19 @@ class OpenMpi:
         return lambda: allreduce(in_place, array)
 
 
-def total(library: Any, value: float) -> float:
-    tensor = torch.tensor([value])
-    library.summer(tensor)()
-    return tensor.item()
-
-
-def sample(library: Any, call: Callable[[], object], seconds: float, batches: int = 5) -> list[float]:
-    """The mean time of a call in each of several batches, averaged over the ranks."""
-
-    def timed(calls: int) -> float:
-        total(library, 0.0)
-        started = time.perf_counter()
-        for _ in range(calls):
-            call()
-        return total(library, time.perf_counter() - started) / RANKS / calls
-
-    timed(3)
-    calls = max(1, round(seconds / batches / timed(3)))
-    return [timed(calls) for _ in range(batches)]
-
-
-def allreduces(library: Any, seconds: float) -> dict[str, list[float]]:
-    times = {}
-    for size in SIZES:
-        pattern = torch.arange(size // 4).remainder(251).float()
-        tensor = pattern * (library.rank + 1)
-        call = library.summer(tensor)
-        call()
-        if not torch.equal(tensor, pattern * 3):
-            raise SystemExit(f"wrong sum of {size} bytes")
-        tensor.zero_()
-        times[str(size)] = sample(library, call, seconds)
-    return times
+def checked_allreduce(library: Any, size: int) -> Callable[[], object]:
+    pattern = torch.arange(size // 4).remainder(251).float()
+    tensor = pattern * (library.rank + 1)
+    call: Callable[[], object] = library.summer(tensor)
+    call()
+    if not torch.equal(tensor, pattern * 3):
+        raise SystemExit(f"wrong sum of {size} bytes")
+    tensor.zero_()
+    return call
 
 
 def mlp() -> tuple[nn.Module, torch.Tensor]:
-    widths = [784, 2048, 2048, 2048]
-    hidden = [nn.Sequential(nn.Linear(*pair), nn.ReLU()) for pair in pairwise(widths)]
+    hidden = [nn.Sequential(nn.Linear(*pair), nn.ReLU()) for pair in pairwise([784, 2048, 2048, 2048])]
     return nn.Sequential(*hidden, nn.Linear(2048, 10)), torch.empty(BATCH, 784)
 
 
@@ -120,18 +94,9 @@ def resnet() -> tuple[nn.Module, torch.Tensor]:
     return torchvision.models.resnet18(num_classes=10), torch.empty(BATCH, 3, 32, 32)
 
 
-def training_steps(library: Any, seconds: float) -> dict[str, list[float]]:
-    return {
-        "MLP, 10 M parameters": training_step(library, mlp, 10 * seconds),
-        "ResNet-18 on 32 x 32": training_step(library, resnet, 10 * seconds),
-    }
-
-
-def training_step(
-    library: Any, build: Callable[[], tuple[nn.Module, torch.Tensor]], seconds: float
-) -> list[float]:
+def checked_training_step(library: Any, name: str) -> Callable[[], object]:
     torch.manual_seed(0)
-    plain, inputs = build()
+    plain, inputs = {"mlp": mlp, "resnet": resnet}[name]()
     model, optimizer = library.distribute(plain)
     torch.manual_seed(library.rank)
     inputs, labels = inputs.normal_(), torch.randint(10, (BATCH,))
@@ -141,32 +106,37 @@ def training_step(
         nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
 
-    times = sample(library, step, seconds)
+    # DDP and Roundel both settle their buckets in the first steps.
+    for _ in range(3):
+        step()
     weights = nn.utils.parameters_to_vector(plain.parameters()).detach()
-    doubled = weights.clone()
-    library.summer(doubled)()
-    if torch.equal(doubled, weights * RANKS) == isinstance(library, Alone):
-        raise SystemExit("the ranks' weights must agree exactly when gradients are reduced")
-    return times
+    summed = weights.clone()
+    library.summer(summed)()
+    if torch.equal(summed, weights * RANKS) == isinstance(library, Alone):
+        raise SystemExit("the ranks' weights must be equal if and only if their gradients are reduced")
+    return step
 
 
-def main() -> None:
-    libraries = {library.__name__: library for library in [Roundel, Alone, Gloo, OpenMpi]}
-    works = {work.__name__: work for work in [allreduces, training_steps]}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=libraries)
-    parser.add_argument("work", choices=works)
-    parser.add_argument("seconds", type=float)
-    parser.add_argument("folder", type=Path)
-    options = parser.parse_args()
+def main(name: str, folder: Path) -> None:
     torch.set_num_threads(1)
-    library: Any = libraries[options.library](options.folder)
-    times = works[options.work](library, options.seconds)
-    if library.rank == 0:
-        (options.folder / "times.json").write_text(json.dumps(times))
+    library: Any = {"Roundel": Roundel, "Alone": Alone, "Gloo": Gloo, "OpenMpi": OpenMpi}[name](folder)
+    line_up = library.summer(torch.zeros(1))
+    prepared = None
+    with Client(str(folder / "driver")) as driver:
+        for case, calls in iter(driver.recv, None):
+            if case != prepared:
+                prepare: Any = checked_allreduce if isinstance(case, int) else checked_training_step
+                prepared, call = case, prepare(library, case)
+            # The other contenders have had the caches since the last turn.
+            call()
+            line_up()
+            started = time.perf_counter()
+            for _ in range(calls):
+                call()
+            driver.send((time.perf_counter() - started) / calls)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1], Path(sys.argv[2]))

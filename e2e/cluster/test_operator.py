@@ -41,7 +41,8 @@ def test_killing_the_operator_mid_training_costs_the_job_nothing(operator, submi
 
 
 def test_the_retry_count_survives_the_operator_and_so_does_a_failure_in_its_absence(operator, submit):
-    script = "until [ -e /dev/shm/doomed ]; do sleep 0.1; done; rm /dev/shm/doomed; echo out of memory; kill -9 $$$$"
+    # Kubernetes turns $$ into $.
+    script = "until rm /dev/shm/doomed 2>/dev/null; do sleep 0.1; done; echo out of memory; kill -9 $$$$"
     job = submit(manifests.job("net", ["sh", "-c", script], backoffLimit=2))
 
     def doom(attempt):

@@ -75,11 +75,13 @@ def check(job: Job) -> str:
         if len(nodes) < 2:
             raise CommandFailed(f"All workers ran on {nodes}.")
         volume = job.namespace.get("persistentvolumeclaim", job.name)["spec"]["volumeName"]
-        if not Path(
-            job.namespace.get("persistentvolume", volume)["spec"]["hostPath"]["path"], "fashion-mnist.pt"
-        ).exists():
+        folder = Path(job.namespace.get("persistentvolume", volume)["spec"]["hostPath"]["path"])
+        if not (folder / "fashion-mnist.pt").exists():
             raise CommandFailed("The model is not on its volume.")
-    return f"{len(pods)} workers on {len(nodes)} nodes reached {accuracy}% test accuracy, with the same weights on every rank"
+    return (
+        f"{len(pods)} workers on {len(nodes)} nodes reached {accuracy}% test accuracy, "
+        "with the same weights on every rank"
+    )
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ def build_model() -> nn.Module:
         nn.Linear(32 * 7 * 7, 128),
         nn.ReLU(),
         nn.Linear(128, 10),
-    ).to(memory_format=torch.channels_last)
+    )
 
 
 @torch.no_grad()

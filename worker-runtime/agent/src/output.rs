@@ -2,8 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, PipeReader, Read, Write};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -39,7 +38,8 @@ impl Tail {
 
 /// One of a process's two output streams.
 pub(crate) struct Stream {
-    pipe: File,
+    pipe: PipeReader,
+    open: bool,
     sink: Box<dyn Write + Send>,
     tag: String,
     held: Vec<u8>,
@@ -47,12 +47,8 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn new(
-        pipe: impl Into<std::os::fd::OwnedFd>,
-        sink: impl Write + Send + 'static,
-        tag: String,
-    ) -> Self {
-        Self { pipe: pipe.into().into(), sink: Box::new(sink), tag, held: Vec::new(), at_line_start: true }
+    pub(crate) fn new(pipe: PipeReader, sink: impl Write + Send + 'static, tag: String) -> Self {
+        Self { pipe, open: true, sink: Box::new(sink), tag, held: Vec::new(), at_line_start: true }
     }
 
     fn accept(&mut self, bytes: &[u8]) {
@@ -76,38 +72,49 @@ impl Stream {
         let _ = self.sink.write_all(&tagged).and_then(|()| self.sink.flush());
     }
 
-    fn close(&mut self) {
+    fn end_line(&mut self) {
         if !self.held.is_empty() || !self.at_line_start {
             self.accept(b"\n");
         }
     }
 }
 
-/// Copies the streams until both have ended, and shows `watch` all that passes.
-pub(crate) fn pump(mut streams: Vec<Stream>, mut watch: impl FnMut(&[u8])) {
+/// Copies the streams, and shows `watch` all that passes. Once `exited` closes it copies only what
+/// is waiting, because a daemon that the process left behind may hold the pipes open for ever.
+pub(crate) fn pump(mut streams: Vec<Stream>, exited: &PipeReader, mut watch: impl FnMut(&[u8])) {
     let mut buffer = vec![0; READ_BYTES];
-    while !streams.is_empty() {
+    let mut copy = |stream: &mut Stream| {
+        let count = stream.pipe.read(&mut buffer).unwrap_or(0);
+        watch(&buffer[..count]);
+        stream.accept(&buffer[..count]);
+        stream.open = count > 0;
+        count
+    };
+    loop {
         let wait = streams.iter().any(|stream| !stream.held.is_empty()).then_some(&UNFINISHED_LINE_WAIT);
+        let pipes = streams.iter().filter(|stream| stream.open).map(|stream| &stream.pipe);
         let mut watched: Vec<_> =
-            streams.iter().map(|stream| PollFd::new(&stream.pipe, PollFlags::IN)).collect();
+            [exited].into_iter().chain(pipes).map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
         let quiet = poll(&mut watched, wait) == Ok(0);
-        let mut ready = watched.iter().map(|pipe| !pipe.revents().is_empty()).collect::<Vec<_>>().into_iter();
-        streams.retain_mut(|stream| {
-            if quiet {
-                stream.emit(stream.held.len());
-            }
-            if ready.next() != Some(true) {
-                return true;
-            }
-            let count = stream.pipe.read(&mut buffer).unwrap_or(0);
-            watch(&buffer[..count]);
-            if count > 0 {
-                stream.accept(&buffer[..count])
-            } else {
-                stream.close()
-            }
-            count > 0
-        });
+        let ready: Vec<_> = watched.iter().map(|pipe| !pipe.revents().is_empty()).collect();
+        if ready[0] {
+            break;
+        }
+        for (stream, _) in
+            streams.iter_mut().filter(|stream| stream.open).zip(&ready[1..]).filter(|(_, ready)| **ready)
+        {
+            copy(stream);
+        }
+        if quiet {
+            streams.iter_mut().for_each(|stream| stream.emit(stream.held.len()));
+        }
+    }
+    for stream in &mut streams {
+        let mut waiting = rustix::io::ioctl_fionread(&stream.pipe).unwrap_or(0) as usize;
+        while waiting > 0 && stream.open {
+            waiting = waiting.saturating_sub(copy(stream));
+        }
+        stream.end_line();
     }
 }
 

@@ -1,7 +1,7 @@
 //! One training process, from its start to its entry in the report.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, PipeWriter};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -24,18 +24,13 @@ const KILL_AFTER: Duration = Duration::from_secs(5);
 /// A process that is already exiting gets this long unsignalled. It may be the one that failed
 /// first, and a signal would replace its exit code.
 const LEAVE_WITHIN: Duration = Duration::from_secs(10);
-/// How long a daemon that escaped the process group can hold back the report of an exit.
-const DRAIN_WITHIN: Duration = Duration::from_secs(2);
 /// What a shell returns for a command that it cannot start.
 const CANNOT_START: i32 = 127;
 
 enum State {
     Running(Stop),
     /// It has exited, but its last output and notes may be unread.
-    Draining {
-        exit: Exit,
-        until: Instant,
-    },
+    Draining(Exit),
     Ended(Exit),
 }
 
@@ -51,6 +46,8 @@ pub(crate) struct Process {
     pid: Option<Pid>,
     state: State,
     record: Arc<Mutex<Record>>,
+    /// Closing this tells the thread that copies its output to finish.
+    alive: Option<PipeWriter>,
     output_ended: Arc<AtomicBool>,
 }
 
@@ -64,7 +61,8 @@ impl Process {
     ) -> Self {
         let seat = record.lock().seat.clone();
         let state = State::Running(Stop::NotAsked);
-        let mut process = Self { rank: seat.rank(), pid: None, state, record, output_ended: Arc::default() };
+        let mut process =
+            Self { rank: seat.rank(), pid: None, state, record, alive: None, output_ended: Arc::default() };
         if let Err(error) = process.spawn(program, &seat, ticket, changed.clone()) {
             let last_lines = format!("cannot start {:?}: {error}", program.command[0]);
             output::say(format_args!("roundel: rank {} {last_lines}", process.rank));
@@ -90,6 +88,8 @@ impl Process {
     ) -> io::Result<()> {
         let (stdout, stdout_writer) = io::pipe()?;
         let (stderr, stderr_writer) = io::pipe()?;
+        let (exited, alive) = io::pipe()?;
+        self.alive = Some(alive);
         let mut command = Command::new(&program.command[0]);
         command.args(&program.command[1..]).envs(environment(seat)).envs(program.environment.iter().cloned());
         command.env(TICKET_VARIABLE, ticket).stdin(Stdio::null()).stdout(stdout_writer).stderr(stderr_writer);
@@ -104,7 +104,7 @@ impl Process {
         ];
         let (record, ended) = (self.record.clone(), self.output_ended.clone());
         std::thread::Builder::new().spawn(move || {
-            output::pump(streams, |bytes| record.lock().tail.push(bytes));
+            output::pump(streams, &exited, |bytes| record.lock().tail.push(bytes));
             ended.store(true, Ordering::SeqCst);
             changed.notify_one();
         })?;
@@ -132,6 +132,9 @@ impl Process {
             };
             *stop = Stop::Signalled { kill_at };
             self.signal_group(signal);
+        } else {
+            // Whoever reads the output may never do so.
+            self.output_ended.store(true, Ordering::SeqCst);
         }
     }
 
@@ -157,7 +160,8 @@ impl Process {
             at: Moment::now(),
             last_lines: String::new(),
         };
-        self.state = State::Draining { exit, until: Instant::now() + DRAIN_WITHIN };
+        (self.state, self.alive) = (State::Draining(exit), None);
+        self.record.lock().channel.iter().for_each(|channel| channel.close());
     }
 
     /// Does what is due, and returns when more will be.
@@ -172,10 +176,10 @@ impl Process {
                 return self.advance();
             }
             State::Running(Stop::Signalled { kill_at: Some(_) }) => self.signal_group(Signal::KILL),
-            State::Draining { exit, until } => {
+            State::Draining(exit) => {
                 let mut record = self.record.lock();
-                if now < *until && !(self.output_ended.load(Ordering::SeqCst) && record.channel.is_none()) {
-                    return Some(*until);
+                if !self.output_ended.load(Ordering::SeqCst) || record.channel.is_some() {
+                    return None;
                 }
                 let cause = if record.lost_a_peer { exit.cause.max(ExitCause::PeerLost) } else { exit.cause };
                 let at = record.left_at.map_or(exit.at, |left_at| left_at.min(exit.at));

@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use roundel_rendezvous::Moment;
 use roundel_rendezvous::local::{self, Channel, Note, Notice, Seat};
+use roundel_rendezvous::{Moment, Trouble};
 use tokio::sync::Notify;
 
 use crate::output::Tail;
@@ -23,7 +23,7 @@ pub(crate) struct Record {
     pub(crate) left_at: Option<Moment>,
     pub(crate) lost_a_peer: bool,
     pub(crate) finishing: bool,
-    pub(crate) trouble: Option<String>,
+    pub(crate) trouble: Option<Trouble>,
     pub(crate) tail: Tail,
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use roundel_rendezvous::local::Seat;
 use roundel_rendezvous::{Attempt, Directive, ExitCause, Host, Order, Report, Roster, Uplink};
-use rustix::process::{Signal, WaitOptions};
+use rustix::process::{Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
@@ -75,6 +75,9 @@ impl Supervisor {
         slots: u16,
         termination: Termination,
     ) -> io::Result<(Self, Uplink)> {
+        // Each slot takes several descriptors here, and each rank one for every peer that it meets.
+        let files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let bind = |_| {
             let listener = TcpListener::bind((address, 0))?;
             rustix::net::listen(&listener, i32::MAX)?;

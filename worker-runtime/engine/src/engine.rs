@@ -7,12 +7,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use roundel_collectives::{Alarm, Bell, Mesh, MeshConfig, Patience, Rank};
+use roundel_collectives::{Alarm, Bell, DataType, Mesh, MeshConfig, Patience, Rank};
 use rustc_hash::FxHashSet;
 
 use crate::driver::{Driver, Job};
 use crate::request::Signature;
-use crate::{Error, Handle, Operation, Outcome, Output, Request, Result, SetId, Tensor, validate};
+use crate::{
+    Buffer, Error, Handle, Layout, Operation, Outcome, Output, Request, Result, SetId, Tensor, validate,
+};
 
 /// A caller that waits has nothing better to do with its core.
 const CALLER_SPIN: Duration = Duration::from_micros(500);
@@ -153,13 +155,29 @@ impl Engine {
             .name("roundel-engine".into())
             .spawn(move || background.work_in_background())?;
         let engine = Self { desk, rank, alarm, interrupted, thread: Mutex::new(Some(thread)) };
-        engine.run(Request {
+        engine.compare(settings)?;
+        Ok(engine)
+    }
+
+    /// Ranks that fused differently would silently mix up their tensors.
+    fn compare(&self, settings: Settings) -> Result<()> {
+        let mine = (settings.fusion_bytes as u64).to_le_bytes();
+        let layout = Layout { dtype: DataType::Int64, shape: vec![1] };
+        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(mine.to_vec())) }];
+        let request = Request {
             set: SetId::GLOBAL,
             name: Some("init".into()),
-            operation: Operation::Barrier,
-            tensors: Vec::new(),
-        })?;
-        Ok(engine)
+            operation: Operation::Allgather,
+            tensors,
+        };
+        let Output::Gathered(all) = self.run(request)?.output else { return Ok(()) };
+        match all.iter().flat_map(|all| all.bytes.chunks(mine.len())).position(|theirs| theirs != mine) {
+            Some(other) => Err(Error::Invalid(format!(
+                "HOROVOD_FUSION_THRESHOLD differs between ranks {} and {other}. Set it alike on all.",
+                self.rank
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Starts a request in the background.

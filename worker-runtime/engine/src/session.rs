@@ -32,6 +32,17 @@ impl Agent {
         result
     }
 
+    fn tell_of(&self, rank: usize, trouble: Option<&Trouble>) {
+        let reported = trouble.map(|trouble| {
+            let _ = writeln!(std::io::stderr(), "roundel: rank {rank} {trouble}. Still trying.");
+            match trouble {
+                Trouble::Unreachable(..) => roundel_rendezvous::Trouble::Unreachable(trouble.to_string()),
+                Trouble::Absent(_) => roundel_rendezvous::Trouble::Absent(trouble.to_string()),
+            }
+        });
+        self.note(&Note::Trouble(reported));
+    }
+
     fn leave(&self) {
         if let Some(channel) = &self.0 {
             channel.close();
@@ -68,16 +79,7 @@ impl Session {
             listener,
             key: [&seat.roster.key.0[..], &seat.session.to_le_bytes()].concat(),
             alarm,
-            on_trouble: Box::new(move |trouble| {
-                if let Some(trouble) = trouble {
-                    let _ = writeln!(
-                        std::io::stderr(),
-                        "roundel: rank {} {trouble}. Still trying.",
-                        topology.rank
-                    );
-                }
-                reporter.note(&Note::Trouble(trouble.map(Trouble::to_string)));
-            }),
+            on_trouble: Box::new(move |trouble| reporter.tell_of(topology.rank, trouble)),
         };
         let engine =
             agent.witness(Engine::start(config, settings, interrupted)).inspect_err(|_| agent.leave())?;

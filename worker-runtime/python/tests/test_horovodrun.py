@@ -143,3 +143,30 @@ def test_arguments_reach_the_command_as_text():
         ["horovodrun", "-np", "1", "printf", "<%s>", *odd], capture_output=True, text=True
     )
     assert re.findall("<(.*?)>", result.stdout)[1:] == odd
+
+
+def test_a_slow_reader_loses_no_output_and_a_daemon_holds_nothing_up(launch):
+    source = """
+        import subprocess
+        daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        print(daemon.pid, *range(10_000), sep="\\n")
+    """
+    process = launch(1, source)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(3)
+    daemon, *numbers = (int(line.split(":")[1]) for line in process.stdout)
+    os.kill(daemon, signal.SIGKILL)
+    assert (process.wait(), numbers) == (0, list(range(10_000)))
+
+
+def test_the_most_processes_start_under_the_usual_limit_on_open_files():
+    script = "ulimit -Sn 1024; exec horovodrun -np 256 echo up"
+    assert subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout.count(":up\n") == 256
+
+
+def test_the_wheels_agent_says_why_it_cannot_start():
+    flags = "--rendezvous 127.0.0.1:1 --authority none --job j --token-file t --address 127.0.0.1 --slots 1"
+    result = subprocess.run(
+        ["roundel-agent", "run", *flags.split(), "--", "true"], capture_output=True, text=True
+    )
+    assert result.returncode == 1 and "cannot use the operator's certificate" in result.stderr

@@ -15,7 +15,8 @@ def python(source, **variables):
 
 
 def test_with_no_launcher_a_script_is_rank_0_of_1():
-    source = "import torch, horovod.torch as hvd; hvd.init(); print(hvd.rank(), hvd.size(), hvd.allgather(torch.ones(1)))"
+    source = "import torch, horovod.torch as hvd; hvd.init()\n"
+    source += "print(hvd.rank(), hvd.size(), hvd.allgather(torch.ones(1)))"
     assert python(source).stdout == "0 1 tensor([1.])\n"
 
 
@@ -83,7 +84,8 @@ LARGE_ALLREDUCE = """
     data = torch.ones(64 << 20)
     hvd.allreduce_(data, op=hvd.Sum)
     shared = [line.split()[0].split("-") for line in open("/proc/self/maps") if "roundel-link" in line]
-    print(data.min().item(), data.max().item(), sum(int(end, 16) - int(start, 16) for start, end in shared) >> 20)
+    mapped = sum(int(end, 16) - int(start, 16) for start, end in shared)
+    print(data.min().item(), data.max().item(), mapped >> 20)
 """
 
 
@@ -106,3 +108,13 @@ def test_without_shared_memory_ranks_use_sockets_and_warn_once(run):
 def test_shared_memory_can_be_turned_off(run):
     code, output = run(2, LARGE_ALLREDUCE.format(limit="os.environ['ROUNDEL_SHARED_MEMORY'] = '0'"))
     assert (code, output.count("2.0 2.0 0\n"), output.count("\n")) == (0, 2, 2)
+
+
+def test_ranks_that_would_fuse_differently_are_refused(run):
+    source = """
+        import os, horovod.torch as hvd
+        os.environ["HOROVOD_FUSION_THRESHOLD"] = os.environ["HOROVOD_RANK"]
+        hvd.init()
+    """
+    code, output = run(2, source)
+    assert code == 1 and "HOROVOD_FUSION_THRESHOLD differs between ranks" in output

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{Rank, Roster};
+use crate::{Rank, Roster, Trouble};
 
 /// Holds `<name of the agent's socket>:<this process's secret>`.
 pub const TICKET_VARIABLE: &str = "ROUNDEL_TICKET";
@@ -91,7 +91,7 @@ pub enum Note {
     /// If this process fails now, it was not the first.
     PeerLost,
     /// What it is stuck on, or `None` when that has passed.
-    Trouble(Option<String>),
+    Trouble(Option<Trouble>),
 }
 
 /// A random name that nobody can guess.

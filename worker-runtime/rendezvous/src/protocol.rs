@@ -74,10 +74,19 @@ impl Report {
 pub struct Process {
     /// Its rank.
     pub rank: Rank,
-    /// What it is stuck on, such as a peer that it cannot reach.
-    pub trouble: Option<String>,
+    /// What it is stuck on.
+    pub trouble: Option<Trouble>,
     /// How it ended, if it has.
     pub exit: Option<Exit>,
+}
+
+/// Why a process cannot connect to a peer, most telling first. The text follows "Rank 3".
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Trouble {
+    /// The network does not let it through.
+    Unreachable(String),
+    /// The peer has not come, perhaps because it is the one that cannot get through.
+    Absent(String),
 }
 
 /// How a process ended.

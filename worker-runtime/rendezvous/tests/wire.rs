@@ -122,7 +122,7 @@ async fn an_agent_follows_a_redirect() {
 /// Running jobs keep their agents through an operator upgrade, so these lines are permanent.
 #[test]
 fn version_1_messages_keep_their_form() {
-    let report = r#"{"host":{"address":"127.0.0.1","ports":[7]},"attempt":2,"processes":[{"rank":0,"trouble":null,"exit":{"code":137,"reason":"SIGKILL","cause":"Own","at":5,"last_lines":"x"}}],"leaving":false}"#;
+    let report = r#"{"host":{"address":"127.0.0.1","ports":[7]},"attempt":2,"processes":[{"rank":0,"trouble":{"Absent":"y"},"exit":{"code":137,"reason":"SIGKILL","cause":"Own","at":5,"last_lines":"x"}}],"leaving":false}"#;
     assert_eq!(serde_json::to_string(&serde_json::from_str::<Report>(report).unwrap()).unwrap(), report);
     for directive in [
         r#"{"revision":1,"order":"Wait"}"#,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use roundel_api::HorovodJobStatus;
 use roundel_rendezvous::membership::{Ledger, Presence, Stage};
-use roundel_rendezvous::{Moment, WorkerId};
+use roundel_rendezvous::{Moment, Trouble, WorkerId};
 
 use super::report::shortened;
 use super::{Observed, clock, pod_state};
@@ -57,7 +57,7 @@ pub fn diagnose(
                 .find(|pod| contact_due(*pod).is_some_and(|due| due <= observed.now))
                 .map(|(name, _)| out_of_touch(name))
         })
-        .or_else(|| pods().find_map(|(name, _)| cut_off(name, ledger, observed)));
+        .or_else(|| cut_off(ledger, observed));
     (obstacle, pods().filter_map(contact_due).filter(|due| *due > observed.now).min())
 }
 
@@ -103,14 +103,22 @@ fn out_of_touch(name: &str) -> Obstacle {
     )
 }
 
-fn cut_off(name: &str, ledger: &Ledger, observed: &Observed) -> Option<Obstacle> {
-    let report = &observed
-        .heard
-        .get(&WorkerId(name.into()))
-        .filter(|heard| heard.report.attempt == ledger.attempt)?
-        .report;
-    let (rank, trouble) =
-        report.processes.iter().find_map(|process| Some((process.rank, process.trouble.as_ref()?)))?;
-    let advice = "Every rank must call hvd.init(), and the job's pods must be allowed to reach each other on any TCP port";
-    Some(Obstacle::new("PeerUnreachable", format!("Rank {rank} in pod {name} {trouble}. {advice}.")))
+fn cut_off(ledger: &Ledger, observed: &Observed) -> Option<Obstacle> {
+    let current =
+        observed.heard.iter().filter(|(_, heard)| heard.connected && heard.report.attempt == ledger.attempt);
+    let troubles = current.flat_map(|(pod, heard)| {
+        heard
+            .report
+            .processes
+            .iter()
+            .filter_map(move |process| Some((process.trouble.as_ref()?, process.rank, pod)))
+    });
+    let (trouble, rank, pod) = troubles.min()?;
+    let (reason, text, advice) = match trouble {
+        Trouble::Unreachable(text) => {
+            ("PeerUnreachable", text, "A job's pods must be allowed to reach each other on any TCP port")
+        }
+        Trouble::Absent(text) => ("WaitingForRank", text, "Every rank must call hvd.init()"),
+    };
+    Some(Obstacle::new(reason, format!("Rank {rank} in pod {pod} {text}. {advice}.")))
 }

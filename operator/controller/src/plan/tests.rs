@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use roundel_api::Phase;
-use roundel_rendezvous::{EpochKey, Exit, ExitCause, Host, Order, Process, Rank, Report};
+use roundel_rendezvous::{EpochKey, Exit, ExitCause, Host, Order, Process, Rank, Report, Trouble};
 use serde_json::{Value, json};
 
 use super::*;
@@ -359,4 +359,25 @@ fn a_job_that_finishes_before_the_kubelet_reports_keeps_its_pod() {
     world.turn();
     world.turn();
     assert_eq!((world.status().phase, world.observed.pods.len()), (Phase::Complete, 1));
+}
+
+#[test]
+fn the_rank_that_cannot_get_through_is_named_before_the_one_that_waits_for_it() {
+    let mut world = World::running(2, 0);
+    world.report(&world.name(0)).processes[0].trouble = Some(Trouble::Absent("waits".into()));
+    world.settle();
+    world.assert_says("WaitingForRank", "Rank 0");
+    world.report(&world.name(1)).processes[0].trouble = Some(Trouble::Unreachable("is blocked".into()));
+    world.settle();
+    world.assert_says("PeerUnreachable", "Rank 1");
+}
+
+#[test]
+fn without_injection_the_images_own_agent_runs() {
+    let mut world = World::new(1, 0);
+    world.job.spec.runtime.inject = false;
+    world.settle();
+    let spec = json!(world.observed.pods[&world.name(0)].spec);
+    assert_eq!(spec["containers"][0]["command"][0], "roundel-agent");
+    assert!(spec["initContainers"].is_null() && !spec.to_string().contains("ROUNDEL_PYTHON_PATH"));
 }

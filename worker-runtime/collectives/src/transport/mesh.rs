@@ -37,6 +37,8 @@ pub enum Trouble {
     Absent(Rank),
 }
 
+type TroubleListener = Box<dyn Fn(Option<&Trouble>) + Send>;
+
 /// What a rank needs to know to take its place in a mesh.
 pub struct MeshConfig {
     /// This process.
@@ -50,7 +52,7 @@ pub struct MeshConfig {
     /// Ends every wait.
     pub alarm: Arc<Alarm>,
     /// Told when a link is slow to open, and given `None` once it has.
-    pub on_trouble: Box<dyn Fn(Option<&Trouble>) + Send>,
+    pub on_trouble: TroubleListener,
 }
 
 /// How the calling thread waits for its peers.
@@ -70,7 +72,7 @@ pub struct Mesh {
     key: Key,
     door: Door,
     alarm: Arc<Alarm>,
-    on_trouble: Box<dyn Fn(Option<&Trouble>) + Send>,
+    on_trouble: TroubleListener,
     /// May be changed between calls.
     pub patience: Patience,
 }

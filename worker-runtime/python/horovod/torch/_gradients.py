@@ -53,8 +53,8 @@ class GradientReducer:
         passes = self._passes[parameter] = self._passes.get(parameter, 0) + 1
         if passes > self.passes_per_step:
             raise AssertionError(
-                f'The gradient of "{self._watched[parameter]}" was computed more than backward_passes_per_step '
-                f"({self.passes_per_step}) times before step(). Raise it to accumulate gradients."
+                f'The gradient of "{self._watched[parameter]}" was computed {passes} times before step(), '
+                f"but backward_passes_per_step is {self.passes_per_step}. Raise it to accumulate gradients."
             )
         if passes == self.passes_per_step and parameter in self._bucket_of:
             self._bucket_of[parameter].add(parameter)

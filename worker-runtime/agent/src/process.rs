@@ -131,7 +131,13 @@ impl Process {
                 _ => insist.then(|| Instant::now() + KILL_AFTER),
             };
             *stop = Stop::Signalled { kill_at };
-            self.signal_group(signal);
+            // A script that handles SIGTERM, say to save its model, crashes if its data loaders
+            // die of it. So the whole group gets it only if no process has called `init`.
+            let trainer = self.record.lock().channel.as_ref().and_then(|channel| channel.peer());
+            match trainer.filter(|_| signal == Signal::TERM) {
+                Some(trainer) => _ = rustix::process::kill_process(trainer, signal),
+                None => self.signal_group(signal),
+            }
         } else {
             // Whoever reads the output may never do so.
             self.output_ended.store(true, Ordering::SeqCst);

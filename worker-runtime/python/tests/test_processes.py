@@ -118,3 +118,20 @@ def test_ranks_that_would_fuse_differently_are_refused(run):
     """
     code, output = run(2, source)
     assert code == 1 and "HOROVOD_FUSION_THRESHOLD differs between ranks" in output
+
+
+def test_a_script_behind_a_shell_can_handle_sigterm_with_its_loaders_alive():
+    source = """if True:
+        import signal, time, torch, horovod.torch as hvd
+        hvd.init()
+        batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+        next(batches)
+        signal.signal(signal.SIGTERM, lambda *_: exit(print("saved after", len(list(batches)))))
+        print("ready")
+        time.sleep(600)
+    """
+    command = ["horovodrun", "-np", "1", "sh", "-c", '"$0" -c "$1"; true', sys.executable, source]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "[0]<stdout>:ready\n"
+        process.terminate()
+        assert process.stdout.read() == "[0]<stdout>:saved after 99\n"

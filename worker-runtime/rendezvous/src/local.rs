@@ -14,6 +14,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::process::Pid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -174,6 +175,14 @@ impl Channel {
     /// The receiving half. Take it only once.
     pub fn inbox(&self) -> io::Result<Inbox> {
         Ok(Inbox(BufReader::new(self.0.try_clone()?)))
+    }
+
+    /// The process at the other end, where the system tells.
+    pub fn peer(&self) -> Option<Pid> {
+        #[cfg(target_os = "linux")]
+        return rustix::net::sockopt::socket_peercred(&self.0).ok().map(|peer| peer.pid);
+        #[cfg(not(target_os = "linux"))]
+        None
     }
 
     /// Whether neither side has closed it.

@@ -12,6 +12,17 @@ crds:
   # Set this to false if you apply crds/ yourself. Uninstalling never removes the CRD or a job.
   install: true
 
+# The keys of taints which say that a node is about to be taken away. Elastic jobs move off it.
+noticeTaints:
+  - aws-node-termination-handler/asg-lifecycle-termination
+  - aws-node-termination-handler/scheduled-maintenance
+  - aws-node-termination-handler/spot-itn
+  - cloud.google.com/impending-node-termination
+  - karpenter.sh/disrupted
+  - karpenter.sh/disruption
+  - remediator.kubernetes.azure.com/unschedulable
+  - ToBeDeletedByClusterAutoscaler
+
 # error, warn, info, debug or trace.
 logLevel: info
 

@@ -106,7 +106,7 @@ def test_ranks_start_once_when_a_late_worker_arrives(submit):
     job.namespace.kubectl(
         "wait", "pod", job.pod_name(1), "--for=jsonpath={.status.initContainerStatuses[0].started}=true"
     )
-    job.shell(1, "touch /tmp/go", container="hold")
+    job.namespace.kubectl("exec", job.pod_name(1), "--container=hold", "--", "touch", "/tmp/go")
     assert job.until_phase("Complete")["restarts"] == 0
     assert job.log(0).count("started") == 1
 

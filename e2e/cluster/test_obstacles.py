@@ -87,7 +87,7 @@ def test_a_service_of_the_same_name_is_left_alone(namespace, submit):
     assert "ownerReferences" not in namespace.get("service", "net")["metadata"]
 
 
-def test_an_unreachable_peer_is_named_and_waited_for_at_no_cost(namespace, submit, python_job):
+def test_an_unreachable_peer_is_named_and_waited_for_at_no_cost(submit, python_job):
     source = """
         import os, time, horovod.torch as hvd
         while os.environ["HOROVOD_RANK"] == "1" and not os.path.exists("/dev/shm/go"):
@@ -95,14 +95,8 @@ def test_an_unreachable_peer_is_named_and_waited_for_at_no_cost(namespace, submi
         hvd.init()
     """
     code, manifest = python_job(source, replicas=2, backoffLimit=0)
-    router = {"name": "router", "image": manifests.busybox_image(), "command": ["sleep", "600"]}
-    pod_spec(manifest)["containers"].append(
-        router | {"securityContext": {"capabilities": {"add": ["NET_ADMIN"]}}}
-    )
-    pod_spec(manifest)["terminationGracePeriodSeconds"] = 1
-    job = submit(code, manifest)
+    job = submit(code, manifests.with_router(manifest))
     peer = job.until_phase("Running")["rendezvous"]["members"][0]["address"]
-    namespace.kubectl("wait", "pod", job.pod_name(1), "--for=condition=Ready")
     job.shell(1, f"ip route add unreachable {peer}", container="router")
     job.shell(1, "touch /dev/shm/go")
     assert f"Rank 1 in pod {job.pod_name(1)} cannot reach rank 0 at {peer}" in job.until_reason(

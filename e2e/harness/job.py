@@ -47,7 +47,7 @@ class Job:
         return pods
 
     def pod_name(self, index: int) -> str:
-        return str(self.status()["pods"][index]["name"])
+        return str(next(pod["name"] for pod in self.status()["pods"] if pod["index"] == index))
 
     def _visible_pod(self, index: int) -> str:
         """An agent can be at work, or even done, before the kubelet has told the API server."""
@@ -76,7 +76,7 @@ class Job:
 
     def shell(self, index: int, script: str, container: str = "train") -> str:
         return self.namespace.kubectl(
-            "exec", self.pod_name(index), "--container", container, "--", "sh", "-c", script
+            "exec", self._visible_pod(index), "--container", container, "--", "sh", "-c", script
         )
 
     def events(self) -> list[str]:

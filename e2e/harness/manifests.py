@@ -35,6 +35,19 @@ def mount(job: Manifest, volume: Manifest, path: str) -> None:
     spec.setdefault("volumes", []).append(volume)
 
 
+def with_router(job: Manifest) -> Manifest:
+    """Add the sidecar `router`, in which `ip` can break its pod's network."""
+    pod_spec(job)["containers"].append(
+        {
+            "name": "router",
+            "image": busybox_image(),
+            "command": ["sh", "-c", "trap exit TERM; sleep 600 & wait"],
+            "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
+        }
+    )
+    return job
+
+
 def with_pytorch(job: Manifest) -> Manifest:
     """The lab cannot pull an image, so there the workers borrow this machine's PyTorch and data."""
     trainer = pod_spec(job)["containers"][0]

@@ -56,7 +56,7 @@ spec:
                 nullable: true
                 type: integer
               minReplicas:
-                description: The fewest workers that the job trains on.
+                description: "The fewest workers that the job trains on. Setting this makes the job elastic: a script that uses hvd.elastic.run goes on, in the same processes, when workers come and go."
                 maximum: 4096.0
                 minimum: 1.0
                 nullable: true
@@ -178,7 +178,8 @@ spec:
               conditions:
                 description: >-
                   Ready is true while the job trains and once it is complete. Complete appears on
-                  success. Failed and Stalled appear on failure. Those three are final.
+                  success. Failed and Stalled appear on failure. Those three are final. With
+                  minReplicas, Elastic says whether the script can follow a change of membership.
                 items:
                   description: One aspect of the job's state.
                   properties:
@@ -196,7 +197,7 @@ spec:
                       description: True or False.
                       type: string
                     type:
-                      description: Ready, Complete, Failed or Stalled.
+                      description: Ready, Elastic, Complete, Failed or Stalled.
                       type: string
                   required:
                   - lastTransitionTime
@@ -320,6 +321,121 @@ spec:
                     description: How often the job's processes have been started.
                     minimum: 0.0
                     type: integer
+                  elastic:
+                    description: What only a job with minReplicas keeps.
+                    nullable: true
+                    properties:
+                      active:
+                        description: Whether the script has entered hvd.elastic.run.
+                        type: boolean
+                      blamed:
+                        description: The last epoch with a counted failure.
+                        minimum: 0.0
+                        type: integer
+                      changeTime:
+                        description: When a worker last came or went.
+                        format: date-time
+                        nullable: true
+                        type: string
+                      held:
+                        description: Whether the members wait, because there are fewer than minReplicas.
+                        type: boolean
+                      joiners:
+                        description: Workers whose processes run, but which have not been admitted.
+                        items:
+                          description: A worker in an epoch.
+                          properties:
+                            address:
+                              description: Its pod's IP address.
+                              type: string
+                            finished:
+                              description: Whether all its processes have exited 0.
+                              type: boolean
+                            life:
+                              description: >-
+                                Tells apart the starts of its processes within an attempt. The first members
+                                have none.
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            node:
+                              description: Its pod's node.
+                              nullable: true
+                              type: string
+                            pod:
+                              description: Its pod's name.
+                              type: string
+                            ports:
+                              description: The port on which each of its processes accepts peers.
+                              items:
+                                maximum: 65535.0
+                                minimum: 0.0
+                                type: integer
+                              type: array
+                          required:
+                          - address
+                          - pod
+                          - ports
+                          type: object
+                        type: array
+                      leavers:
+                        description: Workers that train on until the next commit, and then leave.
+                        items:
+                          description: A worker in an epoch.
+                          properties:
+                            address:
+                              description: Its pod's IP address.
+                              type: string
+                            finished:
+                              description: Whether all its processes have exited 0.
+                              type: boolean
+                            life:
+                              description: >-
+                                Tells apart the starts of its processes within an attempt. The first members
+                                have none.
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            node:
+                              description: Its pod's node.
+                              nullable: true
+                              type: string
+                            pod:
+                              description: Its pod's name.
+                              type: string
+                            ports:
+                              description: The port on which each of its processes accepts peers.
+                              items:
+                                maximum: 65535.0
+                                minimum: 0.0
+                                type: integer
+                              type: array
+                          required:
+                          - address
+                          - pod
+                          - ports
+                          type: object
+                        type: array
+                      restartTime:
+                        description: The end of the back-off, before which no worker's processes start.
+                        format: date-time
+                        nullable: true
+                        type: string
+                      soundSince:
+                        description: Epochs before this one have lost a member.
+                        minimum: 0.0
+                        type: integer
+                      wantedAtStart:
+                        description: How many workers were wanted when the attempt began.
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - active
+                    - blamed
+                    - held
+                    - soundSince
+                    - wantedAtStart
+                    type: object
                   epoch:
                     description: The number of the current or last membership.
                     minimum: 0.0
@@ -335,6 +451,13 @@ spec:
                         finished:
                           description: Whether all its processes have exited 0.
                           type: boolean
+                        life:
+                          description: >-
+                            Tells apart the starts of its processes within an attempt. The first members
+                            have none.
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
                         node:
                           description: Its pod's node.
                           nullable: true
@@ -390,7 +513,7 @@ spec:
                 type: integer
               restarts:
                 default: 0
-                description: How often the job's processes have been started again, for any reason.
+                description: How often all the job's processes have been started again, for any reason.
                 minimum: 0.0
                 type: integer
               runtimeImage:

@@ -35,6 +35,9 @@ spec:
             - --rendezvous-address={{ include "roundel.name" . }}.{{ .Release.Namespace }}.svc:8443
             - --ca-secret={{ include "roundel.name" . }}-ca
             - {{ print "--log-level=" .Values.logLevel | quote }}
+            {{- range .Values.noticeTaints }}
+            - {{ print "--notice-taint=" . | quote }}
+            {{- end }}
           ports:
             - name: rendezvous
               containerPort: 8443

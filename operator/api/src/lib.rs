@@ -9,7 +9,9 @@ mod template;
 
 pub use manifest::{crd, generated_files};
 pub use spec::{HorovodJob, HorovodJobSpec, MOST_SLOTS, Runtime};
-pub use status::{Condition, HorovodJobStatus, Incident, Member, Phase, Rendezvous, Stage, WorkerPod};
+pub use status::{
+    Condition, Elasticity, HorovodJobStatus, Incident, Member, Phase, Rendezvous, Stage, WorkerPod,
+};
 
 /// Holds the job's name on each of its pods and on its Service.
 pub const JOB_LABEL: &str = "roundel.dev/job";

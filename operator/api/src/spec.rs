@@ -45,7 +45,8 @@ pub struct HorovodJobSpec {
     #[schemars(range(max = MOST_REPLICAS))]
     pub replicas: u32,
 
-    /// The fewest workers that the job trains on.
+    /// The fewest workers that the job trains on. Setting this makes the job elastic: a script that
+    /// uses hvd.elastic.run goes on, in the same processes, when workers come and go.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = MOST_REPLICAS))]
     pub min_replicas: Option<u32>,

@@ -21,7 +21,8 @@ pub struct HorovodJobStatus {
     pub message: String,
 
     /// Ready is true while the job trains and once it is complete. Complete appears on success.
-    /// Failed and Stalled appear on failure. Those three are final.
+    /// Failed and Stalled appear on failure. Those three are final. With minReplicas, Elastic says
+    /// whether the script can follow a change of membership.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -42,7 +43,7 @@ pub struct HorovodJobStatus {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub selector: String,
 
-    /// How often the job's processes have been started again, for any reason.
+    /// How often all the job's processes have been started again, for any reason.
     #[serde(default)]
     pub restarts: u32,
 
@@ -105,7 +106,7 @@ pub enum Phase {
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// Ready, Complete, Failed or Stalled.
+    /// Ready, Elastic, Complete, Failed or Stalled.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.
@@ -173,6 +174,37 @@ pub struct Rendezvous {
     /// The epoch's workers. Ranks count through their ports in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub members: Vec<Member>,
+    /// What only a job with minReplicas keeps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub elastic: Option<Elasticity>,
+}
+
+/// What an elastic job remembers on top of its members.
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Elasticity {
+    /// Whether the script has entered hvd.elastic.run.
+    pub active: bool,
+    /// How many workers were wanted when the attempt began.
+    pub wanted_at_start: u32,
+    /// Workers whose processes run, but which have not been admitted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub joiners: Vec<Member>,
+    /// Workers that train on until the next commit, and then leave.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leavers: Vec<Member>,
+    /// Whether the members wait, because there are fewer than minReplicas.
+    pub held: bool,
+    /// Epochs before this one have lost a member.
+    pub sound_since: u32,
+    /// The last epoch with a counted failure.
+    pub blamed: u32,
+    /// When a worker last came or went.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change_time: Option<MicroTime>,
+    /// The end of the back-off, before which no worker's processes start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart_time: Option<MicroTime>,
 }
 
 /// Where a rendezvous stands.
@@ -207,6 +239,9 @@ pub struct Member {
     pub address: IpAddr,
     /// The port on which each of its processes accepts peers.
     pub ports: Vec<u16>,
+    /// Tells apart the starts of its processes within an attempt. The first members have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub life: Option<u64>,
     /// Whether all its processes have exited 0.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub finished: bool,

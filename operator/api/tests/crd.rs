@@ -46,6 +46,8 @@ fn replicas_are_clamped_and_zero_pauses() {
 /// Never change a file under `stored/`. Add one when the stored form grows.
 #[test]
 fn stored_jobs_open_whole() {
-    let stored: Value = serde_json::from_str(include_str!("stored/v1.json")).unwrap();
-    assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);
+    for text in [include_str!("stored/v1.json"), include_str!("stored/v1-elastic.json")] {
+        let stored: Value = serde_json::from_str(text).unwrap();
+        assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);
+    }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};
-use k8s_openapi::api::core::v1::{Pod, PodSpec, Service};
+use k8s_openapi::api::core::v1::{Node, NodeSpec, Pod, PodSpec, Service};
 use kube::core::DeserializeGuard;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::events::Recorder;
@@ -77,9 +77,11 @@ pub struct Cluster {
     pub jobs: Store<GuardedJob>,
     pub pods: Store<Pod>,
     services: Store<Service>,
+    nodes: Store<Node>,
     pub switchboard: Arc<Switchboard<JobKey>>,
     pub creations: Creations,
-    pub recorder: Recorder,
+    /// For Events that recur unchanged, which it folds into one.
+    pub repeats: Recorder,
     pub metrics: Metrics,
     started: Moment,
     trigger: UnboundedSender<ObjectRef<GuardedJob>>,
@@ -94,9 +96,10 @@ impl Cluster {
         let (trigger, triggers) = mpsc::unbounded();
         let ((jobs, job_writer), (pods, pod_writer), (services, service_writer)) =
             (reflector::store(), reflector::store(), reflector::store());
+        let (nodes, node_writer) = reflector::store();
         let on_report = trigger.clone();
         let cluster = Arc::new(Self {
-            recorder: Recorder::new(client.clone(), "roundel-operator".into()),
+            repeats: recorder(&client),
             switchboard: Arc::new(Switchboard::new(move |job: &JobKey| {
                 drop(on_report.unbounded_send(job.reference()))
             })),
@@ -109,10 +112,12 @@ impl Cluster {
             jobs,
             pods,
             services,
+            nodes,
             trigger,
         });
         tokio::spawn(cluster.clone().follow_owned(pod_writer, trim_pod));
         tokio::spawn(cluster.clone().follow_owned(service_writer, |_| {}));
+        tokio::spawn(cluster.clone().follow_nodes(node_writer));
         tokio::spawn(cluster.clone().sweep());
         let jobs = cluster.clone().changes(job_writer, watcher::Config::default(), |_| {}).boxed();
         Ok((cluster, Watches { jobs, triggers }))
@@ -138,7 +143,11 @@ impl Cluster {
             .into_iter()
             .map(|pod| (pod.name_any(), pod))
             .collect();
+        let nodes = pods
+            .values()
+            .filter_map(|pod| self.nodes.get(&ObjectRef::new(pod.spec.as_ref()?.node_name.as_ref()?)));
         Observed {
+            doomed_nodes: nodes.filter_map(|node| Some((node.name_any(), self.notice(&node)?))).collect(),
             heard: self.switchboard.heard(job, |worker| pods.contains_key(&worker.0)),
             pods,
             has_service: self.services.get(&job.reference()).is_some_and(|service| job.owns(&*service)),
@@ -166,7 +175,13 @@ impl Cluster {
         );
         events.reflect(cache).filter_map(move |event| {
             std::future::ready(match event {
-                Ok(Event::Apply(object) | Event::Delete(object)) => Some(object),
+                Ok(Event::Apply(object)) => Some(object),
+                Ok(Event::Delete(object)) => {
+                    if K::kind(&()) == HorovodJob::kind(&()) {
+                        self.abandon(&JobKey::of(&object));
+                    }
+                    Some(object)
+                }
                 Ok(Event::Init | Event::InitApply(_)) => None,
                 // A fresh list does not say what changed while the watch was down.
                 Ok(Event::InitDone) => {
@@ -194,6 +209,33 @@ impl Cluster {
         }
     }
 
+    /// The taint which says that `node` is about to be taken away.
+    fn notice(&self, node: &Node) -> Option<String> {
+        let taints = node.spec.as_ref()?.taints.as_ref()?;
+        taints
+            .iter()
+            .map(|taint| &taint.key)
+            .find(|key| self.installation.notice_taints.contains(key))
+            .cloned()
+    }
+
+    async fn follow_nodes(self: Arc<Self>, cache: Writer<Node>) {
+        let mut changes = std::pin::pin!(self.clone().changes(cache, watcher::Config::default(), trim_node));
+        while let Some(node) = changes.next().await {
+            if self.notice(&node).is_some() {
+                let pods = self.pods.state_filter(|pod| {
+                    pod.spec.as_ref().is_some_and(|spec| spec.node_name == node.metadata.name)
+                });
+                pods.iter().filter_map(|pod| JobKey::owning(&**pod)).for_each(|job| self.wake(&job));
+            }
+        }
+    }
+
+    /// Tells the agents of a deleted job that no further order will come.
+    pub fn abandon(&self, job: &JobKey) {
+        self.switchboard.retain(|other| other != job);
+    }
+
     fn wake(&self, job: &JobKey) {
         let _ = self.trigger.unbounded_send(job.reference());
     }
@@ -210,6 +252,10 @@ impl Cluster {
     }
 }
 
+pub fn recorder(client: &Client) -> Recorder {
+    Recorder::new(client.clone(), "roundel-operator".into())
+}
+
 /// Most of a pod's size is its spec, of which the planner reads two fields.
 fn trim_pod(pod: &mut Pod) {
     pod.spec = pod.spec.take().map(|spec| PodSpec {
@@ -217,4 +263,9 @@ fn trim_pod(pod: &mut Pod) {
         active_deadline_seconds: spec.active_deadline_seconds,
         ..PodSpec::default()
     });
+}
+
+fn trim_node(node: &mut Node) {
+    node.spec = node.spec.take().map(|spec| NodeSpec { taints: spec.taints, ..NodeSpec::default() });
+    (node.status, node.metadata.labels, node.metadata.annotations) = (None, None, None);
 }

@@ -49,6 +49,9 @@ struct Options {
     /// The Secret, in the operator's namespace, that keeps its certificate authority
     #[arg(long, default_value = "roundel-ca")]
     ca_secret: String,
+    /// The key of a taint which says that a node is about to be taken away (repeatable)
+    #[arg(long = "notice-taint")]
+    notice_taints: Vec<String>,
     /// What to log, as a level or a tracing filter
     #[arg(long, default_value = "info")]
     log_level: String,
@@ -66,10 +69,9 @@ async fn main() -> ExitCode {
 }
 
 async fn run(options: Options) -> Result<(), Fatal> {
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(&options.log_level)?)
-        .with_ansi(false)
-        .init();
+    // kube-runtime would put a long span in front of every line.
+    let filter = EnvFilter::try_new(format!("kube_runtime=warn,{}", options.log_level))?;
+    tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).init();
     let mut terminate = signal(SignalKind::terminate())?;
     let client = kube::Client::try_default().await?;
     let authority = Authority::load_or_create(&client, &options.ca_secret)
@@ -80,6 +82,7 @@ async fn run(options: Options) -> Result<(), Fatal> {
         runtime_image: options.runtime_image,
         runtime_pull_policy: options.runtime_pull_policy,
         rendezvous_address: options.rendezvous_address,
+        notice_taints: options.notice_taints,
         authority_pem: authority.certificate_pem.clone(),
     };
     let (cluster, watches) = Cluster::watch(client, installation, authority.epoch_secret)?;

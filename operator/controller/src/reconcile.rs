@@ -7,12 +7,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::runtime::controller::{Action, Config, Controller};
-use kube::runtime::events::{Event, EventType};
+use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Resource};
 use roundel_api::HorovodJob;
 use roundel_rendezvous::{EpochKey, Moment};
 
-use crate::cluster::{Cluster, GuardedJob, JobKey, Watches};
+use crate::cluster::{Cluster, GuardedJob, JobKey, Watches, recorder};
 use crate::creation::{self, RETRY_AFTER};
 use crate::objects;
 use crate::plan::{Plan, event, plan};
@@ -36,11 +36,14 @@ async fn guarded_reconcile(guarded: Arc<GuardedJob>, cluster: Arc<Cluster>) -> k
     cluster.synced().await;
     let _timer = cluster.metrics.reconcile_seconds.start_timer();
     let outcome = match &guarded.0 {
-        Ok(job) if job.metadata.deletion_timestamp.is_some() => Ok(Action::await_change()),
+        Ok(job) if job.metadata.deletion_timestamp.is_some() => {
+            cluster.abandon(&JobKey::of(job));
+            Ok(Action::await_change())
+        }
         Ok(job) => reconcile(job, &cluster).await,
         Err(invalid) => {
             let note = format!("The operator cannot read this job: {invalid}");
-            publish(&cluster, &*guarded, &event(EventType::Warning, "Unreadable", &note)).await;
+            publish(&cluster.repeats, &*guarded, &event(EventType::Warning, "Unreadable", &note)).await;
             Ok(Action::await_change())
         }
     };
@@ -91,7 +94,8 @@ async fn store_and_announce(
     let epoch_key = EpochKey::derive(cluster.epoch_secret.as_bytes(), &key.uid, plan.ledger.epoch);
     cluster.switchboard.announce(key, plan.ledger.clone(), epoch_key);
     for event in &plan.events {
-        publish(cluster, job, event).await;
+        // A recorder folds Events of one reason into the first, and each of these has its own note.
+        publish(&recorder(&cluster.client), job, event).await;
     }
     Ok(())
 }
@@ -103,7 +107,7 @@ async fn create(job: &HorovodJob, key: &JobKey, plan: &Plan, cluster: &Cluster) 
         && let Err(error) = creation::create::<Service>(&cluster.client, key, &objects::service(job)).await
     {
         let note = format!("The workers' hostnames will not resolve: {}", creation::describe(&error));
-        publish(cluster, job, &event(EventType::Warning, "ServiceRejected", &note)).await;
+        publish(&cluster.repeats, job, &event(EventType::Warning, "ServiceRejected", &note)).await;
     }
     if let Ok(blueprint) = &plan.blueprint {
         let names: Vec<_> = plan.create.iter().map(|worker| worker.name.as_str()).collect();
@@ -125,10 +129,10 @@ async fn end_pods(key: &JobKey, plan: &Plan, cluster: &Cluster) -> kube::Result<
     stream::iter(plan.release.clone()).map(Ok).try_for_each_concurrent(REQUESTS_AT_ONCE, release).await
 }
 
-async fn publish(cluster: &Cluster, job: &(impl Resource<DynamicType = ()> + Sync), event: &Event) {
+async fn publish(recorder: &Recorder, job: &(impl Resource<DynamicType = ()> + Sync), event: &Event) {
     let JobKey { namespace, name, .. } = JobKey::of(job);
     tracing::info!(namespace, job = name, reason = event.reason, note = event.note);
-    if let Err(error) = cluster.recorder.publish(event, &job.object_ref(&())).await {
+    if let Err(error) = recorder.publish(event, &job.object_ref(&())).await {
         tracing::warn!(namespace, job = name, error = creation::describe(&error), "cannot record an Event");
     }
 }

@@ -88,9 +88,17 @@ async fn host(mut uplink: Uplink, secret: &str, incident: &mut Option<Incident>)
         let now = Moment(0);
         let step = membership::step(
             &ledger,
-            &Situation { workers: &workers, wanted: 1, backoff_limit: 0, listening_since: now, now },
+            &Situation {
+                workers: &workers,
+                wanted: 1,
+                least: None,
+                most: 1,
+                backoff_limit: 0,
+                listening_since: now,
+                now,
+            },
         );
-        *incident = incident.take().or(step.incident);
+        *incident = incident.take().or(step.incidents.into_iter().next());
         if step.ledger != ledger {
             ledger = step.ledger;
             uplink.direct(ledger.directive(&id, &EpochKey::derive(secret.as_bytes(), "local", ledger.epoch)));

@@ -2,6 +2,7 @@
 //! first process and takes its orders from the operator. As `horovodrun` it hosts the state
 //! machine itself. It never calls Kubernetes and never sees a tensor.
 
+mod heartbeat;
 mod horovodrun;
 mod install;
 mod output;

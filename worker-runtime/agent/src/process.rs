@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use roundel_rendezvous::local::{Seat, TICKET_VARIABLE};
 use roundel_rendezvous::{Exit, ExitCause, Moment, Rank};
 use rustix::process::{Pid, Signal, WaitStatus};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use crate::heartbeat::SILENT_AFTER_TICKS;
 use crate::output::{self, Stream};
 use crate::reception::Record;
 use crate::supervisor::Program;
@@ -111,8 +112,23 @@ impl Process {
         Ok(())
     }
 
-    pub(crate) fn tell_finishing(&self) {
-        self.record.lock().tell_finishing();
+    pub(crate) fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock()
+    }
+
+    /// Kills a process that is frozen, since its peers would wait for it for ever.
+    pub(crate) fn check_pulse(&mut self) {
+        let mut record = self.record();
+        record.missed_pulses = if record.channel.is_some() { record.missed_pulses + 1 } else { 0 };
+        if record.missed_pulses == SILENT_AFTER_TICKS {
+            let verdict = format!(
+                "roundel: rank {} has been frozen for {SILENT_AFTER_TICKS} s, so it is killed",
+                record.seat.rank()
+            );
+            record.tail.push(format!("{verdict}\n").as_bytes());
+            output::say(format_args!("{verdict}"));
+            self.signal_group(Signal::KILL);
+        }
     }
 
     /// Ends the process within a bounded time, unless it already has a signal to answer.
@@ -202,11 +218,9 @@ impl Process {
     }
 
     pub(crate) fn report(&self) -> roundel_rendezvous::Process {
-        roundel_rendezvous::Process {
-            rank: self.rank,
-            trouble: self.record.lock().trouble.clone(),
-            exit: self.exit().cloned(),
-        }
+        let record = self.record();
+        let (rank, trouble, progress) = (record.seat.rank(), record.trouble.clone(), record.progress);
+        roundel_rendezvous::Process { rank, trouble, progress, exit: self.exit().cloned() }
     }
 }
 
@@ -221,6 +235,7 @@ fn environment(seat: &Seat) -> Vec<(&'static str, OsString)> {
         ("HOROVOD_CROSS_SIZE", place.cross_size),
         ("PYTHONUNBUFFERED", 1),
     ];
+    numbers.extend(seat.roster.elastic.map(|_| ("HOROVOD_ELASTIC", 1)));
     // Left alone, each process would start a thread for every core.
     if place.local_size > 1 && std::env::var_os("OMP_NUM_THREADS").is_none() {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use roundel_rendezvous::local::{self, Channel, Note, Notice, Seat};
-use roundel_rendezvous::{Moment, Trouble};
+use roundel_rendezvous::{Activity, Moment, Progress, Roster, Trouble};
 use tokio::sync::Notify;
 
 use crate::output::Tail;
@@ -24,6 +24,9 @@ pub(crate) struct Record {
     pub(crate) lost_a_peer: bool,
     pub(crate) finishing: bool,
     pub(crate) trouble: Option<Trouble>,
+    pub(crate) progress: Option<Progress>,
+    /// The agent's ticks since the process last showed that it runs.
+    pub(crate) missed_pulses: u32,
     pub(crate) tail: Tail,
 }
 
@@ -38,8 +41,28 @@ impl Record {
             lost_a_peer: false,
             finishing: false,
             trouble: None,
+            progress: None,
+            missed_pulses: 0,
             tail,
         }
+    }
+
+    pub(crate) fn reseat(&mut self, roster: &Roster) {
+        let is_new = self.seat.roster.epoch != roster.epoch;
+        self.seat.roster = roster.clone();
+        // All members enter a new epoch with session 0, however often each has called `init`.
+        if is_new {
+            self.seat.session = u32::from(self.channel.is_some());
+        }
+        if let Some(channel) = &self.channel {
+            let _ = channel.send(&Notice::Reseated(Seat { session: 0, ..self.seat.clone() }));
+        }
+    }
+
+    /// Whether it will hear of its dismissal, and leave at a commit.
+    pub(crate) fn leaves_by_itself(&self) -> bool {
+        self.channel.is_some()
+            && self.progress.is_some_and(|progress| progress.synced && progress.activity != Activity::Left)
     }
 
     pub(crate) fn tell_finishing(&mut self) {
@@ -102,8 +125,17 @@ fn attend(stream: UnixStream, guests: &Guests, changed: &Notify) -> io::Result<(
     }
     while let Ok(note) = inbox.receive() {
         match note {
+            Note::Pulse => {
+                record.lock().missed_pulses = 0;
+                continue;
+            }
             Note::PeerLost => record.lock().lost_a_peer = true,
             Note::Trouble(trouble) => record.lock().trouble = trouble,
+            Note::Progress(progress) => {
+                let mut record = record.lock();
+                // It has got over the loss, so its next failure is its own.
+                (record.progress, record.lost_a_peer) = (Some(progress), false);
+            }
         }
         changed.notify_one();
     }

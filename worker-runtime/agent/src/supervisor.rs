@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::net::{IpAddr, TcpListener};
+use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use roundel_rendezvous::local::Seat;
@@ -11,11 +12,15 @@ use roundel_rendezvous::{Attempt, Directive, ExitCause, Host, Order, Report, Ros
 use rustix::process::{Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
-use tokio::time::Instant;
+use tokio::time::{Instant, MissedTickBehavior};
 
+use crate::heartbeat::Heartbeat;
 use crate::output::say;
 use crate::process::Process;
 use crate::reception::{Reception, Record};
+
+const TICK: Duration = Duration::from_secs(1);
+const BIND_ATTEMPTS: u32 = 100;
 
 /// What each slot runs.
 pub(crate) struct Program {
@@ -57,14 +62,19 @@ pub(crate) struct Supervisor {
     program: Program,
     termination: Termination,
     listeners: Vec<Arc<TcpListener>>,
+    heartbeat: Heartbeat,
     reception: Reception,
     changed: Arc<Notify>,
     report: watch::Sender<Report>,
     directives: watch::Receiver<Option<Directive>>,
-    attempt: Attempt,
+    /// The attempt and the life of the processes.
+    start: (Attempt, u64),
+    roster: Option<Roster>,
     finishing: bool,
     processes: Vec<Process>,
     signalled: Option<Signal>,
+    /// SIGTERM has come, but the processes are left to reach their next commit.
+    holding_back: bool,
 }
 
 impl Supervisor {
@@ -78,14 +88,7 @@ impl Supervisor {
         // Each slot takes several descriptors here, and each rank one for every peer that it meets.
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-        let bind = |_| {
-            let listener = TcpListener::bind((address, 0))?;
-            rustix::net::listen(&listener, i32::MAX)?;
-            Ok(Arc::new(listener))
-        };
-        let listeners: Vec<_> = (0..slots)
-            .map(bind)
-            .collect::<io::Result<_>>()
+        let (listeners, pings) = bind(address, slots)
             .map_err(|error| io::Error::other(format!("cannot listen on {address}: {error}")))?;
         let ports =
             listeners.iter().map(|listener| Ok(listener.local_addr()?.port())).collect::<io::Result<_>>()?;
@@ -96,14 +99,17 @@ impl Supervisor {
             program,
             termination,
             listeners,
+            heartbeat: Heartbeat::new(pings)?,
             reception: Reception::open(changed.clone())?,
             changed,
             report,
             directives,
-            attempt: Attempt(0),
+            start: (Attempt(0), 0),
+            roster: None,
             finishing: false,
             processes: Vec::new(),
             signalled: None,
+            holding_back: false,
         };
         Ok((supervisor, Uplink { reports, directives: directives_sender }))
     }
@@ -112,6 +118,8 @@ impl Supervisor {
         let mut children = signal(SignalKind::child())?;
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             self.reap();
             self.advance();
@@ -127,6 +135,11 @@ impl Supervisor {
                 _ = interrupt.recv() => self.pass_on(Signal::INT),
                 Ok(()) = self.directives.changed() => {}
                 () = self.changed.notified() => {}
+                () = self.heartbeat.listen() => {}
+                _ = ticks.tick(), if self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some()) => {
+                    self.heartbeat.tick();
+                    self.processes.iter_mut().for_each(Process::check_pulse);
+                }
                 () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
             }
         }
@@ -145,37 +158,54 @@ impl Supervisor {
 
     fn pass_on(&mut self, signal: Signal) {
         self.reap();
-        self.signalled = Some(signal);
-        let insist = self.termination == Termination::Prompt;
-        self.processes.iter_mut().for_each(|process| process.signal(signal, insist));
+        let is_notice =
+            self.signalled.replace(signal).is_none() && signal == Signal::TERM && !self.abandoned();
+        self.holding_back =
+            is_notice && self.processes.iter().all(|process| process.record().leaves_by_itself());
+        if !self.holding_back {
+            let insist = self.termination == Termination::Prompt;
+            self.processes.iter_mut().for_each(|process| process.signal(signal, insist));
+        }
+    }
+
+    fn abandoned(&self) -> bool {
+        self.directives.borrow().as_ref().is_some_and(|directive| directive.order == Order::Abandon)
     }
 
     fn obey(&mut self) -> io::Result<Option<Ending>> {
         let idle = self.processes.iter().all(|process| process.exit().is_some());
-        if let Some(signal) = self.signalled {
-            return Ok(idle.then_some(Ending::Signalled(signal)));
+        if let Some(signal) = self.signalled.filter(|_| idle) {
+            return Ok(Some(Ending::Signalled(signal)));
         }
         let Some(Directive { order, .. }) = self.directives.borrow_and_update().clone() else {
             return Ok(None);
         };
         match order {
-            Order::Run { attempt, roster, finishing } if attempt == self.attempt || idle => {
-                if attempt != self.attempt {
-                    self.start(attempt, &roster)?;
+            Order::Run { attempt, life, roster, finishing } if (attempt, life) == self.start || idle => {
+                if (attempt, life) != self.start {
+                    self.start(attempt, life, &roster)?;
+                } else if self.roster.as_ref() != Some(&roster) {
+                    self.processes.iter().for_each(|process| process.record().reseat(&roster));
                 }
+                if roster.elastic.is_some() && self.roster.as_ref() != Some(&roster) {
+                    self.heartbeat.watch(&roster);
+                }
+                self.roster = Some(roster);
                 if finishing && !std::mem::replace(&mut self.finishing, true) {
-                    self.processes.iter().for_each(Process::tell_finishing);
+                    self.processes.iter().for_each(|process| process.record().tell_finishing());
                 }
             }
             Order::Exit { success: true } if idle => return Ok(Some(Ending::Complete)),
             Order::Exit { success: false } if idle => return Ok(Some(Ending::Failed(self.own_failure()))),
+            _ if self.holding_back => self.pass_on(Signal::TERM),
+            Order::Abandon => {}
             _ => self.processes.iter_mut().for_each(Process::stop),
         }
         Ok(None)
     }
 
-    fn start(&mut self, attempt: Attempt, roster: &Roster) -> io::Result<()> {
-        (self.attempt, self.finishing) = (attempt, false);
+    fn start(&mut self, attempt: Attempt, life: u64, roster: &Roster) -> io::Result<()> {
+        (self.start, self.finishing) = ((attempt, life), false);
         self.processes.clear();
         for (slot, listener) in self.listeners.iter().enumerate() {
             let seat = Seat { roster: roster.clone(), slot, session: 0 };
@@ -203,11 +233,30 @@ impl Supervisor {
             let processes = self.processes.iter().map(Process::report).collect();
             let new = Report {
                 host: report.host.clone(),
-                attempt: self.attempt,
+                attempt: self.start.0,
+                life: self.start.1,
                 processes,
                 leaving: self.signalled.is_some(),
+                silent: self.heartbeat.silent(),
             };
             std::mem::replace(report, new) != *report
         });
+    }
+}
+
+/// A listener for each slot, and a UDP socket with the first one's number.
+fn bind(address: IpAddr, slots: u16) -> io::Result<(Vec<Arc<TcpListener>>, UdpSocket)> {
+    let listen = |_| {
+        let listener = TcpListener::bind((address, 0))?;
+        rustix::net::listen(&listener, i32::MAX)?;
+        Ok(Arc::new(listener))
+    };
+    let mut attempts = 0..BIND_ATTEMPTS;
+    loop {
+        let listeners: Vec<_> = (0..slots).map(listen).collect::<io::Result<_>>()?;
+        match UdpSocket::bind(listeners[0].local_addr()?) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts.next().is_some() => {}
+            pings => return Ok((listeners, pings?)),
+        }
     }
 }

@@ -10,6 +10,9 @@ pub enum Error {
     /// Another rank is gone, and the engine has stopped.
     #[error("Horovod has been shut down: {0}. If that rank failed, its own output says why.")]
     PeerLost(String),
+    /// The launcher has stopped the engine.
+    #[error("Horovod has been shut down: {0}.")]
+    Aborted(String),
     /// The engine has stopped for another reason.
     #[error("Horovod has been shut down: {0}.")]
     ShutDown(String),
@@ -25,6 +28,7 @@ impl From<roundel_collectives::Error> for Error {
     fn from(error: roundel_collectives::Error) -> Self {
         match error {
             roundel_collectives::Error::PeerLost { .. } => Self::PeerLost(error.to_string()),
+            roundel_collectives::Error::Aborted(reason) => Self::Aborted(reason),
             _ => Self::ShutDown(error.to_string()),
         }
     }

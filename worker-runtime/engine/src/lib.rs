@@ -4,6 +4,7 @@
 //! Ranks tell each other of new submissions in *rounds*. Every rank feeds the same rounds to the
 //! same matcher, so they agree with no coordinator. This crate knows no framework and no Python.
 
+mod agent;
 mod catalog;
 mod cpu;
 mod driver;

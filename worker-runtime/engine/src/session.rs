@@ -1,121 +1,149 @@
-//! An engine in its surroundings: the agent that started the process, or nobody.
+//! An engine in its surroundings: one process's part in one epoch.
 
-use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 
-use roundel_collectives::{Alarm, MeshConfig, Peer, Rank, Trouble};
-use roundel_rendezvous::local::{self, Channel, Inbox, Note, Notice, Seat, TICKET_VARIABLE, Topology};
-use roundel_rendezvous::{Epoch, EpochKey, Host, Roster};
+use roundel_collectives::{Alarm, MeshConfig, Peer, Rank};
+use roundel_rendezvous::local::{Note, Seat, Topology};
+use roundel_rendezvous::{Activity, Epoch, Progress, Role};
 
+use crate::agent::Agent;
 use crate::{Engine, Error, Handle, Outcome, Request, Result, Settings};
 
-/// Where other launchers put their process count.
-const FOREIGN_SIZES: [&str; 4] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"];
-
-/// The connection to the agent, if there is one.
+/// What stays the same from `init` to `shutdown`.
 #[derive(Clone)]
-struct Agent(Option<Arc<Channel>>);
-
-impl Agent {
-    fn note(&self, note: &Note) {
-        if let Some(channel) = &self.0 {
-            let _ = channel.send(note);
-        }
-    }
-
-    /// Tells the agent before the error can end the process, so that this rank is not blamed.
-    fn witness<T>(&self, result: Result<T>) -> Result<T> {
-        if let Err(Error::PeerLost(_)) = result {
-            self.note(&Note::PeerLost);
-        }
-        result
-    }
-
-    fn tell_of(&self, rank: usize, trouble: Option<&Trouble>) {
-        let reported = trouble.map(|trouble| {
-            let _ = writeln!(std::io::stderr(), "roundel: rank {rank} {trouble}. Still trying.");
-            match trouble {
-                Trouble::Unreachable(..) => roundel_rendezvous::Trouble::Unreachable(trouble.to_string()),
-                Trouble::Absent(_) => roundel_rendezvous::Trouble::Absent(trouble.to_string()),
-            }
-        });
-        self.note(&Note::Trouble(reported));
-    }
-
-    fn leave(&self) {
-        if let Some(channel) = &self.0 {
-            channel.close();
-        }
-    }
+struct Setup {
+    agent: Arc<Agent>,
+    settings: Settings,
+    share_memory: bool,
+    interrupted: Option<fn() -> bool>,
 }
 
-/// A process's membership in its job, from `init` to `shutdown`.
+/// A process's part in one epoch. Call [`shut_down`](Self::shut_down) on the last one.
 pub struct Session {
-    engine: Engine,
-    agent: Agent,
+    setup: Setup,
+    /// A process that has not been admitted has none.
+    engine: Option<Engine>,
+    epoch: Epoch,
     topology: Topology,
 }
 
-impl Session {
-    /// Takes the seat that the environment names, or is rank 0 of 1. Waits for all other ranks.
-    pub fn start(interrupted: Option<fn() -> bool>) -> Result<Self> {
-        let settings = number("HOROVOD_FUSION_THRESHOLD")?
-            .map_or_else(Settings::default, |fusion_bytes| Settings { fusion_bytes });
-        let share_memory = number("ROUNDEL_SHARED_MEMORY")? != Some(0);
-        let peer = |(rank, (address, host))| Peer { address, host: if share_memory { host } else { rank } };
-        let alarm = Arc::new(Alarm::new()?);
-        let (agent, seat, listener) = match std::env::var(TICKET_VARIABLE) {
-            Ok(ticket) => take_seat(&ticket, alarm.clone()).map_err(|error| {
-                Error::ShutDown(format!("the launcher gave this process no rank: {error}"))
-            })?,
-            Err(_) => alone()?,
-        };
-        let topology = seat.topology();
-        let reporter = agent.clone();
+impl Setup {
+    fn connect(&self, seat: &Seat) -> Result<Session> {
+        let (epoch, topology, alarm) = (seat.roster.epoch, seat.topology(), Arc::new(Alarm::new()?));
+        let peer =
+            |(rank, (address, host))| Peer { address, host: if self.share_memory { host } else { rank } };
+        let reporter = self.agent.clone();
         let config = MeshConfig {
             rank: Rank(topology.rank),
             peers: seat.roster.ranks().enumerate().map(peer).collect(),
-            listener,
+            listener: self.agent.listener.try_clone()?,
             key: [&seat.roster.key.0[..], &seat.session.to_le_bytes()].concat(),
-            alarm,
+            alarm: alarm.clone(),
             on_trouble: Box::new(move |trouble| reporter.tell_of(topology.rank, trouble)),
         };
-        let engine =
-            agent.witness(Engine::start(config, settings, interrupted)).inspect_err(|_| agent.leave())?;
-        Ok(Self { engine, agent, topology })
+        self.agent.watch(epoch, alarm.clone(), false);
+        let engine = Engine::start(config, self.settings, self.interrupted)
+            .inspect_err(|_| self.agent.note(&Note::Trouble(None)))?;
+        self.agent.watch(epoch, alarm, true);
+        Ok(Session { setup: self.clone(), engine: Some(engine), epoch, topology })
+    }
+}
+
+impl Session {
+    /// Waits for all other ranks, unless this process has come to join a job that is under way.
+    pub fn start(interrupted: Option<fn() -> bool>) -> Result<Self> {
+        let fusion_bytes = number("HOROVOD_FUSION_THRESHOLD")?;
+        let settings = fusion_bytes.map_or_else(Settings::default, |fusion_bytes| Settings { fusion_bytes });
+        let share_memory = number("ROUNDEL_SHARED_MEMORY")? != Some(0);
+        let setup = Setup { agent: Agent::find()?, settings, share_memory, interrupted };
+        let seat = setup.agent.seat();
+        if seat.roster.elastic.is_some_and(|terms| terms.role != Role::Member) {
+            return Ok(Self { setup, engine: None, epoch: Epoch(0), topology: seat.topology() });
+        }
+        setup.agent.witness(setup.connect(&seat)).inspect_err(|_| setup.agent.leave())
     }
 
-    /// This process's place in the job.
+    /// Leaves this epoch, and waits for the next that works. Gives `None` if the process is no
+    /// longer wanted. `synced` says whether it holds the job's state.
+    pub fn successor(&self, synced: bool) -> Result<Option<Self>> {
+        self.stop_engine();
+        let Setup { agent, interrupted, .. } = &self.setup;
+        let report = |epoch, activity| agent.note(&Note::Progress(Progress { epoch, activity, synced }));
+        let mut past = self.epoch;
+        loop {
+            report(past, Activity::Waiting);
+            let Some(seat) = agent.witness(agent.await_seat(past, synced, *interrupted))? else {
+                return Ok(None);
+            };
+            past = seat.roster.epoch;
+            report(past, Activity::Connecting);
+            match self.setup.connect(&seat) {
+                Ok(next) => {
+                    report(past, Activity::Training);
+                    return Ok(Some(next));
+                }
+                Err(Error::PeerLost(_) | Error::Aborted(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Says that the process holds the job's state, and whether it is still in `elastic.run`.
+    pub fn report_synced(&self, training: bool) {
+        let activity = if training { Activity::Training } else { Activity::Left };
+        self.setup.agent.note(&Note::Progress(Progress { epoch: self.epoch, activity, synced: true }));
+    }
+
+    /// Whether the job can change its membership.
+    pub fn is_elastic(&self) -> bool {
+        self.setup.agent.seat().roster.elastic.is_some()
+    }
+
+    /// Whether the process is a member. If not, its ranks are provisional and it has no engine.
+    pub fn is_admitted(&self) -> bool {
+        self.engine.is_some()
+    }
+
+    /// Whether this process has heard of a later epoch.
+    pub fn is_outdated(&self) -> bool {
+        self.setup.agent.seat().roster.epoch > self.epoch
+    }
+
+    /// This process's place in the epoch.
     pub fn topology(&self) -> Topology {
         self.topology
     }
 
+    fn on_engine<T>(&self, call: impl FnOnce(&Engine) -> Result<T>) -> Result<T> {
+        let engine =
+            self.engine.as_ref().ok_or_else(|| Error::ShutDown("this rank has not been admitted".into()))?;
+        self.setup.agent.witness(call(engine))
+    }
+
     /// See [`Engine::submit`].
     pub fn submit(&self, request: Request) -> Result<Handle> {
-        self.agent.witness(self.engine.submit(request))
+        self.on_engine(|engine| engine.submit(request))
     }
 
     /// See [`Engine::run`].
     pub fn run(&self, request: Request) -> Result<Outcome> {
-        self.agent.witness(self.engine.run(request))
+        self.on_engine(|engine| engine.run(request))
     }
 
     /// See [`Engine::wait`].
     pub fn wait(&self, handle: &Handle) -> Result<Outcome> {
-        self.agent.witness(self.engine.wait(handle))
+        self.on_engine(|engine| engine.wait(handle))
+    }
+
+    /// After this, the engine's thread writes to no tensor.
+    pub fn stop_engine(&self) {
+        self.engine.iter().for_each(Engine::shut_down);
     }
 
     /// The agent hears first, so it knows that this rank left before any peer fails for lack of it.
     pub fn shut_down(&self) {
-        self.agent.leave();
-        self.engine.shut_down();
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.shut_down();
+        self.setup.agent.leave();
+        self.stop_engine();
     }
 }
 
@@ -127,38 +155,4 @@ fn number(variable: &str) -> Result<Option<usize>> {
             .map(Some)
             .map_err(|_| Error::Invalid(format!("{variable} must be a whole number, not {text:?}"))),
     }
-}
-
-fn take_seat(ticket: &str, alarm: Arc<Alarm>) -> std::io::Result<(Agent, Seat, TcpListener)> {
-    let (channel, listener) = Channel::join(ticket)?;
-    let mut inbox = channel.inbox()?;
-    let seat = inbox.receive()?;
-    std::thread::Builder::new().name("roundel-agent".into()).spawn(move || listen_to_agent(inbox, &alarm))?;
-    Ok((Agent(Some(Arc::new(channel))), seat, listener))
-}
-
-fn listen_to_agent(mut inbox: Inbox, alarm: &Alarm) {
-    while let Ok(notice) = inbox.receive() {
-        match notice {
-            Notice::Finishing => alarm.note_departure("it has not connected, and a rank has already exited"),
-        }
-    }
-    alarm.raise("this rank has left its launcher");
-}
-
-fn alone() -> Result<(Agent, Seat, TcpListener)> {
-    let is_crowd = |variable: &&str| {
-        std::env::var(variable).is_ok_and(|size| size.parse().is_ok_and(|size: u32| size > 1))
-    };
-    if let Some(variable) = FOREIGN_SIZES.into_iter().find(is_crowd) {
-        return Err(Error::Invalid(format!(
-            "{variable} says that another launcher started several processes, and each would train alone. \
-             Start the script with horovodrun or as a HorovodJob."
-        )));
-    }
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let host = Host { address: Ipv4Addr::LOCALHOST.into(), ports: vec![listener.local_addr()?.port()] };
-    let roster =
-        Roster { epoch: Epoch(1), key: EpochKey(local::secret()?.into()), hosts: vec![host], position: 0 };
-    Ok((Agent(None), Seat { roster, slot: 0, session: 0 }, listener))
 }

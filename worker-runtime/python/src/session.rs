@@ -3,12 +3,13 @@ use std::sync::Arc;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use roundel_collectives::{Rank, ReduceOp, Reduction};
-use roundel_engine::{Error, Handle, Operation, Outcome, Output, Request, SetId};
+use roundel_collectives::{DataType, Rank, ReduceOp, Reduction};
+use roundel_engine::{Buffer, Error, Handle, Layout, Operation, Outcome, Output, Request, SetId, Tensor};
 
 use crate::tensor::{Described, Gathered, tensor};
 
 pyo3::import_exception!(horovod.common.exceptions, HorovodInternalError);
+pyo3::import_exception!(horovod.common.exceptions, _MismatchError);
 
 /// Runs Python's signal handlers. If one raises, the exception stays set for `exception` to find.
 fn interrupted() -> bool {
@@ -18,6 +19,7 @@ fn interrupted() -> bool {
 fn exception(py: Python<'_>, error: Error) -> PyErr {
     PyErr::take(py).unwrap_or_else(|| match error {
         Error::Invalid(problem) => PyValueError::new_err(problem),
+        Error::Rejected(problem) => _MismatchError::new_err(problem),
         _ => HorovodInternalError::new_err(error.to_string()),
     })
 }
@@ -128,6 +130,41 @@ impl Session {
 
     fn barrier(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         self.perform(py, Operation::Barrier, Vec::new(), None, true)
+    }
+
+    /// A collective: whether `flag` is true on any rank.
+    fn any(&self, py: Python<'_>, name: String, flag: bool) -> PyResult<bool> {
+        let layout = Layout { dtype: DataType::Bool, shape: Vec::new() };
+        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(vec![u8::from(flag)])) }];
+        let operation = Operation::Allreduce(ReduceOp::Max.into());
+        let request = Request { set: SetId::GLOBAL, name: Some(name), operation, tensors };
+        let mut outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
+        Ok(outcome.tensors.iter_mut().any(|tensor| tensor.host_bytes() != [0]))
+    }
+
+    fn successor(&self, py: Python<'_>, synced: bool) -> PyResult<Option<Self>> {
+        let next = py.detach(|| self.0.successor(synced)).map_err(|error| exception(py, error))?;
+        Ok(next.map(|next| Self(Arc::new(next))))
+    }
+
+    fn report_synced(&self, training: bool) {
+        self.0.report_synced(training);
+    }
+
+    fn is_elastic(&self) -> bool {
+        self.0.is_elastic()
+    }
+
+    fn is_admitted(&self) -> bool {
+        self.0.is_admitted()
+    }
+
+    fn is_outdated(&self) -> bool {
+        self.0.is_outdated()
+    }
+
+    fn stop_engine(&self, py: Python<'_>) {
+        py.detach(|| self.0.stop_engine());
     }
 
     fn shut_down(&self, py: Python<'_>) {

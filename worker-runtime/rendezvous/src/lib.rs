@@ -15,7 +15,10 @@ mod wire;
 
 pub use client::{Client, Uplink};
 pub use ids::{Attempt, Epoch, EpochKey, Moment, Rank, WorkerId};
-pub use protocol::{Directive, Exit, ExitCause, Hello, Host, Order, Process, Report, Roster, Trouble};
+pub use protocol::{
+    Activity, Directive, Exit, ExitCause, Hello, Host, Order, Process, Progress, Report, Role, Roster,
+    Silence, Terms, Trouble,
+};
 pub use server::{Gate, Identity, Refusal, Server};
 pub use switchboard::{Heard, Switchboard};
 pub use wire::{SERVER_NAME, TlsError};

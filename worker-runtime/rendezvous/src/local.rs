@@ -19,14 +19,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{Rank, Roster, Trouble};
+use crate::{Progress, Rank, Roster, Trouble};
 
 /// Holds `<name of the agent's socket>:<this process's secret>`.
 pub const TICKET_VARIABLE: &str = "ROUNDEL_TICKET";
 
 const LONGEST_LINE: u64 = 16 << 20;
 const SECRET_CHARACTERS: usize = 32;
-const SECRET_TIMEOUT: Duration = Duration::from_secs(10);
+const CALLER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A process's place in its job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,6 +84,8 @@ pub struct Topology {
 pub enum Notice {
     /// Some rank has exited 0.
     Finishing,
+    /// The membership has changed.
+    Reseated(Seat),
 }
 
 /// From a seated process to its agent.
@@ -93,6 +95,10 @@ pub enum Note {
     PeerLost,
     /// What it is stuck on, or `None` when that has passed.
     Trouble(Option<Trouble>),
+    /// Where it stands in an elastic job.
+    Progress(Progress),
+    /// Sent every second in an elastic job, by a thread that the script cannot hold up.
+    Pulse,
 }
 
 /// A random name that nobody can guess.
@@ -151,9 +157,11 @@ impl Channel {
     /// Reads the secret that a caller presents.
     pub fn answer(mut stream: UnixStream) -> io::Result<(Self, String)> {
         let mut secret = [0; SECRET_CHARACTERS];
-        stream.set_read_timeout(Some(SECRET_TIMEOUT))?;
+        stream.set_read_timeout(Some(CALLER_TIMEOUT))?;
         stream.read_exact(&mut secret)?;
         stream.set_read_timeout(None)?;
+        // A frozen process reads nothing, and must not freeze its agent too.
+        stream.set_write_timeout(Some(CALLER_TIMEOUT))?;
         Ok((Self(stream), String::from_utf8_lossy(&secret).into()))
     }
 
@@ -219,7 +227,7 @@ mod tests {
     fn cross_ranks_count_only_the_workers_that_have_the_slot() {
         let hosts =
             [1, 3, 2].map(|slots| Host { address: [127, 0, 0, 1].into(), ports: vec![0; slots] }).into();
-        let roster = Roster { epoch: Epoch(1), key: EpochKey(Vec::new()), hosts, position: 2 };
+        let roster = Roster { epoch: Epoch(1), key: EpochKey(Vec::new()), hosts, position: 2, elastic: None };
         let expected = Topology {
             rank: 5,
             size: 6,

@@ -12,6 +12,10 @@ use crate::{Attempt, Epoch, EpochKey, Moment, Rank};
 
 pub(crate) const VERSION: u32 = 1;
 
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// An agent's first message.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
@@ -44,6 +48,13 @@ pub struct Host {
     pub ports: Vec<u16>,
 }
 
+impl Host {
+    /// Its agent answers pings on the UDP port with the number of its first slot's.
+    pub fn heartbeat_address(&self) -> SocketAddr {
+        SocketAddr::new(self.address, self.ports.first().copied().unwrap_or_default())
+    }
+}
+
 /// All that an agent knows of its worker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
@@ -51,16 +62,32 @@ pub struct Report {
     pub host: Host,
     /// The attempt that `processes` belong to. It is 0 before the first.
     pub attempt: Attempt,
+    /// Which start of this worker within the attempt they belong to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub life: u64,
     /// One for each slot, once started.
     pub processes: Vec<Process>,
     /// The agent has been told to end, by a signal.
     pub leaving: bool,
+    /// The peers that have stopped answering.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub silent: Vec<Silence>,
+}
+
+/// A peer that does not answer pings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Silence {
+    /// Its heartbeat address.
+    pub peer: SocketAddr,
+    /// Whether it has been silent for long enough to act. Silence is reported earlier than that, so
+    /// that all sides have been heard by then.
+    pub overdue: bool,
 }
 
 impl Report {
     /// The report of a worker that has started nothing yet.
     pub fn idle(host: Host) -> Self {
-        Self { host, attempt: Attempt(0), processes: Vec::new(), leaving: false }
+        Self { host, attempt: Attempt(0), life: 0, processes: Vec::new(), leaving: false, silent: Vec::new() }
     }
 
     /// Whether any process still runs.
@@ -70,7 +97,7 @@ impl Report {
 }
 
 /// One training process.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     /// Its rank.
     pub rank: Rank,
@@ -78,6 +105,33 @@ pub struct Process {
     pub trouble: Option<Trouble>,
     /// How it ended, if it has.
     pub exit: Option<Exit>,
+    /// Where it stands, once it has entered `elastic.run` or asked to join.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub progress: Option<Progress>,
+}
+
+/// Where a process of an elastic job stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The last epoch that it entered, or 0.
+    pub epoch: Epoch,
+    /// What it is doing.
+    pub activity: Activity,
+    /// Whether it holds the job's state.
+    pub synced: bool,
+}
+
+/// What a process of an elastic job is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Activity {
+    /// Waiting for a later epoch.
+    Waiting,
+    /// Waiting for its epoch's other members.
+    Connecting,
+    /// Running collectives.
+    Training,
+    /// It has returned from `elastic.run`, so it follows no further change.
+    Left,
 }
 
 /// Why a process cannot connect to a peer, most telling first. The text follows "Rank 3".
@@ -126,6 +180,31 @@ pub struct Roster {
     pub hosts: Vec<Host>,
     /// The receiver's index in `hosts`.
     pub position: usize,
+    /// Set if the job is elastic.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub elastic: Option<Terms>,
+}
+
+/// What an elastic job asks of one worker in an epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    /// Its part.
+    pub role: Role,
+    /// Earlier epochs have lost a member, and must be left at once.
+    pub sound_since: Epoch,
+}
+
+/// A worker's part in an epoch of an elastic job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// It trains.
+    Member,
+    /// It is a member, but there are too few. It waits for the next epoch.
+    Held,
+    /// It is not a member yet, and its ranks are provisional.
+    Joiner,
+    /// It is not a member, and exits at its next commit.
+    Leaver,
 }
 
 impl Roster {
@@ -156,11 +235,16 @@ pub enum Order {
     Run {
         /// Which attempt.
         attempt: Attempt,
+        /// A worker that is started again by itself gets a new life within the attempt.
+        #[serde(default, skip_serializing_if = "is_default")]
+        life: u64,
         /// With whom.
         roster: Roster,
         /// Some rank has exited 0.
         finishing: bool,
     },
+    /// The job has been deleted, so no further order will come. Sent only in elastic jobs.
+    Abandon,
     /// The job is over.
     Exit {
         /// Whether it completed.

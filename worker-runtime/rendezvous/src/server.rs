@@ -10,7 +10,7 @@ use tokio_rustls::server::TlsStream;
 
 use crate::protocol::Reply;
 use crate::wire::{self, GREETING_TIMEOUT, TlsError, Wire};
-use crate::{Hello, Report, Switchboard, WorkerId};
+use crate::{Directive, Hello, Order, Report, Switchboard, WorkerId};
 
 const LONGEST_HELLO: usize = 16 << 10;
 const LONGEST_REPORT: usize = 4 << 20;
@@ -96,22 +96,30 @@ impl<G: Gate> Server<G> {
         let mut told = None;
         loop {
             tokio::select! {
-                report = wire.receive::<Report>() => {
-                    let report = report?;
-                    if !(1..=MOST_SLOTS).contains(&report.host.ports.len()) || !line.report(report) {
-                        return Ok(());
-                    }
-                }
-                announced = announcements.changed() => {
-                    announced.map_err(io::Error::other)?;
-                    let Some(announcement) = announcements.borrow_and_update().clone() else { continue };
-                    let (ledger, key) = &*announcement;
-                    // A roster is long, so it is sent again only when the stage has moved.
-                    if told.replace((ledger.epoch, ledger.stage)) != Some((ledger.epoch, ledger.stage)) {
-                        wire.send(&ledger.directive(&worker, key)).await?;
-                    }
-                }
-            }
+                           report = wire.receive::<Report>() => {
+                               let report = report?;
+                               if !(1..=MOST_SLOTS).contains(&report.host.ports.len()) || !line.report(report) {
+                                   return Ok(());
+                               }
+                           }
+                           announced = announcements.changed() => {
+                               if announced.is_err() {
+                                   // An agent that holds SIGTERM back from its processes must stop doing so.
+                                   let elastic = announcements.borrow().as_ref().is_some_and(|last| last.0.is_elastic());
+            if elastic {
+                                       wire.send(&Directive { revision: u64::MAX, order: Order::Abandon }).await?;
+                                   }
+                                   return Ok(());
+                               }
+                               let Some(announcement) = announcements.borrow_and_update().clone() else { continue };
+                               let (ledger, key) = &*announcement;
+                               let gist = Some(ledger.gist(&worker));
+                               if told != gist {
+                                   told = gist;
+                                   wire.send(&ledger.directive(&worker, key)).await?;
+                               }
+                           }
+                       }
         }
     }
 

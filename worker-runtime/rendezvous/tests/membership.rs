@@ -59,12 +59,20 @@ impl World {
         let Self { wanted, backoff_limit, listening_since, now, .. } = *self;
         let step = step(
             &self.ledger,
-            &Situation { workers: &self.workers, wanted, backoff_limit, listening_since, now },
+            &Situation {
+                workers: &self.workers,
+                wanted,
+                least: None,
+                most: usize::MAX,
+                backoff_limit,
+                listening_since,
+                now,
+            },
         );
         let changed = step.ledger != self.ledger;
         assert!(!(changed && self.ledger.stage.is_final()), "finished is final");
         self.ledger = step.ledger;
-        self.incidents.extend(step.incident);
+        self.incidents.extend(step.incidents);
         if self.ledger.stage == Stage::Running {
             let members: Vec<_> = self.ledger.members.iter().map(|member| member.worker.clone()).collect();
             assert_eq!(*self.memberships.entry(self.ledger.epoch).or_insert(members.clone()), members);
@@ -101,10 +109,10 @@ impl World {
             Order::Run { attempt, roster, .. } if self.report(index).attempt < attempt => {
                 self.report(index).attempt = attempt;
                 self.report(index).processes =
-                    vec![Process { rank: Rank(roster.position as u32), trouble: None, exit: None }];
+                    vec![Process { rank: Rank(roster.position as u32), ..Process::default() }];
             }
             Order::Run { .. } => {}
-            Order::Wait | Order::Exit { .. } => self.exit(index, 143, ExitCause::Stopped),
+            _ => self.exit(index, 143, ExitCause::Stopped),
         }
     }
 

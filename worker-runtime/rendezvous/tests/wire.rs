@@ -135,3 +135,18 @@ fn version_1_messages_keep_their_form() {
         );
     }
 }
+
+#[test]
+fn version_1_messages_of_elastic_jobs_keep_their_form() {
+    let report = r#"{"host":{"address":"::1","ports":[7]},"attempt":1,"life":9,"processes":[{"rank":0,"trouble":null,"exit":null,"progress":{"epoch":3,"activity":"Training","synced":true}}],"leaving":true,"silent":[{"peer":"[::1]:8","overdue":false}]}"#;
+    assert_eq!(serde_json::to_string(&serde_json::from_str::<Report>(report).unwrap()).unwrap(), report);
+    for directive in [
+        r#"{"revision":2,"order":{"Run":{"attempt":1,"life":9,"roster":{"epoch":3,"key":"00","hosts":[],"position":0,"elastic":{"role":"Joiner","sound_since":2}},"finishing":false}}}"#,
+        r#"{"revision":3,"order":"Abandon"}"#,
+    ] {
+        assert_eq!(
+            serde_json::to_string(&serde_json::from_str::<Directive>(directive).unwrap()).unwrap(),
+            directive
+        );
+    }
+}

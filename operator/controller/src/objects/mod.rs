@@ -10,13 +10,14 @@ pub use pod::{
 use roundel_api::{HorovodJob, JOB_LABEL};
 use serde_json::{Value, json};
 
-/// What a pod needs to know of this installation of the operator.
+/// How this operator was installed.
 #[derive(Clone, Debug, Default)]
 pub struct Installation {
     pub runtime_image: String,
     pub runtime_pull_policy: String,
     pub rendezvous_address: String,
     pub authority_pem: String,
+    pub notice_taints: Vec<String>,
 }
 
 /// Makes Kubernetes delete an object with its job.

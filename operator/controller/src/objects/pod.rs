@@ -12,6 +12,8 @@ pub const BLUEPRINT_ANNOTATION: &str = "roundel.dev/blueprint";
 /// A token for this audience is of no use against the API server.
 pub const TOKEN_AUDIENCE: &str = "roundel.dev/rendezvous";
 
+/// An elastic worker trains on until its next commit. This is the longest notice that clouds give.
+const ELASTIC_GRACE_SECONDS: u32 = 120;
 const RUNTIME_FOLDER: &str = "/.roundel/runtime";
 const TOKEN_FOLDER: &str = "/.roundel/identity";
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -53,6 +55,9 @@ impl Blueprint {
             inject_runtime(&mut spec, runtime_image, installation);
         }
         enlarge_shared_memory(&mut spec);
+        if job.spec.min_replicas.is_some() {
+            default(&mut spec["terminationGracePeriodSeconds"], json!(ELASTIC_GRACE_SECONDS));
+        }
         spec["restartPolicy"] = json!("Never");
         default(&mut spec["subdomain"], json!(job.name_any()));
         if spec["hostNetwork"] == true {

@@ -2,18 +2,31 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use roundel_api::{self as api, HorovodJobStatus};
-use roundel_rendezvous::membership::{Ledger, Member, Stage};
+use roundel_rendezvous::membership::{Elasticity, Ledger, Member, Stage};
 use roundel_rendezvous::{Attempt, Epoch, Host, Moment, WorkerId};
 
 use super::{Observed, clock, pod_state};
 
 pub fn load(status: &HorovodJobStatus) -> Ledger {
     let Some(stored) = &status.rendezvous else { return Ledger::default() };
-    let time = stored.time.as_ref().map_or(Moment(0), |time| clock::moment(time.0));
+    let moment = |time: &Option<MicroTime>| time.as_ref().map_or(Moment(0), |time| clock::moment(time.0));
+    let time = moment(&stored.time);
     let member = |member: &api::Member| Member {
         worker: WorkerId(member.pod.clone()),
         host: Host { address: member.address, ports: member.ports.clone() },
+        life: member.life.unwrap_or(0),
         finished: member.finished,
+    };
+    let elastic = |stored: &api::Elasticity| Elasticity {
+        active: stored.active,
+        wanted_at_start: stored.wanted_at_start as usize,
+        joiners: stored.joiners.iter().map(member).collect(),
+        leavers: stored.leavers.iter().map(member).collect(),
+        held: stored.held,
+        sound_since: Epoch(stored.sound_since),
+        blamed: Epoch(stored.blamed),
+        changed_at: moment(&stored.change_time),
+        restart_at: moment(&stored.restart_time),
     };
     Ledger {
         revision: stored.revision,
@@ -21,6 +34,7 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
         attempt: Attempt(stored.attempt),
         failures: status.failures,
         members: stored.members.iter().map(member).collect(),
+        elastic: stored.elastic.as_ref().map(elastic).unwrap_or_default(),
         stage: match stored.stage {
             api::Stage::Gathering => Stage::Gathering { not_before: time },
             api::Stage::Running => Stage::Running,
@@ -43,9 +57,7 @@ pub fn node_of(pod: &str, status: &HorovodJobStatus, observed: &Observed) -> Opt
 
 pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed) {
     let (stage, time) = match ledger.stage {
-        Stage::Gathering { not_before } => {
-            (api::Stage::Gathering, Some(not_before).filter(|time| time.0 > 0))
-        }
+        Stage::Gathering { not_before } => (api::Stage::Gathering, Some(not_before)),
         Stage::Running => (api::Stage::Running, None),
         Stage::Finishing => (api::Stage::Finishing, None),
         Stage::Stopping { since, planned: false } => (api::Stage::Stopping, Some(since)),
@@ -53,14 +65,29 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         Stage::Complete => (api::Stage::Complete, None),
         Stage::Failed => (api::Stage::Failed, None),
     };
-    let member = |Member { worker, host, finished }: &Member| api::Member {
+    let member = |Member { worker, host, life, finished }: &Member| api::Member {
         pod: worker.0.clone(),
         node: node_of(&worker.0, status, observed),
         address: host.address,
         ports: host.ports.clone(),
+        life: Some(*life).filter(|life| *life > 0),
         finished: *finished,
     };
     let members = ledger.members.iter().map(member).collect();
+    let micro_time = |moment: Moment| (moment.0 > 0).then(|| MicroTime(clock::timestamp(moment)));
+    let elastic = Some(&ledger.elastic).filter(|elastic| **elastic != Elasticity::default()).map(|elastic| {
+        api::Elasticity {
+            active: elastic.active,
+            wanted_at_start: elastic.wanted_at_start as u32,
+            joiners: elastic.joiners.iter().map(member).collect(),
+            leavers: elastic.leavers.iter().map(member).collect(),
+            held: elastic.held,
+            sound_since: elastic.sound_since.0,
+            blamed: elastic.blamed.0,
+            change_time: micro_time(elastic.changed_at),
+            restart_time: micro_time(elastic.restart_at),
+        }
+    });
     status.failures = ledger.failures;
     status.restarts = ledger.attempt.0.saturating_sub(1);
     status.rendezvous = Some(api::Rendezvous {
@@ -68,7 +95,8 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         epoch: ledger.epoch.0,
         attempt: ledger.attempt.0,
         stage,
-        time: time.map(|time| MicroTime(clock::timestamp(time))),
+        time: time.and_then(micro_time),
         members,
+        elastic,
     });
 }

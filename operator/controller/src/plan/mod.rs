@@ -8,6 +8,8 @@ mod pod_state;
 mod report;
 mod roll;
 #[cfg(test)]
+mod simulation;
+#[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
@@ -28,6 +30,8 @@ pub struct Observed {
     /// The job's pods, by name.
     pub pods: BTreeMap<String, Arc<Pod>>,
     pub heard: HashMap<WorkerId, Heard>,
+    /// Those of the pods' nodes that are about to be taken away, each with the taint that says so.
+    pub doomed_nodes: HashMap<String, String>,
     pub has_service: bool,
     /// Why the API server last turned a pod down.
     pub refusal: Option<String>,
@@ -65,17 +69,21 @@ pub fn plan(job: &HorovodJob, observed: &Observed, installation: &Installation) 
     let situation = Situation {
         workers: &workers,
         wanted: job.spec.wanted_workers() as usize,
+        least: job.spec.min_replicas.map(|least| least as usize),
+        most: job.spec.max_replicas.map_or(usize::MAX, |most| most as usize),
         backoff_limit: job.spec.backoff_limit,
         listening_since: observed.listening_since,
         now: observed.now,
     };
     let step = membership::step(&before, &situation);
-    let incident = step.incident.as_ref().map(|incident| report::incident(incident, &status, observed));
+    let incidents =
+        step.incidents.iter().map(|incident| report::incident(incident, &status, observed)).collect();
     roll::renew(job, &mut status, &workers, &before, &step);
 
     let finished = step.ledger.stage.is_final();
-    let backing_off =
-        matches!(step.ledger.stage, Stage::Gathering { not_before } if observed.now < not_before);
+    let restart_at = Some(step.ledger.elastic.restart_at).filter(|restart_at| observed.now < *restart_at);
+    let backing_off = matches!(step.ledger.stage, Stage::Gathering { not_before } if observed.now < not_before)
+        || restart_at.is_some();
     let may_create = !(finished || backing_off || step.ledger.stage == Stage::Finishing);
     let create: Vec<_> = status.pods.iter().filter(|pod| may_create && !pod.observed).cloned().collect();
 
@@ -84,12 +92,12 @@ pub fn plan(job: &HorovodJob, observed: &Observed, installation: &Installation) 
     let events = report::update(
         job,
         &mut status,
-        report::Findings { ledger: &step.ledger, workers: &workers, incident, obstacle },
+        report::Findings { ledger: &step.ledger, workers: &workers, incidents, obstacle },
         observed,
     );
     let disposal = disposal::dispose(&status, &step.ledger, observed);
     Plan {
-        wake_at: [step.wake_at, recheck_at, disposal.recheck_at].into_iter().flatten().min(),
+        wake_at: [step.wake_at, restart_at, recheck_at, disposal.recheck_at].into_iter().flatten().min(),
         create_service: !observed.has_service && !finished,
         create: if blueprint.is_ok() { create } else { Vec::new() },
         delete: disposal.delete,

@@ -19,7 +19,7 @@ const LONGEST_NOTE: usize = 1024;
 pub struct Findings<'a> {
     pub ledger: &'a Ledger,
     pub workers: &'a [Worker],
-    pub incident: Option<Incident>,
+    pub incidents: Vec<Incident>,
     pub obstacle: Option<Obstacle>,
 }
 
@@ -90,7 +90,7 @@ pub fn update(
     findings: Findings<'_>,
     observed: &Observed,
 ) -> Vec<Event> {
-    let Findings { ledger, workers, incident, obstacle } = findings;
+    let Findings { ledger, workers, incidents, obstacle } = findings;
     let before = ledger::load(status);
     let mut events = Vec::new();
     status.observed_generation = job.metadata.generation.unwrap_or_default();
@@ -102,15 +102,17 @@ pub fn update(
     status.start_time.get_or_insert(clock::time(observed.now));
     status.completion_time = ledger.stage.is_final().then(|| clock::time(observed.now));
     status.phase = phase(job, ledger);
-    if let Some(incident) = incident {
+    for incident in incidents {
         events.push(event(EventType::Warning, &incident.reason, &with_last_line(&incident)));
         status.incidents.push(incident);
         status.incidents.drain(..status.incidents.len().saturating_sub(KEPT_INCIDENTS));
     }
 
     let (reason, message) = progress(job, status, ledger, observed);
-    if ledger.epoch != before.epoch {
+    if ledger.attempt != before.attempt {
         events.push(event(EventType::Normal, "Started", &message));
+    } else if ledger.epoch != before.epoch {
+        events.extend(change_of_membership(&before, ledger));
     }
     match ledger.stage {
         Stage::Complete => events.push(event(EventType::Normal, reason, &message)),
@@ -121,8 +123,12 @@ pub fn update(
         )),
         _ => {}
     }
-    let healthy =
-        obstacle.is_none() && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused);
+    // An elastic job is expected to train while some of its pods find no node.
+    let unhindered =
+        obstacle.as_ref().is_none_or(|obstacle| ledger.is_elastic() && obstacle.reason == "Unschedulable");
+    let healthy = unhindered
+        && !ledger.elastic.held
+        && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused);
     if let Some(obstacle) = obstacle
         .as_ref()
         .filter(|obstacle| status.conditions.iter().all(|known| known.reason != obstacle.reason))
@@ -131,9 +137,22 @@ pub fn update(
     }
     let (reason, message) =
         obstacle.map_or((reason, message), |obstacle| (obstacle.reason, obstacle.message));
-    set_conditions(status, healthy, reason, &message, observed);
+    set_conditions(status, ledger, (healthy, reason, &message), observed);
     status.message = message;
     events
+}
+
+fn change_of_membership(before: &Ledger, after: &Ledger) -> Option<Event> {
+    let (first, ranks) = (&after.members.first()?.worker, after.world_size());
+    let moved = before.members.first().is_some_and(|old| old.worker != *first);
+    let note = format!(
+        "From {} to {} in epoch {}. Rank 0 is {} pod {first}.",
+        before.world_size(),
+        counted(ranks, "rank"),
+        after.epoch,
+        if moved { "now" } else { "still" }
+    );
+    (moved || ranks != before.world_size()).then(|| event(EventType::Normal, "Resized", &note))
 }
 
 fn phase(job: &HorovodJob, ledger: &Ledger) -> Phase {
@@ -196,6 +215,10 @@ fn progress(
                 ),
             )
         }
+        Stage::Running if ledger.elastic.held => {
+            let left = counted(ledger.members.len(), "worker");
+            ("TooFewWorkers", format!("Waiting with {left}, which is under minReplicas. The state is kept."))
+        }
         Stage::Running => {
             let (ranks, workers) =
                 (counted(ledger.world_size(), "rank"), counted(ledger.members.len(), "worker"));
@@ -239,20 +262,26 @@ fn straggler(status: &HorovodJobStatus, observed: &Observed) -> String {
         .unwrap_or_default()
 }
 
-fn set_conditions(
-    status: &mut HorovodJobStatus,
-    healthy: bool,
-    reason: &str,
-    message: &str,
-    observed: &Observed,
-) {
+/// Whether a condition holds, its reason and its message.
+type Verdict<'a> = (bool, &'a str, &'a str);
+
+fn set_conditions(status: &mut HorovodJobStatus, ledger: &Ledger, ready: Verdict<'_>, observed: &Observed) {
+    let elastic = ledger.is_elastic().then_some(if ledger.elastic.active {
+        (true, "InElasticRun", "Workers can come and go without a restart.")
+    } else {
+        (
+            false,
+            "NotInElasticRun",
+            "The script has not called hvd.elastic.run, so a resize or a lost worker restarts it.",
+        )
+    });
     let finals: &[&str] = match status.phase {
         Phase::Complete => &["Complete"],
         // Flux and `helm --wait` know a failure by Stalled.
         Phase::Failed => &["Failed", "Stalled"],
         _ => &[],
     };
-    let condition = |(kind, holds): (&str, bool)| {
+    let condition = |(kind, (holds, reason, message)): (&str, Verdict<'_>)| {
         let value = if holds { "True" } else { "False" };
         let unchanged = status.conditions.iter().find(|known| known.type_ == kind && known.status == value);
         Condition {
@@ -264,9 +293,10 @@ fn set_conditions(
                 .map_or_else(|| clock::time(observed.now), |known| known.last_transition_time.clone()),
         }
     };
-    status.conditions = [("Ready", healthy)]
+    status.conditions = [("Ready", ready)]
         .into_iter()
-        .chain(finals.iter().map(|kind| (*kind, true)))
+        .chain(elastic.map(|verdict| ("Elastic", verdict)))
+        .chain(finals.iter().map(|kind| (*kind, (true, ready.1, ready.2))))
         .map(condition)
         .collect();
 }

@@ -1,6 +1,6 @@
 //! The roll of pods in the status: which pod stands for each index, and when it gets a successor.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use kube::ResourceExt;
 use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
@@ -30,6 +30,10 @@ pub fn workers(
         let outdated = pod.zip(blueprint).is_some_and(|(pod, blueprint)| {
             pod.annotations().get(BLUEPRINT_ANNOTATION) != Some(&blueprint.hash)
         });
+        // A job that is not elastic gains nothing by leaving early.
+        let notice = pod
+            .filter(|_| ledger.elastic.active)
+            .and_then(|pod| observed.doomed_nodes.get(pod_state::node(pod)?));
         let presence = match pod.map(|pod| pod_state::presence(pod)) {
             None if seen_before => Presence::Lost("it was deleted".into()),
             Some(lost @ Presence::Lost(_)) => lost,
@@ -38,20 +42,32 @@ pub fn workers(
                 Presence::Lost("it was told to terminate".into())
             }
             Some(crashed @ Presence::Crashed(_)) => crashed,
+            _ if let Some(taint) = notice => Presence::Lost(format!("its node got the taint {taint}")),
             _ if !wanted || outdated => Presence::Retired,
             _ => Presence::Present,
         };
         Worker { id, presence, heard }
     };
     let listed: HashSet<_> = roll.iter().map(|entry| &entry.name).collect();
-    let former = ledger
-        .members
-        .iter()
-        .map(|member| &member.worker.0)
-        .filter(|name| !listed.contains(name) && observed.pods.contains_key(*name));
-    let current =
-        roll.iter().map(|entry| worker(&entry.name, entry.index < job.spec.wanted_workers(), entry.observed));
-    current.chain(former.map(|name| worker(name, false, true))).collect()
+    let former = ledger.everyone().map(|member| &member.worker.0);
+    let former = former.filter(|name| !listed.contains(name) && observed.pods.contains_key(*name));
+    let mut workers: Vec<_> = roll.iter().map(|entry| worker(&entry.name, true, entry.observed)).collect();
+    retire_surplus(&mut workers, job.spec.wanted_workers() as usize, ledger, observed);
+    workers.extend(former.map(|name| worker(name, false, true)));
+    workers
+}
+
+/// Pods with no node go first, then those that are not members, then the highest ranks.
+fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &Ledger, observed: &Observed) {
+    let positions: HashMap<_, _> =
+        ledger.members.iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
+    let mut present: Vec<_> =
+        workers.iter_mut().filter(|worker| worker.presence == Presence::Present).collect();
+    present.sort_by_key(|worker| {
+        let unplaced = observed.pods.get(&worker.id.0).is_none_or(|pod| pod_state::node(pod).is_none());
+        (unplaced, positions.get(&worker.id).copied().unwrap_or(usize::MAX))
+    });
+    present.into_iter().skip(wanted).for_each(|worker| worker.presence = Presence::Retired);
 }
 
 /// Strikes off the pods that are of no more use, and names a pod for each index that lacks one.
@@ -65,20 +81,19 @@ pub fn renew(
     if step.ledger.stage.is_final() || step.ledger.stage == Stage::Finishing {
         return;
     }
-    let members: HashSet<_> = before.members.iter().map(|member| &member.worker).collect();
+    let members: HashSet<_> = before.everyone().map(|member| &member.worker).collect();
     let is_spent = |worker: &&Worker| match worker.presence {
         Presence::Present => step.dropped.contains(&worker.id),
         Presence::Retired | Presence::Lost(_) => true,
         // A crash stays on the roll until the state machine has seen it, so that it is counted.
-        Presence::Crashed(_) => {
-            members.contains(&worker.id) || matches!(before.stage, Stage::Gathering { .. })
-        }
+        Presence::Crashed(_) => members.contains(&worker.id) || step.ledger.failures > before.failures,
     };
     let spent: HashSet<_> = workers.iter().filter(is_spent).map(|worker| &worker.id.0).collect();
     status.pods.retain(|entry| !spent.contains(&entry.name));
 
     let taken: HashSet<_> = status.pods.iter().map(|entry| entry.index).collect();
-    let vacant: Vec<_> = (0..job.spec.wanted_workers()).filter(|index| !taken.contains(index)).collect();
+    let missing = (job.spec.wanted_workers() as usize).saturating_sub(taken.len());
+    let vacant: Vec<_> = (0..).filter(|index| !taken.contains(index)).take(missing).collect();
     status.pod_generation += u32::from(!vacant.is_empty());
     for index in vacant {
         status.pods.push(WorkerPod {

@@ -125,7 +125,7 @@ impl World {
                 Order::Run { attempt, roster, .. } if self.report(&worker.0).attempt < attempt => {
                     self.report(&worker.0).attempt = attempt;
                     self.report(&worker.0).processes =
-                        vec![Process { rank: Rank(roster.position as u32), trouble: None, exit: None }];
+                        vec![Process { rank: Rank(roster.position as u32), ..Process::default() }];
                 }
                 Order::Run { .. } => {}
                 _ => self.exit(&worker.0, 143, ExitCause::Stopped, ""),

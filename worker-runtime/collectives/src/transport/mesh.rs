@@ -1,4 +1,4 @@
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -118,6 +118,12 @@ impl Mesh {
                 match self.dial(peer, call.take()) {
                     Ok(Progress::Open(link)) => break link,
                     Ok(Progress::Waiting(waiting)) => call = Some(waiting),
+                    // It was reached, but is still in another epoch.
+                    Err(error)
+                        if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) =>
+                    {
+                        failure = None
+                    }
                     Err(error) => failure = Some(error.to_string()),
                 }
             } else if let Some(link) = self.door.take(peer) {

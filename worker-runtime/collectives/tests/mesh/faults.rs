@@ -56,18 +56,23 @@ fn strangers_at_the_door_do_not_disturb_the_ranks() {
 }
 
 #[test]
-fn a_rank_with_another_key_is_kept_out_and_says_so() {
-    let mut configs = configs(2, 1);
-    let alarms = [configs[0].alarm.clone(), configs[1].alarm.clone()];
+fn a_rank_with_another_key_is_kept_out_and_one_that_cannot_get_through_says_so() {
+    let mut configs = configs(3, 1);
+    let alarms: Vec<_> = configs.iter().map(|config| config.alarm.clone()).collect();
     let (sender, troubles) = mpsc::channel();
     configs[1].key = b"another epoch".to_vec();
-    configs[1].on_trouble = Box::new(move |trouble| {
+    configs[2].peers[1].address.set_port(1);
+    configs[2].on_trouble = Box::new(move |trouble| {
         sender.send(trouble.cloned()).unwrap();
         alarms.iter().for_each(|alarm| alarm.raise("enough"));
     });
     let aborted = Err(Error::Aborted("enough".into()));
-    assert_eq!(run(configs, count_ranks), [aborted.clone(), aborted]);
-    assert!(matches!(troubles.recv().unwrap(), Some(Trouble::Unreachable(Rank(0), ..))));
+    let results = run(configs, |mesh, group| match group.position() {
+        2 => count_ranks(mesh, group),
+        _ => count_ranks(mesh, Group::new(&[Rank(0), Rank(1)], mesh.rank()).unwrap()),
+    });
+    assert_eq!(results, vec![aborted; 3]);
+    assert!(matches!(troubles.recv().unwrap(), Some(Trouble::Unreachable(Rank(1), ..))));
 }
 
 #[test]

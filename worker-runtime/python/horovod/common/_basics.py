@@ -23,18 +23,30 @@ class _Topology(NamedTuple):
 
 _session: Session | None = None
 _topology: _Topology | None = None
+_admitted = False
 _starting = threading.Lock()
 
 
 def init(comm: object = None, process_sets: object = None) -> None:
     """Join the job, and wait for its other ranks. With no launcher this is rank 0 of 1."""
-    global _session, _topology
     if comm is not None or process_sets:
         raise ValueError("This release of Roundel supports neither comm nor process_sets. Call hvd.init().")
     with _starting:
         if _topology is None:
-            _session = Session()
-            _topology = _Topology(*_session.topology())
+            _enter(Session())
+
+
+def _enter(entered: Session) -> None:
+    global _session, _topology, _admitted
+    _session, _topology, _admitted = entered, _Topology(*entered.topology()), entered.is_admitted()
+
+
+def enter_next_epoch(synced: bool) -> None:
+    """Wait for the next membership. A process that is not in it exits."""
+    successor = current_session().successor(synced)
+    if successor is None:
+        raise SystemExit(0)
+    _enter(successor)
 
 
 @atexit.register
@@ -58,6 +70,13 @@ os.register_at_fork(after_in_child=_leave_engine_to_parent)
 
 
 def session() -> Session:
+    """The session for a collective. A process that has come to join is admitted first."""
+    if _session is not None and not _admitted:
+        enter_next_epoch(synced=False)
+    return current_session()
+
+
+def current_session() -> Session:
     if _session is None:
         forked = "A forked process cannot run collectives. Call them in the process that called hvd.init()."
         raise HorovodInternalError(_NOT_INITIALIZED if _topology is None else forked)

@@ -3,3 +3,15 @@
 
 class HorovodInternalError(RuntimeError):
     """A collective failed: the ranks disagreed about it, or one of them is gone."""
+
+
+class _MismatchError(HorovodInternalError):
+    """The ranks disagreed. That is a bug in the script, which no reset would cure."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """The job's membership has changed. `elastic.run` catches this, and goes on with the new one."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__("The job's membership has changed.")
+        self.skip_sync = skip_sync

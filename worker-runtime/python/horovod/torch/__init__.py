@@ -2,6 +2,7 @@
 
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import global_process_set
+from horovod.torch import elastic
 from horovod.torch.compression import Compression
 from horovod.torch.functions import (
     allgather_object,
@@ -66,6 +67,7 @@ __all__ = [
     "broadcast_parameters",
     "cross_rank",
     "cross_size",
+    "elastic",
     "global_process_set",
     "init",
     "is_initialized",

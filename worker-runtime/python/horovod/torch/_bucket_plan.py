@@ -4,7 +4,7 @@ import zlib
 from typing import NamedTuple
 
 import torch
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import _MismatchError
 from horovod.torch._buckets import Bucket, FlatBucket, LoneBucket, SparseBucket, Transport
 from horovod.torch.compression import Compression
 from horovod.torch.functions import allgather_object
@@ -42,7 +42,7 @@ def _check_same_model(models: list[dict[str, _Outline]]) -> None:
         for name in models[0] | model:
             if difference := _difference(models[0].get(name), model.get(name)):
                 what, first, other = difference
-                raise HorovodInternalError(
+                raise _MismatchError(
                     f'allreduce "{name}": Mismatched {what}: {first} on rank 0, {other} on rank {rank}. '
                     "Build the same model on every rank."
                 )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from horovod.common._basics import current_session, is_initialized, session
 from horovod.torch import _calls
 from horovod.torch._bucket_plan import agree_on_buckets
 from horovod.torch._buckets import Bucket, Transport
@@ -19,6 +20,7 @@ class GradientReducer:
         self._given_names = names
         self._transport = transport
         self._watched: dict[torch.Tensor, str] = {}
+        self._session = current_session()
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[torch.Tensor, Bucket] = {}
         self._passes: dict[torch.Tensor, int] = {}
@@ -28,7 +30,13 @@ class GradientReducer:
 
     @property
     def has_unreduced_gradients(self) -> bool:
+        self._follow_membership()
         return bool(self._passes)
+
+    def _follow_membership(self) -> None:
+        """A new member has no buckets, so all agree on them again."""
+        if is_initialized() and current_session() is not self._session:
+            self._session, self._buckets, self._bucket_of, self._passes = current_session(), [], {}, {}
 
     def watch(self, groups: list[dict[str, Any]]) -> None:
         """Hook the trainable parameters that are not hooked yet."""
@@ -50,6 +58,7 @@ class GradientReducer:
         self._hooks.append(parameter.register_post_accumulate_grad_hook(on_gradient))
 
     def _count_pass(self, parameter: torch.Tensor) -> None:
+        self._follow_membership()
         passes = self._passes[parameter] = self._passes.get(parameter, 0) + 1
         if passes > self.passes_per_step:
             raise AssertionError(
@@ -60,6 +69,8 @@ class GradientReducer:
             self._bucket_of[parameter].add(parameter)
 
     def synchronize(self) -> None:
+        session()
+        self._follow_membership()
         try:
             if len(self._bucket_of) < len(self._watched):
                 self._plan()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from horovod.common._basics import rank
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import _MismatchError
 from horovod.common.process_sets import global_process_set
 from horovod.torch import _calls
 
@@ -61,7 +61,7 @@ def _check_same_names(names: list[str], root_rank: int) -> None:
     for other, name in enumerate(allgather_object(odd, "broadcast_parameters.names")):
         if name is not None:
             has, lacks = (root_rank, other) if name in expected else (other, root_rank)
-            raise HorovodInternalError(
+            raise _MismatchError(
                 f'broadcast_parameters: "{name}" is on rank {has} but not on rank {lacks}. '
                 "Build the same model on every rank."
             )
@@ -141,7 +141,7 @@ def broadcast_optimizer_state(
     sizes = allgather_object([len(group["params"]) for group in groups], "optimizer_state.groups")
     for other, theirs in enumerate(sizes):
         if theirs != sizes[0]:
-            raise HorovodInternalError(
+            raise _MismatchError(
                 f"broadcast_optimizer_state: the parameter groups have sizes {sizes[0]} on rank 0, "
                 f"{theirs} on rank {other}. Build the same optimizer on every rank."
             )

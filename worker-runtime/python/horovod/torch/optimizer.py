@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from horovod.common._basics import size
+from horovod.common._basics import current_session, size
 from horovod.common._reduce_ops import Average, Max, Min, Product, Sum
 from horovod.common.process_sets import global_process_set
 from horovod.torch import _calls
@@ -169,7 +169,7 @@ def DistributedOptimizer(
     # A scheduler leaves a `step` on the instance, which would hide ours.
     vars(distributed).update((key, value) for key, value in vars(optimizer).items() if key != "step")
     distributed._reducer = GradientReducer(names, transport, _checked_passes(backward_passes_per_step))
-    distributed._has_peers = size() > 1
+    distributed._has_peers = size() > 1 or current_session().is_elastic()
     if distributed._has_peers:
         distributed._reducer.watch(distributed.param_groups)
     return distributed

@@ -15,6 +15,12 @@ pub struct Incident {
     pub cause: Cause,
 }
 
+impl Incident {
+    pub(super) fn is_failure(&self) -> bool {
+        matches!(self.cause, Cause::Failure(_))
+    }
+}
+
 /// What an [`Incident`] was.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -42,9 +48,9 @@ impl fmt::Display for Cause {
     }
 }
 
-/// A worker that ended while the gang was still gathering.
-pub(super) fn before_start(workers: &[Worker]) -> Option<Incident> {
-    let incidents = workers.iter().filter_map(|worker| {
+/// One of `workers` that ended before its processes were started.
+pub(super) fn before_start<'a>(workers: impl IntoIterator<Item = &'a Worker>) -> Option<Incident> {
+    let incidents = workers.into_iter().filter_map(|worker| {
         let cause = match &worker.presence {
             Presence::Crashed(exit) => Cause::Failure(exit.clone()),
             Presence::Lost(reason) => Cause::Loss(reason.clone()),
@@ -52,29 +58,34 @@ pub(super) fn before_start(workers: &[Worker]) -> Option<Incident> {
         };
         Some(Incident { worker: worker.id.clone(), rank: None, cause })
     });
-    incidents.min_by_key(|incident| matches!(incident.cause, Cause::Loss(_)))
+    incidents.min_by_key(|incident| !incident.is_failure())
 }
 
 /// When a machine goes, its peers crash in ways that look like their own fault. So a loss explains
 /// everything. Otherwise the blame goes to the first rank that failed without having lost a peer.
 pub(super) fn verdict(standings: &[Standing<'_>]) -> Option<Incident> {
-    let incident = |standing: &Standing<'_>, rank, cause| Incident {
-        worker: standing.member.worker.clone(),
-        rank: Some(rank),
-        cause,
-    };
     let lost =
         standings.iter().find_map(|standing| Some((standing, standing.loss()?.to_owned()))).or_else(|| {
             let silent =
                 standings.iter().find(|standing| !standing.has_stopped() && !standing.member.finished)?;
             Some((silent, format!("it did not answer for {} s", STOP_TIMEOUT.as_secs())))
         });
-    if let Some((standing, reason)) = lost {
-        return Some(incident(standing, standing.first_rank, Cause::Loss(reason)));
+    match lost {
+        Some((standing, reason)) => Some(standing.incident(standing.first_rank, Cause::Loss(reason))),
+        None => first_failure(standings),
     }
+}
+
+pub(super) fn first_failure<'a>(standings: impl IntoIterator<Item = &'a Standing<'a>>) -> Option<Incident> {
     let failures = standings
-        .iter()
+        .into_iter()
         .flat_map(|standing| standing.failures().map(move |(rank, exit)| (standing, rank, exit)));
     let (standing, rank, exit) = failures.min_by_key(|(_, rank, exit)| (exit.cause, exit.at, *rank))?;
-    Some(incident(standing, rank, Cause::Failure(exit.clone())))
+    Some(standing.incident(rank, Cause::Failure(exit.clone())))
+}
+
+impl Standing<'_> {
+    pub(super) fn incident(&self, rank: Rank, cause: Cause) -> Incident {
+        Incident { worker: self.member.worker.clone(), rank: Some(rank), cause }
+    }
 }

@@ -1,4 +1,5 @@
-use crate::{Attempt, Directive, Epoch, EpochKey, Host, Moment, Order, Rank, Roster, WorkerId};
+use super::Elasticity;
+use crate::{Attempt, Directive, Epoch, EpochKey, Host, Moment, Order, Rank, Role, Roster, Terms, WorkerId};
 
 /// All that must outlive the state machine's host. Store it before announcing it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,6 +16,8 @@ pub struct Ledger {
     pub stage: Stage,
     /// The epoch's members in rank order. It is empty while gathering.
     pub members: Vec<Member>,
+    /// What only an elastic job keeps.
+    pub elastic: Elasticity,
 }
 
 /// Where a job stands.
@@ -62,6 +65,8 @@ pub struct Member {
     pub worker: WorkerId,
     /// Where its processes listen.
     pub host: Host,
+    /// Which start of its processes within the attempt. The attempt's first members have 0.
+    pub life: u64,
     /// All its processes have exited 0, so losing it no longer matters.
     pub finished: bool,
 }
@@ -69,16 +74,53 @@ pub struct Member {
 impl Ledger {
     /// What `worker` should be doing. `key` is the current epoch's.
     pub fn directive(&self, worker: &WorkerId, key: &EpochKey) -> Directive {
-        let order = match (self.stage, self.members.iter().position(|member| member.worker == *worker)) {
-            (Stage::Complete | Stage::Failed, _) => Order::Exit { success: self.stage == Stage::Complete },
-            (Stage::Running | Stage::Finishing, Some(position)) => {
-                let hosts = self.members.iter().map(|member| member.host.clone()).collect();
-                let roster = Roster { epoch: self.epoch, key: key.clone(), hosts, position };
-                Order::Run { attempt: self.attempt, roster, finishing: self.stage == Stage::Finishing }
+        let order = match self.place_of(worker) {
+            _ if self.stage.is_final() => Order::Exit { success: self.stage == Stage::Complete },
+            Some((position, own, role)) => {
+                let outsider = (position == self.members.len()).then_some(own);
+                let hosts = self.members.iter().chain(outsider).map(|member| member.host.clone()).collect();
+                let elastic =
+                    self.is_elastic().then_some(Terms { role, sound_since: self.elastic.sound_since });
+                let roster = Roster { epoch: self.epoch, key: key.clone(), hosts, position, elastic };
+                Order::Run {
+                    attempt: self.attempt,
+                    life: own.life,
+                    roster,
+                    finishing: self.stage == Stage::Finishing,
+                }
             }
-            _ => Order::Wait,
+            None => Order::Wait,
         };
         Directive { revision: self.revision, order }
+    }
+
+    /// Changes whenever `worker`'s directive does, and is much shorter.
+    pub(crate) fn gist(&self, worker: &WorkerId) -> impl PartialEq + use<> {
+        let place = self.place_of(worker).map(|(_, own, role)| (own.life, role));
+        (self.epoch, self.stage, self.elastic.sound_since, place)
+    }
+
+    /// A worker that is not a member is placed after all that are.
+    fn place_of(&self, worker: &WorkerId) -> Option<(usize, &Member, Role)> {
+        let (index, own) = self.everyone().enumerate().find(|(_, member)| member.worker == *worker)?;
+        let role = match index.checked_sub(self.members.len()) {
+            None if self.elastic.held => Role::Held,
+            None => Role::Member,
+            Some(index) if index < self.elastic.joiners.len() => Role::Joiner,
+            Some(_) => Role::Leaver,
+        };
+        let runs = self.stage == Stage::Running || (self.stage == Stage::Finishing && role != Role::Joiner);
+        runs.then_some((index.min(self.members.len()), own, role))
+    }
+
+    /// Whether the current attempt began as that of an elastic job.
+    pub fn is_elastic(&self) -> bool {
+        self.elastic.wanted_at_start > 0
+    }
+
+    /// The members, then the joiners, then the leavers.
+    pub fn everyone(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().chain(&self.elastic.joiners).chain(&self.elastic.leavers)
     }
 
     /// How many processes the epoch has.
@@ -86,9 +128,9 @@ impl Ledger {
         self.members.iter().map(|member| member.host.ports.len()).sum()
     }
 
-    /// Each member with the rank of its first slot.
+    /// Everyone, each with the rank of its first slot.
     pub(super) fn ranked(&self) -> impl Iterator<Item = (Rank, &Member)> {
-        self.members.iter().scan(0, |next, member| {
+        self.everyone().scan(0, |next, member| {
             let first = Rank(*next);
             *next += member.host.ports.len() as u32;
             Some((first, member))

@@ -8,17 +8,21 @@
 //! ```
 
 mod blame;
+mod elastic;
 mod ledger;
+mod silence;
 mod standing;
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 pub use blame::{Cause, Incident};
+pub use elastic::Elasticity;
+use elastic::{Company, SETTLE};
 pub use ledger::{Ledger, Member, Stage};
 use standing::Standing;
 
-use crate::{Exit, Heard, Moment, WorkerId};
+use crate::{Activity, Exit, Heard, Moment, WorkerId};
 
 /// How long members have to stop. One that has not answered by then is dropped.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,6 +59,11 @@ impl Worker {
         let willing = |heard: &Heard| heard.connected && !heard.report.leaving;
         self.presence == Presence::Present && self.heard.as_ref().is_some_and(willing)
     }
+
+    fn as_member(&self) -> Option<Member> {
+        let host = self.heard.as_ref().filter(|_| self.is_ready())?.report.host.clone();
+        Some(Member { worker: self.id.clone(), host, life: 0, finished: false })
+    }
 }
 
 /// Everything that a decision depends on, besides the ledger.
@@ -64,6 +73,10 @@ pub struct Situation<'a> {
     pub workers: &'a [Worker],
     /// How many workers an epoch should have.
     pub wanted: usize,
+    /// If the job is elastic, the fewest workers that it trains on.
+    pub least: Option<usize>,
+    /// No epoch has more workers, not even while doomed ones hand the state on.
+    pub most: usize,
     /// How many failures of the program are retried.
     pub backoff_limit: u32,
     /// Since when agents could reach this host. Silence before then proves nothing.
@@ -77,8 +90,8 @@ pub struct Situation<'a> {
 pub struct Step {
     /// The new ledger.
     pub ledger: Ledger,
-    /// The verdict on an attempt. Each is given exactly once.
-    pub incident: Option<Incident>,
+    /// The failures and losses that were decided. Each is given exactly once.
+    pub incidents: Vec<Incident>,
     /// Members that did not stop when told. The host should replace them.
     pub dropped: Vec<WorkerId>,
     /// When to decide again even if nothing changes.
@@ -87,7 +100,7 @@ pub struct Step {
 
 /// Makes at most one transition. Call it again when the ledger has changed.
 pub fn step(ledger: &Ledger, situation: &Situation<'_>) -> Step {
-    let mut step = Step { ledger: ledger.clone(), incident: None, dropped: Vec::new(), wake_at: None };
+    let mut step = Step { ledger: ledger.clone(), incidents: Vec::new(), dropped: Vec::new(), wake_at: None };
     let workers: HashMap<_, _> = situation.workers.iter().map(|worker| (&worker.id, worker)).collect();
     let standings: Vec<_> = ledger
         .ranked()
@@ -95,10 +108,13 @@ pub fn step(ledger: &Ledger, situation: &Situation<'_>) -> Step {
             Standing::of(member, rank, workers.get(&member.worker).copied(), ledger.attempt)
         })
         .collect();
+    let (members, others) = standings.split_at(ledger.members.len());
+    let (joiners, leavers) = others.split_at(ledger.elastic.joiners.len());
     match ledger.stage {
         Stage::Gathering { not_before } => step.gather(situation, not_before),
-        Stage::Running | Stage::Finishing => step.supervise(situation, &standings),
-        Stage::Stopping { since, planned } => step.judge(situation, &standings, since, planned),
+        Stage::Running if step.adapt(situation, &Company { members, joiners, leavers }) => {}
+        Stage::Running | Stage::Finishing => step.supervise(situation, members),
+        Stage::Stopping { since, planned } => step.judge(situation, members, since, planned),
         Stage::Complete | Stage::Failed => {}
     }
     if step.ledger != *ledger {
@@ -112,14 +128,32 @@ impl Step {
         if let Some(incident) = blame::before_start(situation.workers) {
             return self.retry_or_fail(situation, Some(incident));
         }
-        if situation.now < not_before {
-            self.wake_at = Some(not_before);
-        } else if let Some(members) = gang(situation) {
+        let members = gang(situation);
+        let enough = members.len() >= situation.least.unwrap_or(usize::MAX).min(situation.wanted).max(1);
+        let enough_since = &mut self.ledger.elastic.changed_at;
+        *enough_since = match *enough_since {
+            _ if !enough || members.len() == situation.wanted => Moment(0),
+            Moment(0) => situation.now,
+            since => since,
+        };
+        let settled_at =
+            if enough_since.0 == 0 { not_before } else { not_before.max(*enough_since + SETTLE) };
+        if self.is_past(situation, settled_at) && enough {
             self.ledger.epoch.0 += 1;
             self.ledger.attempt.0 += 1;
             self.ledger.members = members;
             self.ledger.stage = Stage::Running;
+            let wanted_at_start = situation.least.map_or(0, |_| situation.wanted);
+            self.ledger.elastic = Elasticity { wanted_at_start, ..Elasticity::default() };
         }
+    }
+
+    /// Whether `deadline` has come. If not, the next decision is due by then.
+    fn is_past(&mut self, situation: &Situation<'_>, deadline: Moment) -> bool {
+        if situation.now < deadline {
+            self.wake_at = Some(self.wake_at.map_or(deadline, |earlier| earlier.min(deadline)));
+        }
+        situation.now >= deadline
     }
 
     fn supervise(&mut self, situation: &Situation<'_>, standings: &[Standing<'_>]) {
@@ -131,7 +165,8 @@ impl Step {
         }
         let finishing = self.ledger.stage == Stage::Finishing;
         // Once training is over, only rank 0 has anything left to lose.
-        let needed = if finishing { &standings[..standings.len().min(1)] } else { standings };
+        let returned = standings.iter().any(|standing| standing.any_is(Activity::Left));
+        let needed = if finishing || returned { &standings[..standings.len().min(1)] } else { standings };
         let stop = |planned| Stage::Stopping { since: situation.now, planned };
         if standings.iter().any(|standing| standing.failures().next().is_some())
             || needed.iter().any(|standing| standing.loss().is_some())
@@ -141,56 +176,60 @@ impl Step {
             if standings.iter().all(|standing| standing.is_finished() || standing.loss().is_some()) {
                 self.ledger.stage = Stage::Complete;
             }
-        } else if standings.iter().any(Standing::is_retired)
-            || (situation.wanted != standings.len() && gang(situation).is_some())
-        {
+        } else if situation.wanted == 0 || (!returned && self.is_resized(situation, standings)) {
             self.ledger.stage = stop(true);
         }
+    }
+
+    /// An elastic job that started short of workers is not restarted just because more have come.
+    fn is_resized(&self, situation: &Situation<'_>, standings: &[Standing<'_>]) -> bool {
+        let asked =
+            situation.wanted != self.ledger.elastic.wanted_at_start && situation.wanted != standings.len();
+        standings.iter().any(Standing::is_retired) || (asked && gang(situation).len() == situation.wanted)
     }
 
     fn judge(&mut self, situation: &Situation<'_>, standings: &[Standing<'_>], since: Moment, planned: bool) {
         let deadline = since.max(situation.listening_since) + STOP_TIMEOUT;
         let silent: Vec<_> = standings.iter().filter(|standing| !standing.has_stopped()).collect();
-        if !silent.is_empty() && situation.now < deadline {
-            self.wake_at = Some(deadline);
+        if !silent.is_empty() && !self.is_past(situation, deadline) {
             return;
         }
         self.dropped = silent.iter().map(|standing| standing.member.worker.clone()).collect();
-        self.retry_or_fail(situation, if planned { None } else { blame::verdict(standings) });
+        let Elasticity { active, blamed, .. } = self.ledger.elastic;
+        let is_echo = |incident: &Incident| {
+            let mut culprit = standings.iter().filter(|standing| standing.member.worker == incident.worker);
+            active && incident.is_failure() && culprit.any(|standing| standing.ended_by(blamed))
+        };
+        self.retry_or_fail(
+            situation,
+            blame::verdict(standings).filter(|incident| !planned && !is_echo(incident)),
+        );
     }
 
     fn retry_or_fail(&mut self, situation: &Situation<'_>, incident: Option<Incident>) {
-        let backoff = match incident.as_ref().map(|incident| (&incident.cause, incident.rank)) {
-            Some((Cause::Failure(_), _)) => {
-                self.ledger.failures += 1;
-                LONGEST_BACKOFF
-                    .min(FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(self.ledger.failures - 1)))
-            }
-            // A node that turns every new worker away must not cause a storm of them.
-            Some((Cause::Loss(_), None)) => FIRST_BACKOFF,
-            _ => Duration::ZERO,
-        };
-        let failed = matches!(incident, Some(Incident { cause: Cause::Failure(_), .. }));
-        self.incident = incident;
+        let failed = incident.as_ref().is_some_and(Incident::is_failure);
+        let unstarted = incident.as_ref().is_some_and(|incident| incident.rank.is_none());
+        let backoff = if failed || unstarted { self.back_off(failed) } else { Duration::ZERO };
+        self.incidents.extend(incident);
         self.ledger.members.clear();
+        let not_before = std::mem::take(&mut self.ledger.elastic).restart_at.max(situation.now + backoff);
         self.ledger.stage = if failed && self.ledger.failures > situation.backoff_limit {
             Stage::Failed
         } else {
-            Stage::Gathering { not_before: situation.now + backoff }
+            Stage::Gathering { not_before }
         };
+    }
+
+    /// Counts a failure, if it is one, and says how long to wait. A worker that was lost before it
+    /// started is waited for too, or a node that turns every one away would cause a storm of them.
+    fn back_off(&mut self, failed: bool) -> Duration {
+        self.ledger.failures += u32::from(failed);
+        let doublings = if failed { self.ledger.failures - 1 } else { 0 };
+        LONGEST_BACKOFF.min(FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(doublings)))
     }
 }
 
-/// The next epoch's members, if they are all there.
-fn gang(situation: &Situation<'_>) -> Option<Vec<Member>> {
-    let member = |worker: &Worker| {
-        Some(Member {
-            worker: worker.id.clone(),
-            host: worker.heard.as_ref()?.report.host.clone(),
-            finished: false,
-        })
-    };
-    let ready = situation.workers.iter().filter(|worker| worker.is_ready());
-    let members: Vec<_> = ready.filter_map(member).take(situation.wanted).collect();
-    (!members.is_empty() && members.len() == situation.wanted).then_some(members)
+/// The workers that are ready, up to the number wanted.
+fn gang(situation: &Situation<'_>) -> Vec<Member> {
+    situation.workers.iter().filter_map(Worker::as_member).take(situation.wanted).collect()
 }

@@ -1,5 +1,5 @@
 use super::{Member, Presence, Worker};
-use crate::{Attempt, Exit, ExitCause, Process, Rank};
+use crate::{Activity, Attempt, Epoch, Exit, ExitCause, Process, Progress, Rank, Silence};
 
 /// How one member fares in the current attempt, by the host's view and its agent's together.
 pub(super) struct Standing<'a> {
@@ -17,8 +17,9 @@ impl<'a> Standing<'a> {
         attempt: Attempt,
     ) -> Self {
         let report = worker.and_then(|worker| worker.heard.as_ref()).map(|heard| &*heard.report);
-        let processes =
-            report.filter(|report| report.attempt == attempt).map_or(&[][..], |report| &report.processes);
+        let processes = report
+            .filter(|report| (report.attempt, report.life) == (attempt, member.life))
+            .map_or(&[][..], |report| &report.processes);
         Self { member, first_rank, worker, processes }
     }
 
@@ -79,5 +80,66 @@ impl<'a> Standing<'a> {
             (_, Some(heard)) if heard.connected => !heard.report.is_busy(),
             _ => self.disruption().is_some(),
         }
+    }
+}
+
+/// What matters to an elastic job.
+impl Standing<'_> {
+    fn progress(&self) -> impl Iterator<Item = Progress> {
+        self.processes.iter().filter_map(|process| process.progress)
+    }
+
+    fn all(&self, holds: impl Fn(&Progress) -> bool) -> bool {
+        self.progress().filter(holds).count() == self.member.host.ports.len()
+    }
+
+    pub(super) fn any_is(&self, activity: Activity) -> bool {
+        self.progress().any(|progress| progress.activity == activity)
+    }
+
+    pub(super) fn holds_state(&self) -> bool {
+        self.all(|progress| progress.synced)
+    }
+
+    pub(super) fn asks_to_join(&self) -> bool {
+        self.all(|progress| progress.activity == Activity::Waiting) && !self.is_out_of_touch()
+    }
+
+    pub(super) fn has_abandoned(&self, epoch: Epoch) -> bool {
+        self.progress().any(|progress| (progress.epoch, progress.activity) == (epoch, Activity::Waiting))
+    }
+
+    /// Whether it got no further than `epoch`, so that its failure is an echo of one counted there.
+    pub(super) fn ended_by(&self, epoch: Epoch) -> bool {
+        self.progress().map(|progress| progress.epoch).max().is_some_and(|last| last <= epoch)
+    }
+
+    pub(super) fn is_unheard(&self) -> bool {
+        self.worker.is_some_and(|worker| worker.heard.is_none())
+    }
+
+    pub(super) fn is_out_of_touch(&self) -> bool {
+        !self.worker.and_then(|worker| worker.heard.as_ref()).is_some_and(|heard| heard.connected)
+    }
+
+    pub(super) fn silent_peers(&self) -> &[Silence] {
+        let heard = self.worker.and_then(|worker| worker.heard.as_ref());
+        heard.filter(|heard| heard.connected).map_or(&[], |heard| &heard.report.silent)
+    }
+
+    pub(super) fn has_reported_its_end(&self) -> bool {
+        !self.processes.is_empty() && self.processes.iter().all(|process| process.exit.is_some())
+    }
+
+    /// It is being taken away, or is no longer wanted.
+    pub(super) fn is_doomed(&self) -> bool {
+        self.disruption().is_some() || self.is_retired()
+    }
+
+    /// It cannot take part in another collective.
+    pub(super) fn is_broken(&self) -> bool {
+        self.failures().next().is_some()
+            || self.processes.iter().any(|process| process.exit.is_some())
+            || (self.disruption().is_some() && self.is_out_of_touch())
     }
 }

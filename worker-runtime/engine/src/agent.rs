@@ -1,0 +1,201 @@
+//! The process's side of its connection to the agent that started it. A thread listens there, so a
+//! lost member ends a wait in the engine without the help of the script.
+
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use roundel_collectives::{Alarm, Trouble};
+use roundel_rendezvous::local::{self, Channel, Inbox, Note, Notice, Seat, TICKET_VARIABLE};
+use roundel_rendezvous::{Epoch, EpochKey, Host, Role, Roster};
+
+use crate::{Error, Result};
+
+/// Where other launchers put their process count.
+const FOREIGN_SIZES: [&str; 4] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"];
+
+const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
+const PULSE: Duration = Duration::from_secs(1);
+const LEFT: &str = "this rank has left its launcher";
+
+/// The engine that the newest news applies to.
+struct Watched {
+    epoch: Epoch,
+    alarm: Arc<Alarm>,
+    connected: bool,
+}
+
+struct News {
+    seat: Arc<Seat>,
+    finishing: bool,
+    closed: bool,
+    watched: Option<Watched>,
+}
+
+impl News {
+    fn sound_alarm(&self) {
+        let Some(Watched { epoch, alarm, connected }) = &self.watched else { return };
+        let roster = &self.seat.roster;
+        if self.closed {
+            alarm.raise(LEFT);
+        } else if roster.elastic.is_some_and(|terms| *epoch < terms.sound_since) {
+            alarm.raise("the job has lost a worker");
+        } else if !connected && *epoch < roster.epoch {
+            // The others may have skipped this epoch.
+            alarm.raise("the membership has changed again");
+        } else if self.finishing {
+            alarm.note_departure("it has not connected, and a rank has already exited");
+        }
+    }
+}
+
+pub(crate) struct Agent {
+    /// There is none if no launcher started the process.
+    channel: Option<Channel>,
+    pub(crate) listener: TcpListener,
+    news: Mutex<News>,
+    arrived: Condvar,
+}
+
+impl Agent {
+    /// Takes the seat that the environment names, or that of rank 0 of 1.
+    pub(crate) fn find() -> Result<Arc<Self>> {
+        match std::env::var(TICKET_VARIABLE) {
+            Ok(ticket) => Self::join(&ticket)
+                .map_err(|error| Error::ShutDown(format!("the launcher gave this process no rank: {error}"))),
+            Err(_) => Self::none(),
+        }
+    }
+
+    fn new(channel: Option<Channel>, listener: TcpListener, seat: Seat) -> Arc<Self> {
+        let news = Mutex::new(News { seat: Arc::new(seat), finishing: false, closed: false, watched: None });
+        Arc::new(Self { channel, listener, news, arrived: Condvar::new() })
+    }
+
+    fn join(ticket: &str) -> std::io::Result<Arc<Self>> {
+        let (channel, listener) = Channel::join(ticket)?;
+        let mut inbox = channel.inbox()?;
+        let agent = Self::new(Some(channel), listener, inbox.receive()?);
+        let listening = agent.clone();
+        std::thread::Builder::new().name("roundel-agent".into()).spawn(move || listening.listen(inbox))?;
+        if agent.seat().roster.elastic.is_some() {
+            let pulsing = agent.clone();
+            std::thread::Builder::new().name("roundel-pulse".into()).spawn(move || pulsing.pulse())?;
+        }
+        Ok(agent)
+    }
+
+    fn pulse(&self) {
+        while self.channel.as_ref().is_some_and(|channel| channel.send(&Note::Pulse).is_ok()) {
+            std::thread::sleep(PULSE);
+        }
+    }
+
+    fn none() -> Result<Arc<Self>> {
+        let is_crowd = |variable: &&str| {
+            std::env::var(variable).is_ok_and(|size| size.parse().is_ok_and(|size: u32| size > 1))
+        };
+        if let Some(variable) = FOREIGN_SIZES.into_iter().find(is_crowd) {
+            return Err(Error::Invalid(format!(
+                "{variable} says that another launcher started several processes, and each would train alone. \
+             Start the script with horovodrun or as a HorovodJob."
+            )));
+        }
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let host = Host { address: Ipv4Addr::LOCALHOST.into(), ports: vec![listener.local_addr()?.port()] };
+        let roster = Roster {
+            epoch: Epoch(1),
+            key: EpochKey(local::secret()?.into()),
+            hosts: vec![host],
+            position: 0,
+            elastic: None,
+        };
+        Ok(Self::new(None, listener, Seat { roster, slot: 0, session: 0 }))
+    }
+
+    fn listen(&self, mut inbox: Inbox) {
+        loop {
+            let notice = inbox.receive();
+            let mut news = self.news.lock();
+            match notice {
+                Ok(Notice::Finishing) => news.finishing = true,
+                Ok(Notice::Reseated(seat)) => news.seat = Arc::new(seat),
+                Err(_) => news.closed = true,
+            }
+            news.sound_alarm();
+            self.arrived.notify_all();
+            if news.closed {
+                return;
+            }
+        }
+    }
+
+    /// The newest seat, which may be in a later epoch than the engine.
+    pub(crate) fn seat(&self) -> Arc<Seat> {
+        self.news.lock().seat.clone()
+    }
+
+    /// From now on, news that ends `epoch` raises `alarm`.
+    pub(crate) fn watch(&self, epoch: Epoch, alarm: Arc<Alarm>, connected: bool) {
+        let mut news = self.news.lock();
+        news.watched = Some(Watched { epoch, alarm, connected });
+        news.sound_alarm();
+    }
+
+    /// Waits for a member's seat in an epoch after `past`. Gives `None` if there will be none.
+    pub(crate) fn await_seat(
+        &self,
+        past: Epoch,
+        synced: bool,
+        interrupted: Option<fn() -> bool>,
+    ) -> Result<Option<Arc<Seat>>> {
+        loop {
+            let mut news = self.news.lock();
+            match news.seat.roster.elastic.map(|terms| terms.role) {
+                _ if news.closed => return Err(Error::ShutDown(LEFT.into())),
+                None | Some(Role::Leaver) => return Ok(None),
+                _ if news.finishing && !synced => return Ok(None),
+                _ if news.finishing => return Err(Error::PeerLost("another rank has finished".into())),
+                Some(Role::Member) if news.seat.roster.epoch > past => return Ok(Some(news.seat.clone())),
+                _ => self.arrived.wait_for(&mut news, INTERRUPT_CHECK),
+            };
+            drop(news);
+            if interrupted.is_some_and(|interrupted| interrupted()) {
+                return Err(Error::Interrupted);
+            }
+        }
+    }
+
+    pub(crate) fn note(&self, note: &Note) {
+        if let Some(channel) = &self.channel {
+            let _ = channel.send(note);
+        }
+    }
+
+    /// Tells the agent before the error can end the process, so that this rank is not blamed.
+    pub(crate) fn witness<T>(&self, result: Result<T>) -> Result<T> {
+        if let Err(Error::PeerLost(_) | Error::Aborted(_)) = result {
+            self.note(&Note::PeerLost);
+        }
+        result
+    }
+
+    pub(crate) fn tell_of(&self, rank: usize, trouble: Option<&Trouble>) {
+        let reported = trouble.map(|trouble| {
+            let _ = writeln!(std::io::stderr(), "roundel: rank {rank} {trouble}. Still trying.");
+            match trouble {
+                Trouble::Unreachable(..) => roundel_rendezvous::Trouble::Unreachable(trouble.to_string()),
+                Trouble::Absent(_) => roundel_rendezvous::Trouble::Absent(trouble.to_string()),
+            }
+        });
+        self.note(&Note::Trouble(reported));
+    }
+
+    pub(crate) fn leave(&self) {
+        if let Some(channel) = &self.channel {
+            channel.close();
+        }
+    }
+}

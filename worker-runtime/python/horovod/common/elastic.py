@@ -1,0 +1,92 @@
+"""State that outlives a change of the job's membership."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from horovod.common._basics import current_session
+from horovod.common.exceptions import HostsUpdatedInterrupt
+
+__all__ = ["ObjectState", "State"]
+
+
+class State:
+    """What a script needs to go on after workers have come or gone.
+
+    A subclass supplies `save`, `restore` and `sync`, and may supply `reset`.
+    """
+
+    def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
+        self._bcast_object = bcast_object
+        self._rank = get_rank
+        self._reset_callbacks: list[Callable[[], object]] = []
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """Have these called after each change of membership, before the state is synced."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def commit(self) -> None:
+        """Save the state to roll back to after a failure, and then check for a new membership."""
+        self.save()
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """A collective. Raise `HostsUpdatedInterrupt` on all ranks if the membership has changed."""
+        session = current_session()
+        if (
+            session.is_elastic()
+            and session.is_admitted()
+            and session.any("elastic.check", session.is_outdated())
+        ):
+            # A rank that does need the state says so itself, once it is in the new membership.
+            raise HostsUpdatedInterrupt(skip_sync=True)
+
+    def save(self) -> None:
+        """Keep a copy of the state in memory."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Go back to the saved copy."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Take over the state of rank 0."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Adjust to a new rank and size."""
+
+
+class ObjectState(State):
+    """State that consists of picklable values. Each keyword becomes an attribute."""
+
+    def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any) -> None:
+        super().__init__(bcast_object, get_rank)
+        self._saved_values = copy.deepcopy(kwargs)
+        self._set_values(kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # Tells type checkers that the keywords are attributes.
+        raise AttributeError(f"This state has no {name!r}. Pass it as a keyword when you make the state.")
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._saved_values}
+
+    def _set_values(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def save(self) -> None:
+        self._saved_values = copy.deepcopy(self._values())
+
+    def restore(self) -> None:
+        self._set_values(copy.deepcopy(self._saved_values))
+
+    def sync(self) -> None:
+        if self._saved_values:
+            self._set_values(self._bcast_object(self._values()))

@@ -1,0 +1,69 @@
+"""`ElasticSampler`."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sized
+
+import torch
+from horovod.common._basics import rank, size
+
+__all__ = ["ElasticSampler"]
+
+
+class ElasticSampler(torch.utils.data.Sampler[int]):
+    """Shares out the samples of a pass that have not been trained on, among the current ranks.
+
+    Put it in the `TorchState`. Call `record_batch` after each step, and `set_epoch` at the end of
+    each pass. Then every sample is used once in a pass, besides a few that pad its last step.
+    """
+
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = 0
+        self.processed_num = 0
+        self._order: tuple[object, list[int]] = None, []
+        self.reset()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Begin pass number `epoch`, with all samples to do."""
+        self.load_state_dict({"epoch": epoch, "processed_num": 0})
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Note that every rank has trained on its next `batch_size` samples."""
+        self.processed_num += batch_size * self.num_replicas
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.reset()
+
+    def reset(self) -> None:
+        """Share out what is left among the current ranks."""
+        self.num_replicas, self.rank = size(), rank()
+        self.remaining_indices = self._pass_order()[self.processed_num :]
+        self.num_samples = -(-len(self.remaining_indices) // self.num_replicas)
+        self.total_size = self.num_samples * self.num_replicas
+
+    def _pass_order(self) -> list[int]:
+        """Kept, because a recovery resets several times and shuffling millions takes seconds."""
+        key = len(self.dataset), self.shuffle, self.seed + self.epoch
+        if self._order[0] != key:
+            self._order = key, list(range(len(self.dataset)))
+            if self.shuffle:
+                random.Random(self.seed + self.epoch).shuffle(self._order[1])
+        return self._order[1]
+
+    def __iter__(self) -> Iterator[int]:
+        padded = itertools.chain.from_iterable(itertools.repeat(self.remaining_indices))
+        return (
+            itertools.islice(padded, self.rank, self.total_size, self.num_replicas)
+            if self.total_size
+            else iter(())
+        )
+
+    def __len__(self) -> int:
+        return self.num_samples

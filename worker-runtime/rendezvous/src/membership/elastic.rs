@@ -1,0 +1,213 @@
+//! Changes the membership of a job whose script is in `elastic.run`, while its processes go on.
+//!
+//! A new worker is first a *joiner*: its processes run, but nobody waits for them until they ask to
+//! be admitted. A worker that got notice becomes a *leaver*: it is in no new epoch, but trains on
+//! in its old one until the next commit.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::standing::Standing;
+use super::{Cause, Incident, Member, Situation, Stage, Step, Worker, blame, silence};
+use crate::{Activity, Epoch, Moment};
+
+/// Workers that come within this time of each other cost one epoch.
+pub(super) const SETTLE: Duration = Duration::from_secs(10);
+/// How long an agent may be out of touch while the others need it.
+const CONTACT_WITHIN: Duration = Duration::from_secs(10);
+/// When an epoch breaks, news of the cause is usually just behind.
+const CAUSE_WITHIN: Duration = Duration::from_secs(1);
+
+/// What an elastic job remembers on top of its members. It starts afresh with each attempt.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Elasticity {
+    /// The script has entered `elastic.run`, so it can follow a change of membership.
+    pub active: bool,
+    /// How many workers were wanted when the attempt began. It is 0 if the job was not elastic.
+    pub wanted_at_start: usize,
+    /// Workers whose processes run, but which have not been admitted.
+    pub joiners: Vec<Member>,
+    /// Workers that train on in an older epoch until its next commit.
+    pub leavers: Vec<Member>,
+    /// The epoch has too few members, so they wait for the next.
+    pub held: bool,
+    /// Earlier epochs have lost a member, and must be left at once.
+    pub sound_since: Epoch,
+    /// The last epoch with a counted failure. When a bug ends every rank, that is one failure.
+    pub blamed: Epoch,
+    /// When a worker last came or went.
+    pub changed_at: Moment,
+    /// The end of the back-off, before which no joiner starts.
+    pub restart_at: Moment,
+}
+
+/// The members, joiners and leavers as they stand.
+pub(super) struct Company<'a> {
+    pub(super) members: &'a [Standing<'a>],
+    pub(super) joiners: &'a [Standing<'a>],
+    pub(super) leavers: &'a [Standing<'a>],
+}
+
+impl Step {
+    /// Returns `false` if the script cannot follow, so that the job must be handled as a whole.
+    pub(super) fn adapt(&mut self, situation: &Situation<'_>, company: &Company<'_>) -> bool {
+        let Some(least) = situation.least.filter(|_| self.ledger.is_elastic()) else { return false };
+        let members = company.members;
+        self.ledger.elastic.active |= members.iter().any(Standing::holds_state);
+        let is_over = |member: &Standing<'_>| member.has_success() || member.any_is(Activity::Left);
+        if !self.ledger.elastic.active || situation.wanted == 0 || members.iter().any(is_over) {
+            return false;
+        }
+        // Who holds the state is known only from reports.
+        if members.iter().any(Standing::is_unheard)
+            && !self.is_past(situation, situation.listening_since + CONTACT_WITHIN)
+        {
+            return true;
+        }
+
+        let needed = members.iter().any(|member| member.any_is(Activity::Connecting))
+            && members.iter().any(Standing::is_out_of_touch);
+        let since = self.ledger.elastic.changed_at.max(situation.listening_since);
+        let overdue = needed && self.is_past(situation, since + CONTACT_WITHIN);
+        let silent: HashSet<_> =
+            silence::culprits(members).into_iter().map(|position| members[position].first_rank).collect();
+        let is_cut_off = |member: &Standing<'_>| {
+            silent.contains(&member.first_rank) || (overdue && member.is_out_of_touch())
+        };
+        let (gone, alive): (Vec<_>, Vec<_>) =
+            members.iter().partition(|member| member.is_broken() || is_cut_off(member));
+        let cut_off = gone.iter().filter(|member| !member.is_broken());
+        self.dropped = cut_off.map(|member| member.member.worker.clone()).collect();
+        if !alive.iter().any(|member| member.holds_state() || member.is_unheard()) {
+            // Nobody can hand the state on, so the job starts again.
+            self.dropped.clear();
+            self.ledger.stage = Stage::Stopping { since: situation.now, planned: false };
+            return true;
+        }
+        // The last holders of the state stay, doomed or not, until they have passed it on.
+        let has_heir = alive.iter().any(|member| member.holds_state() && !member.is_doomed());
+        let (mut leaving, mut staying): (Vec<_>, Vec<_>) =
+            alive.into_iter().partition(|member| has_heir && member.is_doomed());
+        staying.sort_by_key(|member| !member.holds_state());
+        let broke = staying.iter().any(|member| member.has_abandoned(self.ledger.epoch))
+            && self.is_past(situation, self.ledger.elastic.changed_at + CAUSE_WITHIN);
+        let lasting = staying.iter().filter(|member| !member.is_doomed()).count();
+        let room = situation.wanted.min(situation.most - usize::from(!has_heir)).saturating_sub(lasting);
+        let urgent = !gone.is_empty() || !leaving.is_empty() || broke || !has_heir;
+        let known: HashSet<_> = self.ledger.everyone().map(|member| member.worker.clone()).collect();
+        let admitted = self.admit(situation, company.joiners, room, urgent);
+        while staying.len() + admitted.len() > situation.most
+            && let Some(last) = staying.iter().rposition(|member| member.is_doomed()).filter(|last| *last > 0)
+        {
+            leaving.push(staying.remove(last));
+        }
+
+        let unstarted = situation.workers.iter().filter(|worker| !known.contains(&worker.id));
+        let newcomer =
+            blame::first_failure(company.joiners).map(|failure| Incident { rank: None, ..failure });
+        self.blame_departures(
+            situation,
+            gone.iter().chain(&leaving).copied(),
+            newcomer.or_else(|| blame::before_start(unstarted)),
+        );
+        if self.ledger.stage == Stage::Failed {
+            return true;
+        }
+        let leaver_vanished = self.ledger.elastic.keep_leavers(company.leavers, &leaving);
+        let must_change = !gone.is_empty() || !leaving.is_empty() || broke;
+        let was_held = self.ledger.elastic.held;
+        self.ledger.elastic.held = staying.len() + admitted.len() < least.min(situation.wanted);
+        if must_change || !admitted.is_empty() || self.ledger.elastic.held != was_held {
+            self.ledger.epoch.0 += 1;
+            self.ledger.members =
+                staying.iter().map(|member| member.member.clone()).chain(admitted).collect();
+            self.ledger.elastic.changed_at = situation.now;
+        }
+        if !gone.is_empty() || broke || leaver_vanished {
+            self.ledger.elastic.sound_since = self.ledger.epoch;
+        }
+        self.start_joiners(situation);
+        true
+    }
+
+    fn blame_departures<'a>(
+        &mut self,
+        situation: &Situation<'_>,
+        departed: impl Iterator<Item = &'a Standing<'a>>,
+        newcomer: Option<Incident>,
+    ) {
+        let mut counts = false;
+        for member in departed {
+            let incident = |cause| member.incident(member.first_rank, cause);
+            if let Some(reason) = member.loss() {
+                self.incidents.push(incident(Cause::Loss(reason.into())));
+            } else if let Some(failure) = blame::first_failure([member]) {
+                if !member.ended_by(self.ledger.elastic.blamed) && !std::mem::replace(&mut counts, true) {
+                    self.incidents.push(failure);
+                }
+            } else if self.dropped.contains(&member.member.worker) {
+                self.incidents.push(incident(Cause::Loss("it stopped answering".into())));
+            }
+        }
+        if counts {
+            self.ledger.elastic.blamed = self.ledger.epoch;
+        }
+        counts |= newcomer.as_ref().is_some_and(Incident::is_failure);
+        if counts || newcomer.is_some() {
+            self.ledger.elastic.restart_at = situation.now + self.back_off(counts);
+        }
+        self.incidents.extend(newcomer);
+        if counts && self.ledger.failures > situation.backoff_limit {
+            self.incidents.sort_by_key(Incident::is_failure);
+            self.ledger.members.clear();
+            (self.ledger.stage, self.ledger.elastic) = (Stage::Failed, Elasticity::default());
+        }
+    }
+
+    /// Takes from the joiners those that enter the next epoch, and forgets those that never will.
+    fn admit(
+        &mut self,
+        situation: &Situation<'_>,
+        joiners: &[Standing<'_>],
+        room: usize,
+        urgent: bool,
+    ) -> Vec<Member> {
+        let viable: Vec<_> = joiners
+            .iter()
+            .filter(|joiner| joiner.failures().next().is_none() && !joiner.is_doomed())
+            .collect();
+        let asking = viable.iter().filter(|joiner| joiner.asks_to_join());
+        let mut admitted: Vec<_> = asking.take(room).map(|joiner| joiner.member.clone()).collect();
+        let more_to_come = (1..room).contains(&admitted.len()) && !urgent && !self.ledger.elastic.held;
+        if more_to_come && !self.is_past(situation, self.ledger.elastic.changed_at + SETTLE) {
+            admitted.clear();
+        }
+        let entering: HashSet<_> = admitted.iter().map(|member| &member.worker).collect();
+        let waiting =
+            viable.iter().map(|joiner| joiner.member).filter(|joiner| !entering.contains(&joiner.worker));
+        self.ledger.elastic.joiners = waiting.cloned().collect();
+        admitted
+    }
+
+    fn start_joiners(&mut self, situation: &Situation<'_>) {
+        let known: HashSet<_> = self.ledger.everyone().map(|member| &member.worker).collect();
+        let is_free = |worker: &&Worker| !known.contains(&worker.id) && !self.dropped.contains(&worker.id);
+        // No two starts in one worker share a life, since each takes a revision of its own.
+        let life = self.ledger.revision + 1;
+        let free = situation.workers.iter().filter(is_free).filter_map(Worker::as_member);
+        let new: Vec<_> = free.map(|member| Member { life, ..member }).collect();
+        if !new.is_empty() && self.is_past(situation, self.ledger.elastic.restart_at) {
+            self.ledger.elastic.joiners.extend(new);
+            self.ledger.elastic.changed_at = situation.now;
+        }
+    }
+}
+
+impl Elasticity {
+    /// Returns whether a leaver has vanished, perhaps without closing its links.
+    fn keep_leavers(&mut self, old: &[Standing<'_>], new: &[&Standing<'_>]) -> bool {
+        let (left, training): (Vec<_>, Vec<_>) = old.iter().partition(|leaver| leaver.has_stopped());
+        self.leavers = training.iter().chain(new).map(|leaver| leaver.member.clone()).collect();
+        left.iter().any(|leaver| !leaver.has_reported_its_end())
+    }
+}

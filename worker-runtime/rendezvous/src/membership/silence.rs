@@ -1,0 +1,44 @@
+//! Which members to drop when agents report that they no longer hear each other.
+
+use std::collections::HashMap;
+
+use super::standing::Standing;
+
+/// The positions of a few members that explain every report. It takes the member in the most
+/// reports, again and again, which finds the fewest for a dead node or one broken link.
+pub(super) fn culprits(members: &[Standing<'_>]) -> Vec<usize> {
+    let positions: HashMap<_, _> = members
+        .iter()
+        .zip(0..)
+        .map(|(member, position)| (member.member.host.heartbeat_address(), position))
+        .collect();
+    let mut reports: Vec<[usize; 2]> = Vec::new();
+    let mut overdue = false;
+    for (accuser, member) in members.iter().enumerate() {
+        for silence in member.silent_peers() {
+            if let Some(&accused) = positions.get(&silence.peer) {
+                reports.push([accuser, accused]);
+                overdue |= silence.overdue;
+            }
+        }
+    }
+    if !overdue {
+        return Vec::new();
+    }
+    let mut culprits = Vec::new();
+    loop {
+        // A dead node accuses nobody, so between equals the accused goes. After that, rank 0 stays.
+        let mut scores = vec![(0, 0); members.len()];
+        for &[accuser, accused] in &reports {
+            scores[accuser].0 += 1;
+            scores[accused] = (scores[accused].0 + 1, scores[accused].1 + 1);
+        }
+        let Some(culprit) =
+            reports.iter().flatten().copied().max_by_key(|position| (scores[*position], *position))
+        else {
+            return culprits;
+        };
+        reports.retain(|report| !report.contains(&culprit));
+        culprits.push(culprit);
+    }
+}

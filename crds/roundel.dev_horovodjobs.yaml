@@ -58,6 +58,58 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              podFailurePolicy:
+                description: What a failure of the program means, by its exit code.
+                nullable: true
+                properties:
+                  rules:
+                    description: >-
+                      The first rule that matches applies. If none does, the failure counts against
+                      backoffLimit.
+                    items:
+                      description: One rule of a podFailurePolicy.
+                      properties:
+                        action:
+                          description: >-
+                            FailJob fails the job at once. Ignore retries without counting. Count counts
+                            against backoffLimit.
+                          enum:
+                          - FailJob
+                          - Ignore
+                          - Count
+                          type: string
+                        onExitCodes:
+                          description: Matched against the exit code of the rank that failed first.
+                          properties:
+                            operator:
+                              description: In matches the codes in values. NotIn matches all others.
+                              enum:
+                              - In
+                              - NotIn
+                              type: string
+                            values:
+                              description: Exit codes. A process that a signal killed has 128 plus the signal's number.
+                              items:
+                                format: int32
+                                maximum: 255.0
+                                minimum: 0.0
+                                type: integer
+                              maxItems: 255
+                              minItems: 1
+                              type: array
+                          required:
+                          - operator
+                          - values
+                          type: object
+                      required:
+                      - action
+                      - onExitCodes
+                      type: object
+                    maxItems: 20
+                    type: array
+                required:
+                - rules
+                type: object
               replicas:
                 default: 1
                 description: >-
@@ -241,7 +293,9 @@ spec:
                       nullable: true
                       type: integer
                     reason:
-                      description: WorkerFailed, which counts against backoffLimit, or WorkerLost, which does not.
+                      description: >-
+                        WorkerFailed for a failure of the program, or WorkerLost, which never counts
+                        against backoffLimit.
                       type: string
                     time:
                       description: When the blame was decided.

@@ -169,3 +169,9 @@ def test_pods_pass_the_restricted_level_if_the_template_does(namespace, submit):
     job.until_phase("Complete")
     assert "\n1234\n/.roundel/runtime/python:/mine\nhorovod\nFilesystem" in job.log(0)
     assert int(re.search(r"tmpfs +(\d+)", job.log(0))[1]) > 64 << 10
+
+
+def test_a_pod_failure_policy_fails_the_job_at_once(submit):
+    rule = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}}
+    status = submit(sh("exit 42", podFailurePolicy={"rules": [rule]})).until_phase("Failed")
+    assert (status["restarts"], status["conditions"][0]["reason"]) == (0, "PodFailurePolicy")

@@ -2,11 +2,13 @@
 //! become the text of `kubectl explain`. Stored jobs must parse in every later release, so fields
 //! are only ever added. This crate knows nothing of how jobs are run.
 
+mod failure_policy;
 mod manifest;
 mod spec;
 mod status;
 mod template;
 
+pub use failure_policy::{ExitCodeOperator, ExitCodes, FailureAction, FailureRule, PodFailurePolicy};
 pub use manifest::{crd, generated_files};
 pub use spec::{HorovodJob, HorovodJobSpec, MOST_SLOTS, Runtime};
 pub use status::{

@@ -2,7 +2,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::HorovodJobStatus;
+use crate::{HorovodJobStatus, PodFailurePolicy};
 
 /// The most processes in one worker.
 pub const MOST_SLOTS: u32 = 256;
@@ -67,6 +67,10 @@ pub struct HorovodJobSpec {
     #[serde(default = "default_backoff_limit")]
     #[schemars(range(max = i32::MAX))]
     pub backoff_limit: u32,
+
+    /// What a failure of the program means, by its exit code.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_failure_policy: Option<PodFailurePolicy>,
 
     /// How Roundel's runtime gets into the workers.
     #[serde(default)]

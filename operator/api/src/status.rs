@@ -125,7 +125,7 @@ pub struct Condition {
 pub struct Incident {
     /// When the blame was decided.
     pub time: Time,
-    /// WorkerFailed, which counts against backoffLimit, or WorkerLost, which does not.
+    /// WorkerFailed for a failure of the program, or WorkerLost, which never counts against backoffLimit.
     pub reason: String,
     /// What happened, in a sentence.
     pub message: String,

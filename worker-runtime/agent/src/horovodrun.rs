@@ -7,7 +7,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use clap::{ArgAction, Parser};
-use roundel_rendezvous::membership::{self, Cause, Incident, Ledger, Presence, Situation, Worker};
+use roundel_rendezvous::membership::{self, Cause, Incident, Ledger, Presence, Situation, Weight, Worker};
 use roundel_rendezvous::{EpochKey, Heard, Moment, Uplink, WorkerId, local};
 
 use crate::output::say;
@@ -94,6 +94,7 @@ async fn host(mut uplink: Uplink, secret: &str, incident: &mut Option<Incident>)
                 least: None,
                 most: 1,
                 backoff_limit: 0,
+                weigh: &|_| Weight::Fatal,
                 listening_since: now,
                 now,
             },

@@ -8,7 +8,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use roundel_rendezvous::membership::{
-    Cause, Incident, Ledger, Presence, STOP_TIMEOUT, Situation, Stage, Worker, step,
+    Cause, Incident, Ledger, Presence, STOP_TIMEOUT, Situation, Stage, Weight, Worker, step,
 };
 use roundel_rendezvous::{
     Attempt, Epoch, EpochKey, Exit, ExitCause, Heard, Host, Moment, Order, Process, Rank, Report, WorkerId,
@@ -63,6 +63,7 @@ impl World {
                 workers: &self.workers,
                 wanted,
                 least: None,
+                weigh: &|_| Weight::Counted,
                 most: usize::MAX,
                 backoff_limit,
                 listening_since,

@@ -18,8 +18,8 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::events::Event;
 pub use report::event;
-use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
-use roundel_rendezvous::membership::{self, Ledger, Situation, Stage};
+use roundel_api::{FailureAction, HorovodJob, HorovodJobStatus, WorkerPod};
+use roundel_rendezvous::membership::{self, Ledger, Situation, Stage, Weight};
 use roundel_rendezvous::{Heard, Moment, WorkerId};
 
 use crate::objects::{Blueprint, Installation};
@@ -72,6 +72,11 @@ pub fn plan(job: &HorovodJob, observed: &Observed, installation: &Installation) 
         least: job.spec.min_replicas.map(|least| least as usize),
         most: job.spec.max_replicas.map_or(usize::MAX, |most| most as usize),
         backoff_limit: job.spec.backoff_limit,
+        weigh: &|exit_code| match job.spec.action_on(exit_code) {
+            FailureAction::Ignore => Weight::Free,
+            FailureAction::Count => Weight::Counted,
+            FailureAction::FailJob => Weight::Fatal,
+        },
         listening_since: observed.listening_since,
         now: observed.now,
     };

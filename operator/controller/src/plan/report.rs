@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
-use roundel_api::{Condition, HorovodJob, HorovodJobStatus, Incident, JOB_LABEL, Phase};
+use roundel_api::{Condition, FailureAction, HorovodJob, HorovodJobStatus, Incident, JOB_LABEL, Phase};
 use roundel_rendezvous::membership::{self, Cause, Ledger, Presence, Stage, Worker};
 
 use super::diagnosis::Obstacle;
@@ -201,9 +201,16 @@ fn progress(
 ) -> (&'static str, String) {
     let last_incident =
         |describe: fn(&Incident) -> String| status.incidents.last().map(describe).unwrap_or_default();
+    let last_code = status.incidents.last().and_then(|incident| incident.exit_code);
     let wanted = job.spec.wanted_workers();
     match ledger.stage {
         Stage::Complete => ("Completed", "Training finished.".into()),
+        Stage::Failed if last_code.is_some_and(|code| job.spec.action_on(code) == FailureAction::FailJob) => {
+            (
+                "PodFailurePolicy",
+                format!("The podFailurePolicy allows no retry. {}", last_incident(with_output)),
+            )
+        }
         Stage::Failed => {
             let limit = job.spec.backoff_limit;
             (

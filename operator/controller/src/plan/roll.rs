@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use kube::ResourceExt;
 use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::WorkerId;
-use roundel_rendezvous::membership::{Ledger, Presence, Stage, Step, Worker};
+use roundel_rendezvous::membership::{Incident, Ledger, Presence, Stage, Step, Worker};
 
 use super::{Observed, pod_state};
 use crate::objects::{self, BLUEPRINT_ANNOTATION, Blueprint};
@@ -86,7 +86,9 @@ pub fn renew(
         Presence::Present => step.dropped.contains(&worker.id),
         Presence::Retired | Presence::Lost(_) => true,
         // A crash stays on the roll until the state machine has seen it, so that it is counted.
-        Presence::Crashed(_) => members.contains(&worker.id) || step.ledger.failures > before.failures,
+        Presence::Crashed(_) => {
+            members.contains(&worker.id) || step.incidents.iter().any(Incident::is_failure)
+        }
     };
     let spent: HashSet<_> = workers.iter().filter(is_spent).map(|worker| &worker.id.0).collect();
     status.pods.retain(|entry| !spent.contains(&entry.name));

@@ -381,3 +381,20 @@ fn without_injection_the_images_own_agent_runs() {
     assert_eq!(spec["containers"][0]["command"][0], "roundel-agent");
     assert!(spec["initContainers"].is_null() && !spec.to_string().contains("ROUNDEL_PYTHON_PATH"));
 }
+
+#[test]
+fn the_first_matching_rule_of_the_failure_policy_decides() {
+    let rule = |action, operator, values: &[i32]| json!({"action": action, "onExitCodes": {"operator": operator, "values": values}});
+    let mut world = World::running(2, 5);
+    let rules = [rule("Ignore", "In", &[75]), rule("FailJob", "NotIn", &[1, 137])];
+    world.job.spec.pod_failure_policy = serde_json::from_value(json!({"rules": rules})).unwrap();
+    for (code, phase, restarts, failures) in
+        [(75, Phase::Running, 1, 0), (137, Phase::Running, 2, 1), (42, Phase::Failed, 2, 2)]
+    {
+        world.exit(&world.name(0), 9, ExitCause::PeerLost, "");
+        world.exit(&world.name(1), code, ExitCause::Own, "");
+        world.settle();
+        world.assert_state(phase, restarts, failures);
+    }
+    world.assert_says("PodFailurePolicy", "exited with code 42");
+}

@@ -16,7 +16,8 @@ pub struct Incident {
 }
 
 impl Incident {
-    pub(super) fn is_failure(&self) -> bool {
+    /// Whether the program is to blame.
+    pub fn is_failure(&self) -> bool {
         matches!(self.cause, Cause::Failure(_))
     }
 }
@@ -24,9 +25,9 @@ impl Incident {
 /// What an [`Incident`] was.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// The program failed. This counts against the back-off limit.
+    /// The program failed.
     Failure(Exit),
-    /// The worker was taken away, for the reason given. This does not.
+    /// The worker was taken away, for the reason given. This never counts against the back-off limit.
     Loss(String),
 }
 

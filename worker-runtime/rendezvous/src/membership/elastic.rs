@@ -136,31 +136,24 @@ impl Step {
         departed: impl Iterator<Item = &'a Standing<'a>>,
         newcomer: Option<Incident>,
     ) {
-        let mut counts = false;
+        let mut failure = None;
         for member in departed {
-            let incident = |cause| member.incident(member.first_rank, cause);
-            if let Some(reason) = member.loss() {
-                self.incidents.push(incident(Cause::Loss(reason.into())));
-            } else if let Some(failure) = blame::first_failure([member]) {
-                if !member.ended_by(self.ledger.elastic.blamed) && !std::mem::replace(&mut counts, true) {
-                    self.incidents.push(failure);
-                }
-            } else if self.dropped.contains(&member.member.worker) {
-                self.incidents.push(incident(Cause::Loss("it stopped answering".into())));
+            let lost = member
+                .loss()
+                .or_else(|| self.dropped.contains(&member.member.worker).then_some("it stopped answering"));
+            if let Some(reason) = lost {
+                self.record(situation, member.incident(member.first_rank, Cause::Loss(reason.into())));
+            } else if failure.is_none() && !member.ended_by(self.ledger.elastic.blamed) {
+                failure = blame::first_failure([member]);
             }
         }
-        if counts {
+        if failure.is_some() {
             self.ledger.elastic.blamed = self.ledger.epoch;
         }
-        counts |= newcomer.as_ref().is_some_and(Incident::is_failure);
-        if counts || newcomer.is_some() {
-            self.ledger.elastic.restart_at = situation.now + self.back_off(counts);
-        }
-        self.incidents.extend(newcomer);
-        if counts && self.ledger.failures > situation.backoff_limit {
-            self.incidents.sort_by_key(Incident::is_failure);
+        failure.or(newcomer).into_iter().for_each(|incident| self.record(situation, incident));
+        if self.ledger.stage == Stage::Failed {
             self.ledger.members.clear();
-            (self.ledger.stage, self.ledger.elastic) = (Stage::Failed, Elasticity::default());
+            self.ledger.elastic = Elasticity::default();
         }
     }
 

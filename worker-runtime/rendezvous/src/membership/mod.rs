@@ -66,8 +66,19 @@ impl Worker {
     }
 }
 
+/// What a failure of the program means for its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weight {
+    /// It is retried, and not counted.
+    Free,
+    /// It counts against the back-off limit.
+    Counted,
+    /// It fails the job.
+    Fatal,
+}
+
 /// Everything that a decision depends on, besides the ledger.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Situation<'a> {
     /// The wanted workers in rank order, and the members that still exist.
     pub workers: &'a [Worker],
@@ -79,6 +90,8 @@ pub struct Situation<'a> {
     pub most: usize,
     /// How many failures of the program are retried.
     pub backoff_limit: u32,
+    /// What a failure with this exit code means.
+    pub weigh: &'a dyn Fn(i32) -> Weight,
     /// Since when agents could reach this host. Silence before then proves nothing.
     pub listening_since: Moment,
     /// The time.
@@ -207,25 +220,37 @@ impl Step {
     }
 
     fn retry_or_fail(&mut self, situation: &Situation<'_>, incident: Option<Incident>) {
-        let failed = incident.as_ref().is_some_and(Incident::is_failure);
-        let unstarted = incident.as_ref().is_some_and(|incident| incident.rank.is_none());
-        let backoff = if failed || unstarted { self.back_off(failed) } else { Duration::ZERO };
-        self.incidents.extend(incident);
+        self.ledger.stage = Stage::Gathering { not_before: situation.now };
+        incident.into_iter().for_each(|incident| self.record(situation, incident));
         self.ledger.members.clear();
-        let not_before = std::mem::take(&mut self.ledger.elastic).restart_at.max(situation.now + backoff);
-        self.ledger.stage = if failed && self.ledger.failures > situation.backoff_limit {
-            Stage::Failed
-        } else {
-            Stage::Gathering { not_before }
-        };
+        let restart_at = std::mem::take(&mut self.ledger.elastic).restart_at;
+        if let Stage::Gathering { not_before } = &mut self.ledger.stage {
+            *not_before = restart_at.max(*not_before);
+        }
     }
 
-    /// Counts a failure, if it is one, and says how long to wait. A worker that was lost before it
-    /// started is waited for too, or a node that turns every one away would cause a storm of them.
-    fn back_off(&mut self, failed: bool) -> Duration {
-        self.ledger.failures += u32::from(failed);
-        let doublings = if failed { self.ledger.failures - 1 } else { 0 };
-        LONGEST_BACKOFF.min(FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(doublings)))
+    /// Counts `incident`, sets the back-off that follows it, and fails the job if that is due.
+    fn record(&mut self, situation: &Situation<'_>, incident: Incident) {
+        let weight = if let Cause::Failure(exit) = &incident.cause {
+            Some((situation.weigh)(exit.code))
+        } else {
+            None
+        };
+        let backoff = match weight {
+            Some(Weight::Counted | Weight::Fatal) => {
+                self.ledger.failures += 1;
+                if weight == Some(Weight::Fatal) || self.ledger.failures > situation.backoff_limit {
+                    self.ledger.stage = Stage::Failed;
+                }
+                LONGEST_BACKOFF
+                    .min(FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(self.ledger.failures - 1)))
+            }
+            None if incident.rank.is_some() => Duration::ZERO,
+            // A node that turns every new worker away must not cause a storm of them.
+            None | Some(Weight::Free) => FIRST_BACKOFF,
+        };
+        self.ledger.elastic.restart_at = self.ledger.elastic.restart_at.max(situation.now + backoff);
+        self.incidents.push(incident);
     }
 }
 

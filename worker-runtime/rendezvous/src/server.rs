@@ -96,30 +96,30 @@ impl<G: Gate> Server<G> {
         let mut told = None;
         loop {
             tokio::select! {
-                           report = wire.receive::<Report>() => {
-                               let report = report?;
-                               if !(1..=MOST_SLOTS).contains(&report.host.ports.len()) || !line.report(report) {
-                                   return Ok(());
-                               }
-                           }
-                           announced = announcements.changed() => {
-                               if announced.is_err() {
-                                   // An agent that holds SIGTERM back from its processes must stop doing so.
-                                   let elastic = announcements.borrow().as_ref().is_some_and(|last| last.0.is_elastic());
-            if elastic {
-                                       wire.send(&Directive { revision: u64::MAX, order: Order::Abandon }).await?;
-                                   }
-                                   return Ok(());
-                               }
-                               let Some(announcement) = announcements.borrow_and_update().clone() else { continue };
-                               let (ledger, key) = &*announcement;
-                               let gist = Some(ledger.gist(&worker));
-                               if told != gist {
-                                   told = gist;
-                                   wire.send(&ledger.directive(&worker, key)).await?;
-                               }
-                           }
-                       }
+                report = wire.receive::<Report>() => {
+                    let report = report?;
+                    if !(1..=MOST_SLOTS).contains(&report.host.ports.len()) || !line.report(report) {
+                        return Ok(());
+                    }
+                }
+                announced = announcements.changed() => {
+                    if announced.is_err() {
+                        // An agent that holds SIGTERM back from its processes must stop doing so.
+                        let elastic = announcements.borrow().as_ref().is_some_and(|last| last.0.is_elastic());
+                        if elastic {
+                            wire.send(&Directive { revision: u64::MAX, order: Order::Abandon }).await?;
+                        }
+                        return Ok(());
+                    }
+                    let Some(announcement) = announcements.borrow_and_update().clone() else { continue };
+                    let (ledger, key) = &*announcement;
+                    let gist = Some(ledger.gist(&worker));
+                    if told != gist {
+                        told = gist;
+                        wire.send(&ledger.directive(&worker, key)).await?;
+                    }
+                }
+            }
         }
     }
 

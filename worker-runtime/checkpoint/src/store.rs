@@ -1,0 +1,150 @@
+//! Where checkpoints lie: `<location>/<run>/step-<number>.ckpt`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, ObjectStoreScheme, RetryConfig};
+use tokio::runtime::Runtime;
+use url::Url;
+
+use crate::{Error, Header, Reader, Result, Writer};
+
+/// The caller tries again later, and should hear of trouble soon.
+const RETRIES: usize = 3;
+const RETRY_FOR: Duration = Duration::from_secs(40);
+
+/// A checkpoint, as a listing shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// Its step.
+    pub step: u64,
+    /// When it was written, in milliseconds since 1970.
+    pub written: i64,
+}
+
+/// A folder of runs.
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) objects: Arc<dyn ObjectStore>,
+    pub(crate) runtime: Arc<Runtime>,
+    root: Path,
+    /// Set if the store is a file system.
+    folder: Option<PathBuf>,
+}
+
+impl Store {
+    /// `location` is a path or a URL. Credentials come from the environment.
+    pub fn open(location: &str) -> Result<Self> {
+        let unusable =
+            |cause: &dyn std::fmt::Display| Error::Unavailable(format!("not a usable location: {cause}"));
+        let url = match Url::parse(location) {
+            Ok(url) => url,
+            Err(error) if location.contains("://") => return Err(unusable(&error)),
+            Err(_) => {
+                Url::from_file_path(std::path::absolute(location)?).map_err(|()| unusable(&location))?
+            }
+        };
+        // Parsing again resolves any ".." of a relative path.
+        let url = Url::parse(url.as_str()).map_err(|error| unusable(&error))?;
+        let (scheme, root) = ObjectStoreScheme::parse(&url).map_err(|error| unusable(&error))?;
+        #[allow(deprecated, reason = "the other provider would put a second crypto library in the wheel")]
+        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+        let retry = RetryConfig { max_retries: RETRIES, retry_timeout: RETRY_FOR, ..RetryConfig::default() };
+        let objects: Arc<dyn ObjectStore> = match scheme {
+            ObjectStoreScheme::Local => Arc::new(LocalFileSystem::new().with_fsync(true)),
+            ObjectStoreScheme::AmazonS3 => {
+                Arc::new(AmazonS3Builder::from_env().with_url(url.as_str()).with_retry(retry).build()?)
+            }
+            ObjectStoreScheme::GoogleCloudStorage => Arc::new(
+                GoogleCloudStorageBuilder::from_env().with_url(url.as_str()).with_retry(retry).build()?,
+            ),
+            ObjectStoreScheme::MicrosoftAzure => {
+                Arc::new(MicrosoftAzureBuilder::from_env().with_url(url.as_str()).with_retry(retry).build()?)
+            }
+            _ => return Err(unusable(&"use a path, or an s3://, gs:// or az:// URL")),
+        };
+        let runtime = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+        let folder = url.to_file_path().ok().filter(|_| scheme == ObjectStoreScheme::Local);
+        Ok(Self { objects, runtime, root, folder })
+    }
+
+    fn run_path(&self, run: &str) -> Path {
+        self.root.clone().join(run)
+    }
+
+    fn path(&self, run: &str, step: u64) -> Path {
+        self.run_path(run).join(format!("step-{step:012}.ckpt"))
+    }
+
+    /// Writes and deletes a small file, as saving will.
+    pub fn check_access(&self, run: &str) -> Result<()> {
+        let probe = self.run_path(run).join("access-check");
+        self.runtime.block_on(async {
+            self.objects.put(&probe, "roundel".into()).await?;
+            Ok(self.objects.delete(&probe).await?)
+        })
+    }
+
+    /// The names of all runs.
+    pub fn runs(&self) -> Result<Vec<String>> {
+        let listing = self.runtime.block_on(self.objects.list_with_delimiter(Some(&self.root)))?;
+        Ok(listing.common_prefixes.iter().filter_map(|run| run.filename().map(String::from)).collect())
+    }
+
+    /// A run's checkpoints, the furthest first. The order is by step and not by time, so that a
+    /// dropped worker which goes on saving cannot set the job back.
+    pub fn list(&self, run: &str) -> Result<Vec<Entry>> {
+        let listing = self.runtime.block_on(self.objects.list_with_delimiter(Some(&self.run_path(run))))?;
+        let entries = listing.objects.iter().filter_map(|object| {
+            let step = step_of(object.location.filename()?)?;
+            Some(Entry { step, written: object.last_modified.timestamp_millis() })
+        });
+        let mut entries: Vec<_> = entries.collect();
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.step));
+        Ok(entries)
+    }
+
+    /// Begins a checkpoint, which replaces any of the same step once it is finished.
+    pub fn write(&self, run: &str, header: &Header) -> Result<Writer> {
+        self.remove_unfinished(run, header.step);
+        Writer::start(self.clone(), &self.path(run, header.step), header)
+    }
+
+    /// Opens a checkpoint.
+    pub fn read(&self, run: &str, step: u64) -> Result<Reader> {
+        Reader::open(self.clone(), self.path(run, step))
+    }
+
+    /// Keeps `keep` checkpoints up to `step`. Later ones may be damaged, so they do not count.
+    pub fn prune(&self, run: &str, step: u64, keep: usize) -> Result<()> {
+        for entry in self.list(run)?.iter().filter(|entry| entry.step <= step).skip(keep) {
+            match self.runtime.block_on(self.objects.delete(&self.path(run, entry.step))) {
+                Err(object_store::Error::NotFound { .. }) => {}
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    /// A writer that is killed leaves `<name>#<number>` on a volume, and no listing shows it.
+    fn remove_unfinished(&self, run: &str, before_step: u64) {
+        let files = self.folder.iter().filter_map(|folder| folder.join(run).read_dir().ok()).flatten();
+        for file in files.flatten() {
+            let step = file.file_name().to_str().and_then(|name| step_of(name.split_once('#')?.0));
+            if step.is_some_and(|step| step < before_step) {
+                let _ = std::fs::remove_file(file.path());
+            }
+        }
+    }
+}
+
+fn step_of(name: &str) -> Option<u64> {
+    let step = name.strip_prefix("step-")?.strip_suffix(".ckpt")?.parse().ok()?;
+    (name == format!("step-{step:012}.ckpt")).then_some(step)
+}

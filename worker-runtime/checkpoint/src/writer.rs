@@ -1,0 +1,67 @@
+use object_store::path::Path;
+use object_store::{ObjectStoreExt, WriteMultipart};
+
+use crate::{Error, Header, Result, Store};
+
+const SMALLEST_CHUNK: usize = 8 << 20;
+/// S3 takes 10,000.
+const MOST_CHUNKS: u64 = 9000;
+const CHUNKS_AT_ONCE: usize = 4;
+
+/// A checkpoint on its way to the store. If it is dropped, nothing appears.
+pub struct Writer {
+    store: Store,
+    upload: Option<WriteMultipart>,
+    checksum: crc32fast::Hasher,
+    missing: u64,
+}
+
+impl Writer {
+    pub(crate) fn start(store: Store, path: &Path, header: &Header) -> Result<Self> {
+        let (encoded, missing) = (header.encode()?, header.payload_bytes());
+        let upload = store.runtime.block_on(store.objects.put_multipart(path))?;
+        let chunk = SMALLEST_CHUNK.max((missing / MOST_CHUNKS) as usize);
+        let upload = Some(WriteMultipart::new_with_chunk_size(upload, chunk));
+        let mut writer = Self { store, upload, checksum: crc32fast::Hasher::new(), missing };
+        writer.send(&encoded)?;
+        Ok(writer)
+    }
+
+    /// Appends to the parts. Only a few chunks are held at a time, however long `bytes` is.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.missing = self.missing.wrapping_sub(bytes.len() as u64);
+        bytes.chunks(SMALLEST_CHUNK).try_for_each(|chunk| {
+            self.checksum.update(chunk);
+            self.send(chunk)
+        })
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        let Some(upload) = &mut self.upload else { return Ok(()) };
+        self.store.runtime.block_on(async {
+            upload.wait_for_capacity(CHUNKS_AT_ONCE).await?;
+            upload.write(bytes);
+            Ok(())
+        })
+    }
+
+    /// Makes the checkpoint appear.
+    pub fn finish(mut self) -> Result<()> {
+        if self.missing != 0 {
+            return Err(Error::Damaged("its parts are not as long as its header says"));
+        }
+        self.send(&self.checksum.clone().finalize().to_le_bytes())?;
+        if let Some(upload) = self.upload.take() {
+            self.store.runtime.block_on(upload.finish())?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if let Some(upload) = self.upload.take() {
+            let _ = self.store.runtime.block_on(upload.abort());
+        }
+    }
+}

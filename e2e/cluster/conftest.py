@@ -1,9 +1,13 @@
+import re
 import subprocess
 import textwrap
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from harness import cluster
+from harness.cluster import eventually
 from harness.job import Job
 from harness.script_job import script_job
 
@@ -65,3 +69,50 @@ def trainer(python_job):
         print("rank", hvd.rank(), "of", hvd.size(), "weights", model.weight.tolist())
     """
     return lambda **spec: python_job(source, **spec)
+
+
+TRAINER = Path(__file__).with_name("elastic_trainer.py").read_bytes()
+
+
+class Training(Job):
+    def steps(self, index):
+        return [(int(step), int(size)) for step, size in re.findall(r"step (\d+) of (\d+)", self.log(index))]
+
+    def until_training(self, index, size):
+        """Waits until worker `index` has taken a few more steps at this size."""
+        self.until_phase("Running")
+        before = len(self.steps(index))
+        eventually(
+            f"steps on {size} ranks",
+            lambda: [each[1] for each in self.steps(index)[before:][-3:]] == [size] * 3,
+        )
+
+    def repeated_steps(self, index):
+        return sum(before - after + 1 for (before, _), (after, _) in pairwise(self.steps(index)))
+
+    def signal(self, index, name):
+        self.shell(index, f"kill -{name} {re.findall(r'pid (.+)', self.log(index))[-1]}")
+
+    def finish(self, survivor, restarts=0):
+        """The trainer itself checks the sampler's accounting."""
+        self.shell(survivor, "touch /dev/shm/finish")
+        status = self.until_phase("Complete")
+        logs = [self.namespace.kubectl("logs", member["pod"]) for member in status["rendezvous"]["members"]]
+        assert len({re.search(r"weights .*", log)[0] for log in logs}) == 1
+        slots = len(status["rendezvous"]["members"][0]["ports"])
+        assert status["restarts"] == restarts
+        assert restarts or self.log(survivor).count("starting rank") == slots
+        return status
+
+
+@pytest.fixture
+def elastic(namespace):
+    def elastic(replicas, least, backoff_limit=0, change=lambda job: job, **spec):
+        spec |= {"minReplicas": least} if least else {}
+        code, job = script_job("net", TRAINER, [], replicas=replicas, backoffLimit=backoff_limit, **spec)
+        namespace.apply(code, change(job))
+        training = Training(namespace, "net")
+        training.until_training(0, replicas * spec.get("slotsPerWorker", 1))
+        return training
+
+    return elastic

@@ -1,4 +1,4 @@
-"""Trains elastically until some rank finds /dev/shm/finish, and checks the sampler after each pass."""
+"""Trains elastically, and checks the sampler after each pass. Files in $FLAGS steer it."""
 
 import os
 import time
@@ -8,6 +8,11 @@ import horovod.torch as hvd
 import torch
 
 SAMPLES, BATCH = 121, 2
+
+
+def flag(name):
+    return Path(os.environ.get("FLAGS", "/dev/shm"), name).exists()
+
 
 print("pid", os.getpid())
 hvd.init()
@@ -23,7 +28,8 @@ state.register_reset_callbacks([lambda: print("reset to rank", hvd.rank(), "of",
 def train(state):
     while not state.done:
         for number, batch in enumerate(torch.utils.data.BatchSampler(sampler, BATCH, drop_last=False)):
-            hvd.allreduce(torch.ones(1 + Path("/dev/shm/mismatch").exists()), name="probe")
+            probe = torch.full([1 + flag("mismatch")], float(flag("no-commits")))
+            commits = not hvd.allreduce(probe, name="probe").any()
             optimizer.zero_grad()
             model(features[batch]).square().mean().backward()
             optimizer.step()
@@ -31,15 +37,18 @@ def train(state):
             sampler.record_batch(number, BATCH)
             state.step += 1
             print("step", state.step, "of", hvd.size())
-            state.commit()
+            if commits:
+                state.commit()
             time.sleep(0.05)
         used = [index for batch in state.batches for index in batch]
         assert sorted(used[:SAMPLES]) == list(range(SAMPLES)), used
         assert len(used) - SAMPLES < len(state.batches[-1]), used
-        state.done = any(hvd.allgather_object(Path("/dev/shm/finish").exists()))
+        state.done = any(hvd.allgather_object(flag("finish")))
         state.batches = []
         sampler.set_epoch(sampler.epoch + 1)
 
 
 train(state)
 print("weights", model.weight.tolist(), "after", state.step, "steps")
+while flag("linger"):
+    time.sleep(0.1)

@@ -1,62 +1,11 @@
 """Jobs that go on in the same processes while workers come and go."""
 
 import re
-from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
 from harness import manifests
 from harness.cluster import eventually
-from harness.job import Job
-from harness.script_job import script_job
-
-TRAINER = Path(__file__).with_name("elastic_trainer.py").read_bytes()
-
-
-class Training(Job):
-    def steps(self, index):
-        return [(int(step), int(size)) for step, size in re.findall(r"step (\d+) of (\d+)", self.log(index))]
-
-    def until_training(self, index, size):
-        """Waits until worker `index` has taken a few more steps at this size."""
-        self.until_phase("Running")
-        before = len(self.steps(index))
-        eventually(
-            f"steps on {size} ranks",
-            lambda: [each[1] for each in self.steps(index)[before:][-3:]] == [size] * 3,
-        )
-
-    def repeated_steps(self, index):
-        return sum(before - after + 1 for (before, _), (after, _) in pairwise(self.steps(index)))
-
-    def signal(self, index, name):
-        self.shell(index, f"kill -{name} {re.findall(r'pid (.+)', self.log(index))[-1]}")
-
-    def finish(self, survivor):
-        """The trainer itself checks the sampler's accounting."""
-        self.shell(survivor, "touch /dev/shm/finish")
-        status = self.until_phase("Complete")
-        logs = [self.namespace.kubectl("logs", member["pod"]) for member in status["rendezvous"]["members"]]
-        assert len({re.search(r"weights .*", log)[0] for log in logs}) == 1
-        assert status["restarts"] == 0 and self.log(survivor).count("starting rank") == len(
-            status["rendezvous"]["members"][0]["ports"]
-        )
-        return status
-
-
-@pytest.fixture
-def elastic(namespace):
-    def elastic(replicas, least, backoff_limit=0, change=lambda job: job, **spec):
-        code, job = script_job(
-            "net", TRAINER, [], replicas=replicas, minReplicas=least, backoffLimit=backoff_limit, **spec
-        )
-        namespace.apply(code, change(job))
-        training = Training(namespace, "net")
-        training.until_training(0, replicas * spec.get("slotsPerWorker", 1))
-        return training
-
-    return elastic
 
 
 def incidents(status):
@@ -176,3 +125,115 @@ def test_a_script_that_is_not_elastic_starts_short_and_says_that_a_resize_restar
         status["restarts"] == 0
         and "a resize or a lost worker restarts it" in status["conditions"][1]["message"]
     )
+
+
+def test_a_drain_a_preemption_and_a_bare_sigterm_lose_no_step(namespace, elastic):
+    # A host port spreads the workers, and lets another pod preempt exactly one of them.
+    ports = [{"containerPort": 20999, "hostPort": 20999}]
+
+    def one_to_a_node(job):
+        manifests.pod_spec(job)["containers"][0]["ports"] = ports
+        return job
+
+    job = elastic(2, least=1, change=one_to_a_node)
+    node = namespace.get("pod", job.pod_name(1))["spec"]["nodeName"]
+    try:
+        namespace.kubectl("drain", node, "--pod-selector=roundel.dev/job=net", "--delete-emptydir-data")
+        job.until_training(0, 1)
+    finally:
+        namespace.kubectl("uncordon", node)
+    job.until_training(1, 2)
+
+    sleeper = {
+        "name": "sleep",
+        "image": manifests.busybox_image(),
+        "command": ["sleep", "600"],
+        "ports": ports,
+    }
+    spec = {
+        "containers": [sleeper],
+        "priorityClassName": "system-cluster-critical",
+        "nodeSelector": {"kubernetes.io/hostname": node},
+        "terminationGracePeriodSeconds": 0,
+    }
+    namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "urgent"}, "spec": spec})
+    job.until_training(0, 1)
+    namespace.kubectl("delete", "pod", "urgent")
+    job.until_training(1, 2)
+
+    job.shell(1, "kill -TERM 1")
+    job.until("a third incident", lambda status: len(status["incidents"]) == 3)
+    job.until_training(1, 2)
+    status = job.finish(0)
+    assert incidents(status) == [("WorkerLost", 1)] * 3
+    assert job.repeated_steps(0) == status["progress"]["stepsLost"] == 0
+    assert status["progress"]["step"] == job.steps(0)[-1][0] and status["progress"]["resizes"] == 6
+
+
+def test_a_killed_container_a_missed_notice_and_a_loss_at_the_very_end(namespace, elastic):
+    def with_killable_agent(job):
+        manifests.pod_spec(job)["shareProcessNamespace"] = True
+        return job
+
+    job = elastic(2, least=1, backoff_limit=1, change=with_killable_agent)
+    # As an OOM kill does, this takes the agent and its processes at once.
+    job.shell(1, "(sleep 1; killall -KILL roundel-agent) >/dev/null 2>&1 &")
+    job.until("the failure", lambda status: status["failures"] == 1)
+    job.until_training(1, 2)
+    before = job.repeated_steps(0)
+
+    job.shell(0, "touch /dev/shm/no-commits")
+    namespace.kubectl("delete", "pod", job.pod_name(1), "--grace-period=2")
+    job.shell(0, "rm /dev/shm/no-commits")
+    job.until_training(1, 2)
+    lost = job.repeated_steps(0) - before
+    assert before <= 1 < lost and job.status()["progress"]["lastRecoverySeconds"] > 0
+    assert any(event.startswith("NoticeMissed") and f"lost {lost} steps" in event for event in job.events())
+
+    job.shell(1, "touch /dev/shm/linger /dev/shm/finish")
+    weights = job.until_logged(1, r"weights .*")[0]
+    namespace.kubectl("delete", "pod", job.pod_name(1), "--force", "--grace-period=0")
+    status = job.until_phase("Complete")
+    assert weights in job.log(0) and (status["restarts"], status["failures"]) == (0, 1)
+
+
+def test_a_worker_cut_off_from_the_operator_trains_on_until_it_is_needed_and_cannot_come_back(
+    operator, namespace, elastic
+):
+    job = elastic(3, least=1, change=manifests.with_router)
+    route = f"unreachable {operator.get('service', 'roundel')['spec']['clusterIP']}"
+    victim = job.pod_name(1)
+    job.shell(1, f"ip route add {route}", container="router")
+    job.until_reason("OperatorUnreachable")
+    job.until_training(1, 3)
+    assert job.status()["rendezvous"]["epoch"] == 1
+
+    namespace.kubectl("scale", "hvd/net", "--replicas=2")
+    job.until("its replacement", lambda status: victim not in str(status["pods"]))
+    namespace.kubectl("exec", victim, "--container=router", "--", "ip", "route", "del", *route.split())
+    eventually("the dropped pod to end", lambda: victim not in str(job.pods()), seconds=60)
+    job.until_training(1, 2)
+    assert incidents(job.finish(0)) == [("WorkerLost", 1)] and job.repeated_steps(0) == 0
+
+
+def test_a_node_on_which_workers_keep_failing_is_avoided(namespace, submit):
+    bad = namespace.get("nodes", "--selector=!node-role.kubernetes.io/control-plane")["items"][0]["metadata"][
+        "name"
+    ]
+    manifest = manifests.job(
+        "net", ["sh", "-c", f'[ "$NODE" != {bad} ] && sleep 600'], replicas=2, minReplicas=1
+    )
+    spec = manifests.pod_spec(manifest)
+    spec["containers"][0]["env"] = [
+        {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    ]
+    apart = {
+        "topologyKey": "kubernetes.io/hostname",
+        "labelSelector": {"matchLabels": {"roundel.dev/job": "net"}},
+    }
+    preferences = [{"weight": 100, "podAffinityTerm": apart}]
+    spec["affinity"] = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferences}}
+    job = submit(manifest)
+    status = job.until("a fourth attempt", lambda status: status["restarts"] == 3)
+    assert bad not in [member["node"] for member in status["rendezvous"]["members"]]
+    assert any(event.startswith("NodeAvoided") and bad in event for event in job.events())

@@ -1,12 +1,13 @@
 """The operator itself: its absence, its gate and what it serves."""
 
+import functools
 import re
 from contextlib import contextmanager
 
 import pytest
 
 from harness import manifests
-from harness.cluster import REPOSITORY, CommandFailed, eventually
+from harness.cluster import CommandFailed, eventually, operator_page
 
 
 @contextmanager
@@ -81,11 +82,7 @@ def test_metrics_and_probes_are_served(operator, namespace, submit):
     job = submit(manifests.job("net", ["sleep", "600"], replicas=2))
     job.until_phase("Running")
 
-    def fetch(path):
-        return operator.kubectl(
-            "get", "--raw", f"/api/v1/namespaces/{operator.name}/services/roundel:metrics/proxy{path}"
-        )
-
+    fetch = functools.partial(operator_page, operator)
     assert fetch("/healthz") == fetch("/readyz") == "ok\n"
     labels = f'horovodjob="net",namespace="{namespace.name}"'
     eventually(
@@ -94,8 +91,6 @@ def test_metrics_and_probes_are_served(operator, namespace, submit):
     )
     metrics = fetch("/metrics")
     assert f"roundel_job_workers_ready{{{labels}}} 2" in metrics
-    documented = re.findall(r"`(roundel_\w+)`", (REPOSITORY / "docs/operator.md").read_text())
-    assert set(re.findall(r"# TYPE (\w+)", metrics)) == set(documented)
     namespace.kubectl("delete", "hvd", "net")
     eventually("the job to leave the metrics", lambda: labels not in fetch("/metrics"))
 

@@ -118,3 +118,9 @@ def operator() -> Iterator[Namespace]:
         yield Namespace(OPERATOR_NAMESPACE)
     finally:
         run("helm", "uninstall", "roundel", "--ignore-not-found", *place)
+
+
+def operator_page(operator: Namespace, path: str) -> str:
+    return operator.kubectl(
+        "get", "--raw", f"/api/v1/namespaces/{operator.name}/services/roundel:metrics/proxy{path}"
+    )

@@ -64,3 +64,19 @@ def with_pytorch(job: Manifest) -> Manifest:
     ]:
         mount(job, {"name": f"lab-{name}", "hostPath": {"path": str(source)}}, str(target))
     return job
+
+
+def shared_claim(name: str) -> Manifest:
+    storage_class = (
+        {"storageClassName": os.environ["STORAGE_CLASS"]} if os.environ.get("STORAGE_CLASS") else {}
+    )
+    return {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": name},
+        "spec": {
+            "accessModes": ["ReadWriteMany"],
+            "resources": {"requests": {"storage": "1Gi"}},
+            **storage_class,
+        },
+    }

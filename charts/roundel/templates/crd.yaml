@@ -26,6 +26,10 @@ spec:
     - jsonPath: .status.restarts
       name: Restarts
       type: integer
+    - jsonPath: .status.progress.step
+      name: Step
+      priority: 1
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -49,6 +53,54 @@ spec:
                 maximum: 2147483647.0
                 minimum: 0.0
                 type: integer
+              checkpoint:
+                description: >-
+                  Where the state of a script that uses hvd.elastic.run is saved. A job that has
+                  lost all its pods resumes from there. Changing this replaces the workers.
+                nullable: true
+                properties:
+                  intervalSeconds:
+                    default: 300
+                    description: The time from one checkpoint to the next. Defaults to 300.
+                    maximum: 2147483647.0
+                    minimum: 1.0
+                    type: integer
+                  keep:
+                    default: 3
+                    description: How many checkpoints are kept. Defaults to 3.
+                    maximum: 10000.0
+                    minimum: 1.0
+                    type: integer
+                  resumeFrom:
+                    description: >-
+                      Start from another job's checkpoint in the same place, until this job has one
+                      of its own. It is the name of a job of this namespace, which need not exist any
+                      more, or any job's status.runId.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_][-A-Za-z0-9_.]*$
+                    type: string
+                  url:
+                    description: >-
+                      A folder in an object store, as s3://bucket/folder, gs://bucket/folder or
+                      az://container/folder. The pod's own credentials are used. A folder in a mounted
+                      volume is file:///path.
+                    maxLength: 1024
+                    nullable: true
+                    pattern: ^((s3|gs|az|abfss)://[^/]|file:///)
+                    type: string
+                  volume:
+                    description: >-
+                      The name of a volume in the template. Every worker must see the same files in
+                      it.
+                    maxLength: 63
+                    minLength: 1
+                    nullable: true
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: needs either volume or url
+                  rule: has(self.volume) != has(self.url)
               maxReplicas:
                 description: The most workers that the job trains on.
                 maximum: 4096.0
@@ -141,6 +193,11 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              suspend:
+                description: >-
+                  If true, the job saves a checkpoint, if it keeps any, and gives up its pods
+                  until this is false again.
+                type: boolean
               template:
                 description: The pod template of each worker. Changing it replaces the workers.
                 properties:
@@ -222,6 +279,40 @@ spec:
             description: How the job is doing. Only the operator writes this.
             nullable: true
             properties:
+              checkpoint:
+                description: The job's checkpoints.
+                nullable: true
+                properties:
+                  location:
+                    description: Their folder, as the workers see it. hvd.elastic.load_checkpoint takes this.
+                    type: string
+                  problem:
+                    description: Why the last use of the store failed.
+                    nullable: true
+                    type: string
+                  resumedAttempt:
+                    description: The attempt that last resumed, or tried to.
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  resumedStep:
+                    description: The step from which the job last resumed.
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  step:
+                    description: The step of the last one.
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  time:
+                    description: When the last one was complete.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - location
+                type: object
               completionTime:
                 description: When the job became Complete or Failed.
                 format: date-time
@@ -231,7 +322,9 @@ spec:
                 description: >-
                   Ready is true while the job trains and once it is complete. Complete appears on
                   success. Failed and Stalled appear on failure. Those three are final. With
-                  minReplicas, Elastic says whether the script can follow a change of membership.
+                  minReplicas, Elastic says whether the script can follow a change of membership. With a
+                  checkpoint, Checkpointed says whether the last one was saved. Suspended appears
+                  once suspend has been set.
                 items:
                   description: One aspect of the job's state.
                   properties:
@@ -249,7 +342,7 @@ spec:
                       description: True or False.
                       type: string
                     type:
-                      description: Ready, Elastic, Complete, Failed or Stalled.
+                      description: Ready, Elastic, Checkpointed, Suspended, Complete, Failed or Stalled.
                       type: string
                   required:
                   - lastTransitionTime
@@ -329,6 +422,7 @@ spec:
                 - Running
                 - Restarting
                 - Paused
+                - Suspended
                 - Complete
                 - Failed
                 type: string
@@ -362,6 +456,73 @@ spec:
                   - name
                   type: object
                 type: array
+              progress:
+                description: How far training has come, and what faults have cost.
+                nullable: true
+                properties:
+                  elapsedSeconds:
+                    description: The time from the first start of the processes to updateTime, pauses aside.
+                    format: double
+                    type: number
+                  epoch:
+                    description: The epoch of the last step.
+                    minimum: 0.0
+                    type: integer
+                  faultTime:
+                    description: When the fault was detected from which the job is now recovering.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  goodput:
+                    description: The share of elapsedSeconds that went into steps that were kept, from 0 to 1.
+                    format: double
+                    type: number
+                  lastRecoverySeconds:
+                    description: The time from the last fault's detection to the next finished step.
+                    format: double
+                    nullable: true
+                    type: number
+                  leavingPod:
+                    description: >-
+                      The pod that was last given notice, until it is known whether a commit came in
+                      time.
+                    nullable: true
+                    type: string
+                  ranks:
+                    description: The number of ranks of the last epoch.
+                    minimum: 0.0
+                    type: integer
+                  resizes:
+                    description: How often the number of ranks has changed.
+                    minimum: 0.0
+                    type: integer
+                  step:
+                    description: The steps of the DistributedOptimizer that have led to the present state.
+                    minimum: 0.0
+                    type: integer
+                  stepsLost:
+                    description: The steps that were undone by faults.
+                    minimum: 0.0
+                    type: integer
+                  stepsPerSecond:
+                    description: The recent rate of steps, or 0 if the job does not train.
+                    format: double
+                    type: number
+                  updateTime:
+                    description: When these figures were last updated. A paused job has none.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - elapsedSeconds
+                - epoch
+                - goodput
+                - ranks
+                - resizes
+                - step
+                - stepsLost
+                - stepsPerSecond
+                type: object
               readyReplicas:
                 default: 0
                 description: How many workers train, or are ready to.
@@ -570,6 +731,9 @@ spec:
                 description: How often all the job's processes have been started again, for any reason.
                 minimum: 0.0
                 type: integer
+              runId:
+                description: Names this run of the job, for its whole life. Scripts get it as ROUNDEL_RUN_ID.
+                type: string
               runtimeImage:
                 description: The image that brings the runtime. A job keeps the one that it started with.
                 nullable: true

@@ -2,14 +2,18 @@
 //! become the text of `kubectl explain`. Stored jobs must parse in every later release, so fields
 //! are only ever added. This crate knows nothing of how jobs are run.
 
+mod checkpoint;
 mod failure_policy;
 mod manifest;
+mod progress;
 mod spec;
 mod status;
 mod template;
 
+pub use checkpoint::{Checkpoint, CheckpointStatus};
 pub use failure_policy::{ExitCodeOperator, ExitCodes, FailureAction, FailureRule, PodFailurePolicy};
 pub use manifest::{crd, generated_files};
+pub use progress::Progress;
 pub use spec::{HorovodJob, HorovodJobSpec, MOST_SLOTS, Runtime};
 pub use status::{
     Condition, Elasticity, HorovodJobStatus, Incident, Member, Phase, Rendezvous, Stage, WorkerPod,

@@ -2,7 +2,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{HorovodJobStatus, PodFailurePolicy};
+use crate::{Checkpoint, HorovodJobStatus, PodFailurePolicy};
 
 /// The most processes in one worker.
 pub const MOST_SLOTS: u32 = 256;
@@ -27,6 +27,7 @@ const MOST_REPLICAS: u32 = 4096;
     printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
     printcolumn(name = "Workers", type_ = "string", json_path = ".status.workers"),
     printcolumn(name = "Restarts", type_ = "integer", json_path = ".status.restarts"),
+    printcolumn(name = "Step", type_ = "integer", json_path = ".status.progress.step", priority = "1"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
     printcolumn(name = "Message", type_ = "string", json_path = ".status.message", priority = "1"),
     validation = Rule::new("size(self.metadata.name) <= 45")
@@ -72,6 +73,15 @@ pub struct HorovodJobSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_failure_policy: Option<PodFailurePolicy>,
 
+    /// If true, the job saves a checkpoint, if it keeps any, and gives up its pods until this is false again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspend: bool,
+
+    /// Where the state of a script that uses hvd.elastic.run is saved. A job that has lost all its
+    /// pods resumes from there. Changing this replaces the workers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Checkpoint>,
+
     /// How Roundel's runtime gets into the workers.
     #[serde(default)]
     pub runtime: Runtime,
@@ -105,9 +115,10 @@ fn default_backoff_limit() -> u32 {
 }
 
 impl HorovodJobSpec {
-    /// `replicas`, clamped.
+    /// `replicas`, clamped, or 0 if the job is suspended.
     pub fn wanted_workers(&self) -> u32 {
         match self.replicas {
+            _ if self.suspend => 0,
             0 => 0,
             replicas => {
                 replicas.max(self.min_replicas.unwrap_or(1)).min(self.max_replicas.unwrap_or(MOST_REPLICAS))

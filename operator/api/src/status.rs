@@ -4,6 +4,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::{CheckpointStatus, Progress};
+
 /// How the job is doing. Only the operator writes this.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -22,7 +24,8 @@ pub struct HorovodJobStatus {
 
     /// Ready is true while the job trains and once it is complete. Complete appears on success.
     /// Failed and Stalled appear on failure. Those three are final. With minReplicas, Elastic says
-    /// whether the script can follow a change of membership.
+    /// whether the script can follow a change of membership. With a checkpoint, Checkpointed says
+    /// whether the last one was saved. Suspended appears once suspend has been set.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -63,6 +66,18 @@ pub struct HorovodJobStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub incidents: Vec<Incident>,
 
+    /// Names this run of the job, for its whole life. Scripts get it as ROUNDEL_RUN_ID.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub run_id: String,
+
+    /// How far training has come, and what faults have cost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
+
+    /// The job's checkpoints.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<CheckpointStatus>,
+
     /// The image that brings the runtime. A job keeps the one that it started with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime_image: Option<String>,
@@ -96,6 +111,8 @@ pub enum Phase {
     Restarting,
     /// It wants no workers.
     Paused,
+    /// Its spec says suspend.
+    Suspended,
     /// Final.
     Complete,
     /// Final.
@@ -106,7 +123,7 @@ pub enum Phase {
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// Ready, Elastic, Complete, Failed or Stalled.
+    /// Ready, Elastic, Checkpointed, Suspended, Complete, Failed or Stalled.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.

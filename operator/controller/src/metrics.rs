@@ -2,9 +2,11 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result,
-    TextEncoder,
+    CounterVec, GaugeVec, Histogram, HistogramOpts, IntCounter, IntGauge, IntGaugeVec, Opts, Registry,
+    Result, TextEncoder,
 };
+
+use roundel_api::{HorovodJob, HorovodJobStatus};
 
 use crate::cluster::{Cluster, JobKey};
 
@@ -33,55 +35,81 @@ impl Metrics {
     }
 }
 
+/// A job's figure, by its name, its help and how to read it. A name in `_total` is a counter.
+type Figure = (&'static str, &'static str, fn(&HorovodJob, &HorovodJobStatus) -> Option<f64>);
+
+const FIGURES: [Figure; 12] = [
+    ("workers_wanted", "Workers that the job wants.", |job, _| Some(job.spec.wanted_workers().into())),
+    ("workers_ready", "Workers that train, or are ready to.", |_, status| Some(status.ready_replicas.into())),
+    ("restarts_total", "Restarts of the job's processes.", |_, status| Some(status.restarts.into())),
+    ("failures_total", "Failures of the job's program.", |_, status| Some(status.failures.into())),
+    ("step", "Training steps that led to the present state.", |_, status| {
+        Some(status.progress.as_ref()?.step as f64)
+    }),
+    ("steps_per_second", "The recent rate of steps.", |_, status| {
+        Some(status.progress.as_ref()?.steps_per_second)
+    }),
+    ("steps_lost_total", "Steps undone by faults.", |_, status| {
+        Some(status.progress.as_ref()?.steps_lost as f64)
+    }),
+    ("resizes_total", "Changes of the number of ranks.", |_, status| {
+        Some(status.progress.as_ref()?.resizes.into())
+    }),
+    ("last_recovery_seconds", "From the last fault to the next step.", |_, status| {
+        status.progress.as_ref()?.last_recovery_seconds
+    }),
+    ("goodput_ratio", "The share of time spent on steps that were kept.", |_, status| {
+        Some(status.progress.as_ref()?.goodput)
+    }),
+    ("checkpoint_step", "The step of the last checkpoint.", |_, status| {
+        Some(status.checkpoint.as_ref()?.step? as f64)
+    }),
+    ("checkpoint_timestamp_seconds", "When the last checkpoint was complete.", |_, status| {
+        Some(status.checkpoint.as_ref()?.time.as_ref()?.0.as_second() as f64)
+    }),
+];
+
 /// Jobs' figures are read from their statuses at each scrape, so they survive a restart of the
 /// operator and vanish with the job.
 pub fn render(cluster: &Cluster) -> Result<String> {
+    let (registry, cached) = (Registry::new(), cluster.jobs.state());
+    let jobs = cached.iter().filter_map(|guarded| guarded.0.as_ref().ok());
+    let jobs: Vec<_> = jobs.filter_map(|job| Some((JobKey::of(job), job, job.status.as_ref()?))).collect();
     // Prometheus keeps the label `job` for itself.
     let labels = ["namespace", "horovodjob"];
+    for (name, help, read) in FIGURES {
+        let options = Opts::new(format!("roundel_job_{name}"), help);
+        let values = jobs
+            .iter()
+            .filter_map(|(key, job, status)| Some(([&key.namespace, &key.name], read(job, status)?)));
+        if name.ends_with("_total") {
+            let counter = CounterVec::new(options, &labels)?;
+            values.for_each(|(job, value)| counter.with_label_values(&job).inc_by(value));
+            registry.register(Box::new(counter))?;
+        } else {
+            let gauge = GaugeVec::new(options, &labels)?;
+            values.for_each(|(job, value)| gauge.with_label_values(&job).set(value));
+            registry.register(Box::new(gauge))?;
+        }
+    }
     let phase = IntGaugeVec::new(
         Opts::new("roundel_job_phase", "1 for the job's current phase."),
         &[labels[0], labels[1], "phase"],
     )?;
-    let wanted =
-        IntGaugeVec::new(Opts::new("roundel_job_workers_wanted", "Workers that the job wants."), &labels)?;
-    let ready = IntGaugeVec::new(
-        Opts::new("roundel_job_workers_ready", "Workers that train, or are ready to."),
-        &labels,
-    )?;
-    let restarts = IntCounterVec::new(
-        Opts::new("roundel_job_restarts_total", "Restarts of the job's processes."),
-        &labels,
-    )?;
-    let failures = IntCounterVec::new(
-        Opts::new("roundel_job_failures_total", "Failures of the job's program."),
-        &labels,
-    )?;
-    let connections = IntGauge::new("roundel_rendezvous_connections", "Agents connected to the rendezvous.")?;
-
-    connections.set(cluster.switchboard.connections() as i64);
-    for job in cluster.jobs.state().iter().filter_map(|guarded| guarded.0.as_ref().ok()) {
-        let (JobKey { namespace, name, .. }, Some(status)) = (JobKey::of(job), &job.status) else { continue };
-        phase.with_label_values(&[&namespace, &name, &format!("{:?}", status.phase)]).set(1);
-        let values = [&namespace, &name];
-        wanted.with_label_values(&values).set(job.spec.wanted_workers().into());
-        ready.with_label_values(&values).set(status.ready_replicas.into());
-        restarts.with_label_values(&values).inc_by(status.restarts.into());
-        failures.with_label_values(&values).inc_by(status.failures.into());
+    for (key, _, status) in &jobs {
+        phase.with_label_values(&[&key.namespace, &key.name, &format!("{:?}", status.phase)]).set(1);
     }
+    let connections = IntGauge::new("roundel_rendezvous_connections", "Agents connected to the rendezvous.")?;
+    connections.set(cluster.switchboard.connections() as i64);
 
     let Metrics { reconcile_seconds, reconcile_errors, refusals } = &cluster.metrics;
-    let collectors: [Box<dyn Collector>; 9] = [
+    let collectors: [Box<dyn Collector>; 5] = [
         Box::new(phase),
-        Box::new(wanted),
-        Box::new(ready),
-        Box::new(restarts),
-        Box::new(failures),
         Box::new(connections),
         Box::new(reconcile_seconds.clone()),
         Box::new(reconcile_errors.clone()),
         Box::new(refusals.clone()),
     ];
-    let registry = Registry::new();
     collectors.into_iter().try_for_each(|collector| registry.register(collector))?;
     TextEncoder::new().encode_to_string(&registry.gather())
 }

@@ -10,7 +10,7 @@ use clap::{Args, Parser};
 use roundel_rendezvous::Client;
 
 use crate::output::say;
-use crate::supervisor::{Ending, Program, Supervisor, Termination};
+use crate::supervisor::{Ending, Program, Setting, Supervisor};
 
 /// Lets the last report reach the operator.
 const FAREWELL: Duration = Duration::from_millis(200);
@@ -76,7 +76,7 @@ impl Run {
             tag_output: self.slots > 1,
             announce_starts: true,
         };
-        let (supervisor, uplink) = Supervisor::new(program, self.address, self.slots, Termination::Patient)?;
+        let (supervisor, uplink) = Supervisor::new(program, self.address, self.slots, Setting::Pod)?;
         tokio::spawn(client.run(uplink, move |outcome| match outcome {
             Ok(()) => say(format_args!("roundel: connected to the operator")),
             Err(error) => say(format_args!(

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use roundel_rendezvous::local::{Seat, TICKET_VARIABLE};
+use roundel_rendezvous::local::{Notice, Seat, TICKET_VARIABLE};
 use roundel_rendezvous::{Exit, ExitCause, Moment, Rank};
-use rustix::process::{Pid, Signal, WaitStatus};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -25,6 +25,8 @@ const KILL_AFTER: Duration = Duration::from_secs(5);
 /// A process that is already exiting gets this long unsignalled. It may be the one that failed
 /// first, and a signal would replace its exit code.
 const LEAVE_WITHIN: Duration = Duration::from_secs(10);
+/// For the next commit and its checkpoint. The rendezvous gives up on a worker a little later.
+const SAVE_WITHIN: Duration = Duration::from_secs(20);
 /// What a shell returns for a command that it cannot start.
 const CANNOT_START: i32 = 127;
 
@@ -39,6 +41,7 @@ enum State {
 enum Stop {
     NotAsked,
     TerminateAt(Instant),
+    Dismissed { terminate_at: Option<Instant> },
     Signalled { kill_at: Option<Instant> },
 }
 
@@ -133,9 +136,33 @@ impl Process {
 
     /// Ends the process within a bounded time, unless it already has a signal to answer.
     pub(crate) fn stop(&mut self) {
-        if let State::Running(stop @ Stop::NotAsked) = &mut self.state {
+        if matches!(self.state, State::Running(Stop::NotAsked)) && !self.dismiss(true) {
             let leaving = self.record.lock().left_at.is_some();
-            *stop = Stop::TerminateAt(Instant::now() + if leaving { LEAVE_WITHIN } else { Duration::ZERO });
+            let due = Instant::now() + if leaving { LEAVE_WITHIN } else { Duration::ZERO };
+            self.state = State::Running(Stop::TerminateAt(due));
+        }
+    }
+
+    /// Asks the process to save its next commit and exit, and with `insist` stops it a little later.
+    /// Returns `false` if it keeps no checkpoints.
+    pub(crate) fn dismiss(&mut self, insist: bool) -> bool {
+        let State::Running(stop @ (Stop::NotAsked | Stop::Dismissed { .. })) = &mut self.state else {
+            return false;
+        };
+        let record = self.record.lock();
+        let told = record.dismissible && record.tell(&Notice::Dismissed);
+        if told {
+            *stop = Stop::Dismissed { terminate_at: insist.then(|| Instant::now() + SAVE_WITHIN) };
+        }
+        told
+    }
+
+    /// Reaps this process alone, if it has exited.
+    pub(crate) fn reap(&mut self) {
+        if let (State::Running(_), Some(pid)) = (&self.state, self.pid)
+            && let Ok(Some((pid, status))) = rustix::process::waitpid(Some(pid), WaitOptions::NOHANG)
+        {
+            self.reaped(pid, status);
         }
     }
 
@@ -175,10 +202,12 @@ impl Process {
         // Its children, such as data loaders, hold its sockets open and would outlive a restart.
         self.signal_group(Signal::KILL);
         let signal = status.terminating_signal();
+        let obeyed = matches!(stop, Stop::Signalled { .. })
+            || (matches!(stop, Stop::Dismissed { .. }) && status.exit_status() == Some(0));
         let exit = Exit {
             code: status.exit_status().or(signal.map(|signal| 128 + signal)).unwrap_or(1),
             reason: signal.map(signal_name),
-            cause: if matches!(stop, Stop::Signalled { .. }) { ExitCause::Stopped } else { ExitCause::Own },
+            cause: if obeyed { ExitCause::Stopped } else { ExitCause::Own },
             at: Moment::now(),
             last_lines: String::new(),
         };
@@ -190,10 +219,14 @@ impl Process {
     pub(crate) fn advance(&mut self) -> Option<Instant> {
         let now = Instant::now();
         match &mut self.state {
-            State::Running(Stop::TerminateAt(due) | Stop::Signalled { kill_at: Some(due) }) if now < *due => {
+            State::Running(
+                Stop::TerminateAt(due)
+                | Stop::Dismissed { terminate_at: Some(due) }
+                | Stop::Signalled { kill_at: Some(due) },
+            ) if now < *due => {
                 return Some(*due);
             }
-            State::Running(Stop::TerminateAt(_)) => {
+            State::Running(Stop::TerminateAt(_) | Stop::Dismissed { terminate_at: Some(_) }) => {
                 self.signal(Signal::TERM, true);
                 return self.advance();
             }
@@ -219,8 +252,14 @@ impl Process {
 
     pub(crate) fn report(&self) -> roundel_rendezvous::Process {
         let record = self.record();
-        let (rank, trouble, progress) = (record.seat.rank(), record.trouble.clone(), record.progress);
-        roundel_rendezvous::Process { rank, trouble, progress, exit: self.exit().cloned() }
+        roundel_rendezvous::Process {
+            rank: record.seat.rank(),
+            trouble: record.trouble.clone(),
+            exit: self.exit().cloned(),
+            progress: record.progress,
+            pace: record.pace,
+            saves: record.saves.clone(),
+        }
     }
 }
 

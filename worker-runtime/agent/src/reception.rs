@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use roundel_rendezvous::local::{self, Channel, Note, Notice, Seat};
-use roundel_rendezvous::{Activity, Moment, Progress, Roster, Trouble};
+use roundel_rendezvous::{Activity, Moment, Pace, Progress, Roster, Saves, Trouble};
 use tokio::sync::Notify;
 
 use crate::output::Tail;
@@ -25,6 +25,9 @@ pub(crate) struct Record {
     pub(crate) finishing: bool,
     pub(crate) trouble: Option<Trouble>,
     pub(crate) progress: Option<Progress>,
+    pub(crate) pace: Option<Pace>,
+    pub(crate) saves: Saves,
+    pub(crate) dismissible: bool,
     /// The agent's ticks since the process last showed that it runs.
     pub(crate) missed_pulses: u32,
     pub(crate) tail: Tail,
@@ -42,6 +45,9 @@ impl Record {
             finishing: false,
             trouble: None,
             progress: None,
+            pace: None,
+            saves: Saves::default(),
+            dismissible: false,
             missed_pulses: 0,
             tail,
         }
@@ -54,9 +60,12 @@ impl Record {
         if is_new {
             self.seat.session = u32::from(self.channel.is_some());
         }
-        if let Some(channel) = &self.channel {
-            let _ = channel.send(&Notice::Reseated(Seat { session: 0, ..self.seat.clone() }));
-        }
+        self.tell(&Notice::Reseated(Seat { session: 0, ..self.seat.clone() }));
+    }
+
+    /// Returns whether the process was listening.
+    pub(crate) fn tell(&self, notice: &Notice) -> bool {
+        self.channel.as_ref().is_some_and(|channel| channel.send(notice).is_ok())
     }
 
     /// Whether it will hear of its dismissal, and leave at a commit.
@@ -67,8 +76,24 @@ impl Record {
 
     pub(crate) fn tell_finishing(&mut self) {
         self.finishing = true;
-        if let Some(channel) = &self.channel {
-            let _ = channel.send(&Notice::Finishing);
+        self.tell(&Notice::Finishing);
+    }
+
+    fn take_note(&mut self, note: Note) {
+        let now = Moment::now();
+        match note {
+            Note::Pulse => self.missed_pulses = 0,
+            Note::PeerLost => self.lost_a_peer = true,
+            Note::Trouble(trouble) => self.trouble = trouble,
+            // It has got over the loss, so its next failure is its own.
+            Note::Progress(progress) => (self.progress, self.lost_a_peer) = (Some(progress), false),
+            Note::Pace(pace) => self.pace = Some(pace),
+            Note::Dismissible(dismissible) => self.dismissible = dismissible,
+            Note::Saved(step) => {
+                (self.saves.saved, self.saves.problem, self.saves.tried_at) = (Some((step, now)), None, now);
+            }
+            Note::Resumed(step, damage) => (self.saves.resumed, self.saves.damage) = (step, damage),
+            Note::StoreProblem(problem) => (self.saves.problem, self.saves.tried_at) = (problem, now),
         }
     }
 }
@@ -124,24 +149,15 @@ fn attend(stream: UnixStream, guests: &Guests, changed: &Notify) -> io::Result<(
         }
     }
     while let Ok(note) = inbox.receive() {
-        match note {
-            Note::Pulse => {
-                record.lock().missed_pulses = 0;
-                continue;
-            }
-            Note::PeerLost => record.lock().lost_a_peer = true,
-            Note::Trouble(trouble) => record.lock().trouble = trouble,
-            Note::Progress(progress) => {
-                let mut record = record.lock();
-                // It has got over the loss, so its next failure is its own.
-                (record.progress, record.lost_a_peer) = (Some(progress), false);
-            }
+        let is_news = !matches!(note, Note::Pulse);
+        record.lock().take_note(note);
+        if is_news {
+            changed.notify_one();
         }
-        changed.notify_one();
     }
     let mut record = record.lock();
     if record.channel.take_if(|current| Arc::ptr_eq(current, &channel)).is_some() {
-        (record.left_at, record.trouble) = (Some(Moment::now()), None);
+        (record.left_at, record.trouble, record.dismissible) = (Some(Moment::now()), None, false);
     }
     changed.notify_one();
     Ok(())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use roundel_rendezvous::local::Seat;
+use roundel_rendezvous::local::{Notice, Seat};
 use roundel_rendezvous::{Attempt, Directive, ExitCause, Host, Order, Report, Roster, Uplink};
 use rustix::process::{Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -23,6 +23,7 @@ const TICK: Duration = Duration::from_secs(1);
 const BIND_ATTEMPTS: u32 = 100;
 
 /// What each slot runs.
+#[derive(Clone)]
 pub(crate) struct Program {
     /// Never empty.
     pub(crate) command: Vec<OsString>,
@@ -31,13 +32,13 @@ pub(crate) struct Program {
     pub(crate) announce_starts: bool,
 }
 
-/// What follows when the agent passes a signal on.
+/// Where the supervisor runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Termination {
-    /// Nothing. The pod's grace period is the user's to spend, and the kubelet ends it.
-    Patient,
-    /// SIGKILL, a few seconds later.
-    Prompt,
+pub(crate) enum Setting {
+    /// As a container's first process. The grace period is the user's to spend, and the kubelet ends it.
+    Pod,
+    /// Beside others in one launcher. SIGKILL follows a few seconds after a signal.
+    Launcher,
 }
 
 #[derive(Clone, Copy)]
@@ -60,7 +61,7 @@ impl Ending {
 
 pub(crate) struct Supervisor {
     program: Program,
-    termination: Termination,
+    setting: Setting,
     listeners: Vec<Arc<TcpListener>>,
     heartbeat: Heartbeat,
     reception: Reception,
@@ -70,6 +71,8 @@ pub(crate) struct Supervisor {
     /// The attempt and the life of the processes.
     start: (Attempt, u64),
     roster: Option<Roster>,
+    /// The revision of the directive that `roster` is from.
+    running: Option<u64>,
     finishing: bool,
     processes: Vec<Process>,
     signalled: Option<Signal>,
@@ -83,7 +86,7 @@ impl Supervisor {
         program: Program,
         address: IpAddr,
         slots: u16,
-        termination: Termination,
+        setting: Setting,
     ) -> io::Result<(Self, Uplink)> {
         // Each slot takes several descriptors here, and each rank one for every peer that it meets.
         let files = getrlimit(Resource::Nofile);
@@ -97,7 +100,7 @@ impl Supervisor {
         let changed = Arc::new(Notify::new());
         let supervisor = Self {
             program,
-            termination,
+            setting,
             listeners,
             heartbeat: Heartbeat::new(pings)?,
             reception: Reception::open(changed.clone())?,
@@ -106,6 +109,7 @@ impl Supervisor {
             directives,
             start: (Attempt(0), 0),
             roster: None,
+            running: None,
             finishing: false,
             processes: Vec::new(),
             signalled: None,
@@ -145,8 +149,11 @@ impl Supervisor {
         }
     }
 
-    /// As a container's first process the agent inherits every orphan, so it waits for any child.
     fn reap(&mut self) {
+        if self.setting == Setting::Launcher {
+            return self.processes.iter_mut().for_each(Process::reap);
+        }
+        // A container's first process inherits every orphan, so it waits for any child.
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             self.processes.iter_mut().for_each(|process| process.reaped(pid, status));
         }
@@ -160,11 +167,23 @@ impl Supervisor {
         self.reap();
         let is_notice =
             self.signalled.replace(signal).is_none() && signal == Signal::TERM && !self.abandoned();
-        self.holding_back =
-            is_notice && self.processes.iter().all(|process| process.record().leaves_by_itself());
-        if !self.holding_back {
-            let insist = self.termination == Termination::Prompt;
-            self.processes.iter_mut().for_each(|process| process.signal(signal, insist));
+        self.holding_back = is_notice
+            && self.setting == Setting::Pod
+            && self.processes.iter().all(|process| process.record().leaves_by_itself());
+        if self.holding_back {
+            self.processes.iter().for_each(|process| _ = process.record().tell(&Notice::Doomed));
+        } else {
+            self.end_processes(signal, is_notice);
+        }
+    }
+
+    fn end_processes(&mut self, signal: Signal, let_them_save: bool) {
+        self.holding_back = false;
+        let insist = self.setting == Setting::Launcher;
+        for process in &mut self.processes {
+            if !(let_them_save && process.dismiss(insist)) {
+                process.signal(signal, insist);
+            }
         }
     }
 
@@ -177,7 +196,10 @@ impl Supervisor {
         if let Some(signal) = self.signalled.filter(|_| idle) {
             return Ok(Some(Ending::Signalled(signal)));
         }
-        let Some(Directive { order, .. }) = self.directives.borrow_and_update().clone() else {
+        let is_due = |directive: &&Directive| self.running != Some(directive.revision);
+        let Some(Directive { revision, order }) =
+            self.directives.borrow_and_update().as_ref().filter(is_due).cloned()
+        else {
             return Ok(None);
         };
         match order {
@@ -190,14 +212,14 @@ impl Supervisor {
                 if roster.elastic.is_some() && self.roster.as_ref() != Some(&roster) {
                     self.heartbeat.watch(&roster);
                 }
-                self.roster = Some(roster);
+                (self.roster, self.running) = (Some(roster), Some(revision));
                 if finishing && !std::mem::replace(&mut self.finishing, true) {
                     self.processes.iter().for_each(|process| process.record().tell_finishing());
                 }
             }
             Order::Exit { success: true } if idle => return Ok(Some(Ending::Complete)),
             Order::Exit { success: false } if idle => return Ok(Some(Ending::Failed(self.own_failure()))),
-            _ if self.holding_back => self.pass_on(Signal::TERM),
+            order if self.holding_back => self.end_processes(Signal::TERM, order != Order::Abandon),
             Order::Abandon => {}
             _ => self.processes.iter_mut().for_each(Process::stop),
         }

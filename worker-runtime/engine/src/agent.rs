@@ -20,6 +20,17 @@ const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
 const PULSE: Duration = Duration::from_secs(1);
 const LEFT: &str = "this rank has left its launcher";
 
+/// What a process should do about checkpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// Nothing. It is not rank 0.
+    None,
+    /// Save as often as the job asks.
+    AtIntervals,
+    /// Save every commit that it can, because the state is in danger.
+    AtOnce,
+}
+
 /// The engine that the newest news applies to.
 struct Watched {
     epoch: Epoch,
@@ -30,6 +41,8 @@ struct Watched {
 struct News {
     seat: Arc<Seat>,
     finishing: bool,
+    doomed: bool,
+    dismissed: bool,
     closed: bool,
     watched: Option<Watched>,
 }
@@ -42,7 +55,7 @@ impl News {
             alarm.raise(LEFT);
         } else if roster.elastic.is_some_and(|terms| *epoch < terms.sound_since) {
             alarm.raise("the job has lost a worker");
-        } else if !connected && *epoch < roster.epoch {
+        } else if !connected && (*epoch < roster.epoch || self.dismissed) {
             // The others may have skipped this epoch.
             alarm.raise("the membership has changed again");
         } else if self.finishing {
@@ -70,7 +83,14 @@ impl Agent {
     }
 
     fn new(channel: Option<Channel>, listener: TcpListener, seat: Seat) -> Arc<Self> {
-        let news = Mutex::new(News { seat: Arc::new(seat), finishing: false, closed: false, watched: None });
+        let news = Mutex::new(News {
+            seat: Arc::new(seat),
+            finishing: false,
+            doomed: false,
+            dismissed: false,
+            closed: false,
+            watched: None,
+        });
         Arc::new(Self { channel, listener, news, arrived: Condvar::new() })
     }
 
@@ -111,6 +131,7 @@ impl Agent {
             hosts: vec![host],
             position: 0,
             elastic: None,
+            checkpointed: false,
         };
         Ok(Self::new(None, listener, Seat { roster, slot: 0, session: 0 }))
     }
@@ -122,6 +143,8 @@ impl Agent {
             match notice {
                 Ok(Notice::Finishing) => news.finishing = true,
                 Ok(Notice::Reseated(seat)) => news.seat = Arc::new(seat),
+                Ok(Notice::Doomed) => news.doomed = true,
+                Ok(Notice::Dismissed) => news.dismissed = true,
                 Err(_) => news.closed = true,
             }
             news.sound_alarm();
@@ -135,6 +158,21 @@ impl Agent {
     /// The newest seat, which may be in a later epoch than the engine.
     pub(crate) fn seat(&self) -> Arc<Seat> {
         self.news.lock().seat.clone()
+    }
+
+    pub(crate) fn is_dismissed(&self) -> bool {
+        self.news.lock().dismissed
+    }
+
+    pub(crate) fn duty(&self) -> Duty {
+        let news = self.news.lock();
+        let role = news.seat.roster.elastic.map_or(Role::Member, |terms| terms.role);
+        match role {
+            _ if (news.seat.roster.position, news.seat.slot) != (0, 0) => Duty::None,
+            Role::Joiner | Role::Leaver => Duty::None,
+            Role::Member if !(news.doomed || news.dismissed) => Duty::AtIntervals,
+            Role::Member | Role::Held => Duty::AtOnce,
+        }
     }
 
     /// From now on, news that ends `epoch` raises `alarm`.
@@ -156,6 +194,7 @@ impl Agent {
             match news.seat.roster.elastic.map(|terms| terms.role) {
                 _ if news.closed => return Err(Error::ShutDown(LEFT.into())),
                 None | Some(Role::Leaver) => return Ok(None),
+                _ if news.dismissed => return Ok(None),
                 _ if news.finishing && !synced => return Ok(None),
                 _ if news.finishing => return Err(Error::PeerLost("another rank has finished".into())),
                 Some(Role::Member) if news.seat.roster.epoch > past => return Ok(Some(news.seat.clone())),

@@ -17,11 +17,12 @@ mod request;
 mod session;
 mod validate;
 
+pub use agent::Duty;
 pub use engine::{Engine, Settings};
 pub use error::{Error, Result};
 pub use handle::Handle;
 pub use request::{
     Buffer, DeviceMemory, Gathered, HostMemory, Layout, Operation, Outcome, Output, Request, SetId, Tensor,
 };
-pub use roundel_rendezvous::local::Topology;
+pub use roundel_rendezvous::local::{Note, Topology};
 pub use session::Session;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use roundel_collectives::{Alarm, MeshConfig, Peer, Rank};
 use roundel_rendezvous::local::{Note, Seat, Topology};
-use roundel_rendezvous::{Activity, Epoch, Progress, Role};
+use roundel_rendezvous::{Activity, Epoch, Pace, Progress, Role};
 
 use crate::agent::Agent;
-use crate::{Engine, Error, Handle, Outcome, Request, Result, Settings};
+use crate::{Duty, Engine, Error, Handle, Outcome, Request, Result, Settings};
 
 /// What stays the same from `init` to `shutdown`.
 #[derive(Clone)]
@@ -92,6 +92,32 @@ impl Session {
     pub fn report_synced(&self, training: bool) {
         let activity = if training { Activity::Training } else { Activity::Left };
         self.setup.agent.note(&Note::Progress(Progress { epoch: self.epoch, activity, synced: true }));
+    }
+
+    /// Says how far training has come, in this epoch. See [`Pace`].
+    pub fn report_pace(&self, step: u64, training_milliseconds: u64, steps_per_hour: u64, rolled_back: u64) {
+        let pace = Pace { epoch: self.epoch, step, training_milliseconds, steps_per_hour, rolled_back };
+        self.note(&Note::Pace(pace));
+    }
+
+    /// Tells the agent, if there is one.
+    pub fn note(&self, note: &Note) {
+        self.setup.agent.note(note);
+    }
+
+    /// By the newest membership, which this process may not have entered.
+    pub fn duty(&self) -> Duty {
+        self.setup.agent.duty()
+    }
+
+    /// Whether the job is known to have a checkpoint.
+    pub fn is_checkpointed(&self) -> bool {
+        self.setup.agent.seat().roster.checkpointed
+    }
+
+    /// Whether the process should exit at its next commit.
+    pub fn is_dismissed(&self) -> bool {
+        self.setup.agent.is_dismissed()
     }
 
     /// Whether the job can change its membership.

@@ -2,6 +2,7 @@
 //! arguments into engine requests and the engine's errors into Horovod's exceptions. It knows no
 //! framework: a tensor arrives as an address, and the object that keeps it alive.
 
+mod checkpoint;
 mod session;
 mod tensor;
 
@@ -26,6 +27,7 @@ fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DATA_TYPES", roundel_collectives::DataType::ALL.map(|dtype| dtype.to_string()))?;
     module.add_class::<session::Session>()?;
     module.add_class::<session::Pending>()?;
+    module.add_class::<checkpoint::Store>()?;
     module.add_class::<tensor::Gathered>()?;
     module.add_function(wrap_pyfunction!(horovodrun, module)?)?;
     module.add_function(wrap_pyfunction!(agent, module)?)

@@ -4,7 +4,9 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use roundel_collectives::{DataType, Rank, ReduceOp, Reduction};
-use roundel_engine::{Buffer, Error, Handle, Layout, Operation, Outcome, Output, Request, SetId, Tensor};
+use roundel_engine::{
+    Buffer, Duty, Error, Handle, Layout, Note, Operation, Outcome, Output, Request, SetId, Tensor,
+};
 
 use crate::tensor::{Described, Gathered, tensor};
 
@@ -132,14 +134,15 @@ impl Session {
         self.perform(py, Operation::Barrier, Vec::new(), None, true)
     }
 
-    /// A collective: whether `flag` is true on any rank.
-    fn any(&self, py: Python<'_>, name: String, flag: bool) -> PyResult<bool> {
-        let layout = Layout { dtype: DataType::Bool, shape: Vec::new() };
-        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(vec![u8::from(flag)])) }];
+    /// A collective: the largest that any rank has of each number.
+    fn largest(&self, py: Python<'_>, name: String, numbers: Vec<i64>) -> PyResult<Vec<i64>> {
+        let layout = Layout { dtype: DataType::Int64, shape: vec![numbers.len()] };
+        let bytes: Vec<_> = numbers.into_iter().flat_map(i64::to_ne_bytes).collect();
+        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
         let operation = Operation::Allreduce(ReduceOp::Max.into());
         let request = Request { set: SetId::GLOBAL, name: Some(name), operation, tensors };
         let mut outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
-        Ok(outcome.tensors.iter_mut().any(|tensor| tensor.host_bytes() != [0]))
+        Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
     }
 
     fn successor(&self, py: Python<'_>, synced: bool) -> PyResult<Option<Self>> {
@@ -149,6 +152,42 @@ impl Session {
 
     fn report_synced(&self, training: bool) {
         self.0.report_synced(training);
+    }
+
+    fn report_pace(&self, step: u64, training_milliseconds: u64, steps_per_hour: u64, rolled_back: u64) {
+        self.0.report_pace(step, training_milliseconds, steps_per_hour, rolled_back);
+    }
+
+    fn report_dismissible(&self, dismissible: bool) {
+        self.0.note(&Note::Dismissible(dismissible));
+    }
+
+    fn report_saved(&self, step: u64) {
+        self.0.note(&Note::Saved(step));
+    }
+
+    fn report_resumed(&self, step: Option<u64>, damage: Option<String>) {
+        self.0.note(&Note::Resumed(step, damage));
+    }
+
+    fn report_store(&self, problem: Option<String>) {
+        self.0.note(&Note::StoreProblem(problem));
+    }
+
+    fn keeps_checkpoints(&self) -> bool {
+        self.0.duty() != Duty::None
+    }
+
+    fn must_save_at_once(&self) -> bool {
+        self.0.duty() == Duty::AtOnce
+    }
+
+    fn is_checkpointed(&self) -> bool {
+        self.0.is_checkpointed()
+    }
+
+    fn is_dismissed(&self) -> bool {
+        self.0.is_dismissed()
     }
 
     fn is_elastic(&self) -> bool {

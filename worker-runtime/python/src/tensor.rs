@@ -27,6 +27,13 @@ impl HostMemory for FrameworkMemory {
     }
 }
 
+/// The owner, the address and the length of some bytes.
+pub(crate) type Span = (Py<PyAny>, usize, usize);
+
+pub(crate) fn memory((owner, address, length): Span) -> impl HostMemory {
+    FrameworkMemory { address, length, _owner: owner }
+}
+
 pub(crate) fn tensor((owner, address, dtype, shape, device): Described) -> PyResult<Tensor> {
     let dtype =
         *DataType::ALL.get(dtype).ok_or_else(|| PyValueError::new_err("this data type is not supported"))?;

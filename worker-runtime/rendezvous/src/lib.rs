@@ -16,8 +16,8 @@ mod wire;
 pub use client::{Client, Uplink};
 pub use ids::{Attempt, Epoch, EpochKey, Moment, Rank, WorkerId};
 pub use protocol::{
-    Activity, Directive, Exit, ExitCause, Hello, Host, Order, Process, Progress, Report, Role, Roster,
-    Silence, Terms, Trouble,
+    Activity, Directive, Exit, ExitCause, Hello, Host, Order, Pace, Process, Progress, Report, Role, Roster,
+    Saves, Silence, Terms, Trouble,
 };
 pub use server::{Gate, Identity, Refusal, Server};
 pub use switchboard::{Heard, Switchboard};

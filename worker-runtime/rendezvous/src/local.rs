@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{Progress, Rank, Roster, Trouble};
+use crate::{Pace, Progress, Rank, Roster, Trouble};
 
 /// Holds `<name of the agent's socket>:<this process's secret>`.
 pub const TICKET_VARIABLE: &str = "ROUNDEL_TICKET";
@@ -86,6 +86,10 @@ pub enum Notice {
     Finishing,
     /// The membership has changed.
     Reseated(Seat),
+    /// The worker is being taken away, and trains on until the membership lets it go.
+    Doomed,
+    /// The process should exit at its next commit, once that is saved.
+    Dismissed,
 }
 
 /// From a seated process to its agent.
@@ -99,6 +103,16 @@ pub enum Note {
     Progress(Progress),
     /// Sent every second in an elastic job, by a thread that the script cannot hold up.
     Pulse,
+    /// How far training has come.
+    Pace(Pace),
+    /// Whether it would rather be dismissed than signalled, because the job keeps checkpoints.
+    Dismissible(bool),
+    /// It has saved the checkpoint of this step.
+    Saved(u64),
+    /// It has started from the checkpoint of this step, if any, and passed over this damage.
+    Resumed(Option<u64>, Option<String>),
+    /// Why it cannot use the store, or `None` if it can.
+    StoreProblem(Option<String>),
 }
 
 /// A random name that nobody can guess.
@@ -227,7 +241,14 @@ mod tests {
     fn cross_ranks_count_only_the_workers_that_have_the_slot() {
         let hosts =
             [1, 3, 2].map(|slots| Host { address: [127, 0, 0, 1].into(), ports: vec![0; slots] }).into();
-        let roster = Roster { epoch: Epoch(1), key: EpochKey(Vec::new()), hosts, position: 2, elastic: None };
+        let roster = Roster {
+            epoch: Epoch(1),
+            key: EpochKey(Vec::new()),
+            hosts,
+            position: 2,
+            elastic: None,
+            checkpointed: false,
+        };
         let expected = Topology {
             rank: 5,
             size: 6,

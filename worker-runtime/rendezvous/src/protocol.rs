@@ -108,6 +108,42 @@ pub struct Process {
     /// Where it stands, once it has entered `elastic.run` or asked to join.
     #[serde(default, skip_serializing_if = "is_default")]
     pub progress: Option<Progress>,
+    /// How far training has come. Only rank 0 says.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pace: Option<Pace>,
+    /// What it has done with checkpoints.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub saves: Saves,
+}
+
+/// Sent at the first step of each epoch, and then every few seconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pace {
+    /// The epoch of the last step.
+    pub epoch: Epoch,
+    /// How many steps have led to the present state.
+    pub step: u64,
+    /// How long those steps took.
+    pub training_milliseconds: u64,
+    /// Since the last such message.
+    pub steps_per_hour: u64,
+    /// The steps that were undone on the way into this epoch.
+    pub rolled_back: u64,
+}
+
+/// A process's dealings with checkpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Saves {
+    /// The step of its last checkpoint, and when that was complete.
+    pub saved: Option<(u64, Moment)>,
+    /// The step of the checkpoint that it started from.
+    pub resumed: Option<u64>,
+    /// The damaged checkpoints that it passed over on the way.
+    pub damage: Option<String>,
+    /// Why its last use of the store failed.
+    pub problem: Option<String>,
+    /// When it last used the store.
+    pub tried_at: Moment,
 }
 
 /// Where a process of an elastic job stands.
@@ -183,6 +219,9 @@ pub struct Roster {
     /// Set if the job is elastic.
     #[serde(default, skip_serializing_if = "is_default")]
     pub elastic: Option<Terms>,
+    /// The job has saved a checkpoint, so it must not start afresh while the store is down.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub checkpointed: bool,
 }
 
 /// What an elastic job asks of one worker in an epoch.

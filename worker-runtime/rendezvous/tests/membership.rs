@@ -63,6 +63,7 @@ impl World {
                 workers: &self.workers,
                 wanted,
                 least: None,
+                least_ranks: 0,
                 weigh: &|_| Weight::Counted,
                 most: usize::MAX,
                 backoff_limit,

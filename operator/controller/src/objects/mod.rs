@@ -1,8 +1,13 @@
 //! The objects that a job is made of. They are built as JSON, so a template keeps fields that are
 //! newer than this operator.
 
+mod avoided;
+mod checkpoint;
+mod edit;
 mod pod;
 
+pub use avoided::{AVOIDS_ANNOTATION, Avoided};
+pub use checkpoint::{checkpoint_folder, run_id};
 use kube::{Resource, ResourceExt};
 pub use pod::{
     BLUEPRINT_ANNOTATION, Blueprint, TOKEN_AUDIENCE, TRAINER_ANNOTATION, pod_generation, pod_name,

@@ -3,7 +3,8 @@ use ring::digest::{SHA256, digest};
 use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, MOST_SLOTS, WorkerPod};
 use serde_json::{Value, json};
 
-use super::{Installation, owner_references};
+use super::edit::{append, default, mount, take_list, variable};
+use super::{Avoided, Installation, checkpoint, owner_references};
 
 /// Names the container that trains. Admission may put others before it.
 pub const TRAINER_ANNOTATION: &str = "roundel.dev/trainer";
@@ -47,6 +48,7 @@ impl Blueprint {
         let mut spec = template["spec"].clone();
         let slots = job.spec.slots_per_worker.map_or_else(|| slots_by_gpus(&spec["containers"][0]), Ok)?;
         let mut source = json!([template, slots, job.spec.runtime.inject]);
+        append(&mut source, job.spec.checkpoint.iter().map(|checkpoint| json!(checkpoint)));
         source.sort_all_objects();
         let hash = hash(&source.to_string(), 16);
 
@@ -55,7 +57,10 @@ impl Blueprint {
             inject_runtime(&mut spec, runtime_image, installation);
         }
         enlarge_shared_memory(&mut spec);
-        if job.spec.min_replicas.is_some() {
+        if let Some(checkpoint) = &job.spec.checkpoint {
+            checkpoint::configure(&mut spec, job, checkpoint)?;
+        }
+        if job.spec.min_replicas.is_some() || job.spec.checkpoint.is_some() {
             default(&mut spec["terminationGracePeriodSeconds"], json!(ELASTIC_GRACE_SECONDS));
         }
         spec["restartPolicy"] = json!("Never");
@@ -80,6 +85,11 @@ impl Blueprint {
         })
     }
 
+    pub fn avoiding(mut self, avoided: &Avoided) -> Self {
+        avoided.apply_to(&mut self.pod);
+        self
+    }
+
     pub fn pod(&self, worker: &WorkerPod) -> Value {
         let mut pod = self.pod.clone();
         pod["metadata"]["name"] = json!(worker.name);
@@ -102,7 +112,12 @@ fn check_shape(template: &Value) -> Result<(), String> {
     {
         return wrong("/spec/containers", "a list of containers");
     }
-    for path in ["/metadata", "/metadata/labels", "/metadata/annotations"] {
+    let affinities = [
+        "/spec/affinity",
+        "/spec/affinity/nodeAffinity",
+        "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution",
+    ];
+    for path in ["/metadata", "/metadata/labels", "/metadata/annotations"].into_iter().chain(affinities) {
         if given(path).is_some_and(|value| !value.is_object()) {
             return wrong(path, "a map");
         }
@@ -128,32 +143,6 @@ fn slots_by_gpus(trainer: &Value) -> Result<u32, String> {
     })
 }
 
-fn default(field: &mut Value, value: Value) {
-    if field.is_null() {
-        *field = value;
-    }
-}
-
-fn take_list(field: &mut Value) -> Vec<Value> {
-    if let Value::Array(items) = field.take() { items } else { Vec::new() }
-}
-
-fn append(field: &mut Value, items: impl IntoIterator<Item = Value>) {
-    *field = take_list(field).into_iter().chain(items).collect();
-}
-
-fn variable(name: &str, value: impl ToString) -> Value {
-    json!({"name": name, "value": value.to_string()})
-}
-
-fn mount(spec: &mut Value, volume: Value, path: &str, read_only: bool) {
-    append(
-        &mut spec["containers"][0]["volumeMounts"],
-        [json!({"name": volume["name"], "mountPath": path, "readOnly": read_only})],
-    );
-    append(&mut spec["volumes"], [volume]);
-}
-
 fn run_under_agent(spec: &mut Value, job: &HorovodJob, slots: u32, installation: &Installation) {
     let trainer = &mut spec["containers"][0];
     let agent = if job.spec.runtime.inject {
@@ -174,6 +163,9 @@ fn run_under_agent(spec: &mut Value, job: &HorovodJob, slots: u32, installation:
         json!({"name": "ROUNDEL_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
     ];
     append(&mut trainer["env"], environment);
+    // First, so that the template's own variables can refer to it.
+    let own = take_list(&mut trainer["env"]);
+    trainer["env"] = [variable("ROUNDEL_RUN_ID", checkpoint::run_id(job))].into_iter().chain(own).collect();
     let token = json!({"serviceAccountToken": {"audience": TOKEN_AUDIENCE, "path": "token"}});
     mount(spec, json!({"name": "roundel-identity", "projected": {"sources": [token]}}), TOKEN_FOLDER, true);
 }
@@ -236,6 +228,7 @@ mod tests {
         change(&mut job["spec"]["template"]["spec"]);
         let worker = WorkerPod { index: 2, name: "net-2-abcde-1".into(), observed: false };
         Ok(Blueprint::new(&serde_json::from_value(job).unwrap(), "runtime", &Installation::default())?
+            .avoiding(&Avoided { nodes: vec!["bad".into()], strictly: true })
             .pod(&worker)["spec"]
             .take())
     }
@@ -276,6 +269,20 @@ mod tests {
     }
 
     #[test]
+    fn an_avoided_node_is_barred_from_each_of_the_users_terms() {
+        let terms = "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
+        let spec = pod_of(|spec| {
+            let required =
+                json!({"nodeSelectorTerms": [{"matchExpressions": ["a"]}, {"matchFields": ["b"]}]});
+            spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] = required;
+        });
+        let barred = json!({"key": "metadata.name", "operator": "NotIn", "values": ["bad"]});
+        let expected =
+            json!([{"matchExpressions": ["a"], "matchFields": [barred]}, {"matchFields": ["b", barred]}]);
+        assert_eq!(spec.unwrap().pointer(terms), Some(&expected));
+    }
+
+    #[test]
     fn no_value_of_the_wrong_kind_panics() {
         assert_eq!(
             pod_of(|spec| spec["volumes"] = json!("data")),
@@ -287,7 +294,7 @@ mod tests {
                 let outcome = pod_of(|spec| spec["containers"][0][field] = odd.clone());
                 assert!(outcome.err().is_none_or(|error| error.contains(&format!("containers[0].{field}"))));
             }
-            for field in ["containers", "initContainers", "securityContext", "hostNetwork"] {
+            for field in ["containers", "initContainers", "securityContext", "hostNetwork", "affinity"] {
                 assert!(
                     pod_of(|spec| spec[field] = odd.clone()).err().is_none_or(|error| error.contains(field))
                 );

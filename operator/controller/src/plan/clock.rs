@@ -1,6 +1,6 @@
 //! Between the state machine's moments and Kubernetes' timestamps.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use k8s_openapi::jiff::Timestamp;
 use roundel_rendezvous::Moment;
 
@@ -15,4 +15,8 @@ pub fn time(moment: Moment) -> Time {
 
 pub fn moment(timestamp: Timestamp) -> Moment {
     Moment(timestamp.as_millisecond().max(0) as u64)
+}
+
+pub fn micro_time(moment: Moment) -> MicroTime {
+    MicroTime(timestamp(moment))
 }

@@ -33,6 +33,7 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
         epoch: Epoch(stored.epoch),
         attempt: Attempt(stored.attempt),
         failures: status.failures,
+        checkpointed: status.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.step.is_some()),
         members: stored.members.iter().map(member).collect(),
         elastic: stored.elastic.as_ref().map(elastic).unwrap_or_default(),
         stage: match stored.stage {
@@ -74,7 +75,7 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         finished: *finished,
     };
     let members = ledger.members.iter().map(member).collect();
-    let micro_time = |moment: Moment| (moment.0 > 0).then(|| MicroTime(clock::timestamp(moment)));
+    let micro_time = |moment: Moment| (moment.0 > 0).then(|| clock::micro_time(moment));
     let elastic = Some(&ledger.elastic).filter(|elastic| **elastic != Elasticity::default()).map(|elastic| {
         api::Elasticity {
             active: elastic.active,

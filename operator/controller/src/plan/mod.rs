@@ -1,8 +1,11 @@
 //! Every decision about one job, as a pure function of what has been observed.
 
+mod avoidance;
+mod checkpoints;
 mod clock;
 mod diagnosis;
 mod disposal;
+mod goodput;
 mod ledger;
 mod pod_state;
 mod report;
@@ -15,12 +18,13 @@ mod tests;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use avoidance::Avoidance;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::events::Event;
 pub use report::event;
 use roundel_api::{FailureAction, HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::membership::{self, Ledger, Situation, Stage, Weight};
-use roundel_rendezvous::{Heard, Moment, WorkerId};
+use roundel_rendezvous::{Attempt, Heard, Moment, Process, WorkerId};
 
 use crate::objects::{Blueprint, Installation};
 
@@ -37,6 +41,14 @@ pub struct Observed {
     pub refusal: Option<String>,
     pub listening_since: Moment,
     pub now: Moment,
+}
+
+impl Observed {
+    /// Every process that an agent has reported on, with its attempt.
+    fn processes(&self) -> impl Iterator<Item = (Attempt, &Process)> {
+        let reports = self.heard.values().map(|heard| &heard.report);
+        reports.flat_map(|report| report.processes.iter().map(|process| (report.attempt, process)))
+    }
 }
 
 /// Nothing in a plan may take effect before its status is stored.
@@ -65,11 +77,13 @@ pub fn plan(job: &HorovodJob, observed: &Observed, installation: &Installation) 
     let blueprint = Blueprint::new(job, runtime_image, installation);
 
     roll::take_attendance(&mut status.pods, observed);
-    let workers = roll::workers(job, &status.pods, &before, blueprint.as_ref().ok(), observed);
+    let avoidance = Avoidance::of(job, &status, observed);
+    let workers = roll::workers(job, &status.pods, &before, blueprint.as_ref().ok(), &avoidance, observed);
     let situation = Situation {
         workers: &workers,
         wanted: job.spec.wanted_workers() as usize,
         least: job.spec.min_replicas.map(|least| least as usize),
+        least_ranks: 0,
         most: job.spec.max_replicas.map_or(usize::MAX, |most| most as usize),
         backoff_limit: job.spec.backoff_limit,
         weigh: &|exit_code| match job.spec.action_on(exit_code) {
@@ -94,15 +108,22 @@ pub fn plan(job: &HorovodJob, observed: &Observed, installation: &Installation) 
 
     let (obstacle, recheck_at) =
         diagnosis::diagnose(&status, &step.ledger, blueprint.as_ref().err(), observed);
-    let events = report::update(
+    let mut events = report::update(
         job,
         &mut status,
         report::Findings { ledger: &step.ledger, workers: &workers, incidents, obstacle },
         observed,
     );
     let disposal = disposal::dispose(&status, &step.ledger, observed);
+    let avoidance_now = Avoidance::of(job, &status, observed);
+    if !finished && !step.incidents.is_empty() {
+        events.extend(avoidance_now.events_since(&avoidance));
+    }
+    let standstill_at = status.progress.as_ref().and_then(goodput::standstill_at);
+    let deadlines =
+        [step.wake_at, restart_at, recheck_at, disposal.recheck_at, avoidance_now.recheck_at, standstill_at];
     Plan {
-        wake_at: [step.wake_at, restart_at, recheck_at, disposal.recheck_at].into_iter().flatten().min(),
+        wake_at: deadlines.into_iter().flatten().min(),
         create_service: !observed.has_service && !finished,
         create: if blueprint.is_ok() { create } else { Vec::new() },
         delete: disposal.delete,
@@ -110,6 +131,6 @@ pub fn plan(job: &HorovodJob, observed: &Observed, installation: &Installation) 
         ledger: step.ledger,
         status,
         events,
-        blueprint,
+        blueprint: blueprint.map(|blueprint| blueprint.avoiding(&avoidance_now.avoided)),
     }
 }

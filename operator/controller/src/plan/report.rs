@@ -8,13 +8,14 @@ use roundel_api::{Condition, FailureAction, HorovodJob, HorovodJobStatus, Incide
 use roundel_rendezvous::membership::{self, Cause, Ledger, Presence, Stage, Worker};
 
 use super::diagnosis::Obstacle;
-use super::{Observed, clock, ledger, pod_state};
+use super::{Observed, checkpoints, clock, goodput, ledger, pod_state};
+use crate::objects;
 
 const KEPT_INCIDENTS: usize = 10;
 const KEPT_LINES: usize = 20;
 const KEPT_OUTPUT_BYTES: usize = 2048;
 /// The API server refuses a longer note.
-const LONGEST_NOTE: usize = 1024;
+pub const LONGEST_NOTE: usize = 1024;
 
 pub struct Findings<'a> {
     pub ledger: &'a Ledger,
@@ -108,6 +109,10 @@ pub fn update(
         status.incidents.drain(..status.incidents.len().saturating_sub(KEPT_INCIDENTS));
     }
 
+    status.run_id = objects::run_id(job);
+    events.extend(goodput::update(status, &before, ledger, observed));
+    events.extend(checkpoints::update(job, status, ledger.attempt, observed));
+
     let (reason, message) = progress(job, status, ledger, observed);
     if ledger.attempt != before.attempt {
         events.push(event(EventType::Normal, "Started", &message));
@@ -128,7 +133,7 @@ pub fn update(
         obstacle.as_ref().is_none_or(|obstacle| ledger.is_elastic() && obstacle.reason == "Unschedulable");
     let healthy = unhindered
         && !ledger.elastic.held
-        && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused);
+        && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused | Phase::Suspended);
     if let Some(obstacle) = obstacle
         .as_ref()
         .filter(|obstacle| status.conditions.iter().all(|known| known.reason != obstacle.reason))
@@ -160,6 +165,7 @@ fn phase(job: &HorovodJob, ledger: &Ledger) -> Phase {
         Stage::Complete => Phase::Complete,
         Stage::Failed => Phase::Failed,
         Stage::Running | Stage::Finishing => Phase::Running,
+        _ if job.spec.suspend => Phase::Suspended,
         _ if job.spec.wanted_workers() == 0 => Phase::Paused,
         _ if ledger.attempt.0 == 0 => Phase::Pending,
         _ => Phase::Restarting,
@@ -229,9 +235,12 @@ fn progress(
         Stage::Running => {
             let (ranks, workers) =
                 (counted(ledger.world_size(), "rank"), counted(ledger.members.len(), "worker"));
-            ("Training", format!("Training with {ranks} on {workers}, attempt {}.", ledger.attempt))
+            let problem = status.checkpoint.as_ref().and_then(|checkpoint| checkpoint.problem.as_ref());
+            let problem = problem.map(|problem| format!(" {problem}")).unwrap_or_default();
+            ("Training", format!("Training with {ranks} on {workers}, attempt {}.{problem}", ledger.attempt))
         }
         Stage::Finishing => ("Finishing", "A rank has finished. Waiting for the others.".into()),
+        _ if job.spec.suspend => ("Suspended", "The job is suspended.".into()),
         _ if wanted == 0 => ("Paused", "The job is paused, because replicas is 0.".into()),
         Stage::Stopping { planned: true, .. } => {
             ("Stopping", "Stopping all ranks, because the spec has changed.".into())
@@ -254,7 +263,7 @@ fn progress(
     }
 }
 
-fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
@@ -270,7 +279,7 @@ fn straggler(status: &HorovodJobStatus, observed: &Observed) -> String {
 }
 
 /// Whether a condition holds, its reason and its message.
-type Verdict<'a> = (bool, &'a str, &'a str);
+pub type Verdict<'a> = (bool, &'a str, &'a str);
 
 fn set_conditions(status: &mut HorovodJobStatus, ledger: &Ledger, ready: Verdict<'_>, observed: &Observed) {
     let elastic = ledger.is_elastic().then_some(if ledger.elastic.active {
@@ -282,6 +291,11 @@ fn set_conditions(status: &mut HorovodJobStatus, ledger: &Ledger, ready: Verdict
             "The script has not called hvd.elastic.run, so a resize or a lost worker restarts it.",
         )
     });
+    let suspended = match status.phase {
+        Phase::Suspended => Some((true, "JobSuspended", "The job is suspended.")),
+        _ if status.conditions.iter().all(|known| known.type_ != "Suspended") => None,
+        _ => Some((false, "JobResumed", "The job is no longer suspended.")),
+    };
     let finals: &[&str] = match status.phase {
         Phase::Complete => &["Complete"],
         // Flux and `helm --wait` know a failure by Stalled.
@@ -303,6 +317,8 @@ fn set_conditions(status: &mut HorovodJobStatus, ledger: &Ledger, ready: Verdict
     status.conditions = [("Ready", ready)]
         .into_iter()
         .chain(elastic.map(|verdict| ("Elastic", verdict)))
+        .chain(status.checkpoint.as_ref().map(|known| ("Checkpointed", checkpoints::verdict(known))))
+        .chain(suspended.map(|verdict| ("Suspended", verdict)))
         .chain(finals.iter().map(|kind| (*kind, (true, ready.1, ready.2))))
         .map(condition)
         .collect();

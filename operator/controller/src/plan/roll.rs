@@ -7,7 +7,7 @@ use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::WorkerId;
 use roundel_rendezvous::membership::{Incident, Ledger, Presence, Stage, Step, Worker};
 
-use super::{Observed, pod_state};
+use super::{Avoidance, Observed, pod_state};
 use crate::objects::{self, BLUEPRINT_ANNOTATION, Blueprint};
 
 pub fn take_attendance(roll: &mut [WorkerPod], observed: &Observed) {
@@ -22,6 +22,7 @@ pub fn workers(
     roll: &[WorkerPod],
     ledger: &Ledger,
     blueprint: Option<&Blueprint>,
+    avoidance: &Avoidance,
     observed: &Observed,
 ) -> Vec<Worker> {
     let worker = |name: &str, wanted: bool, seen_before: bool| {
@@ -30,6 +31,8 @@ pub fn workers(
         let outdated = pod.zip(blueprint).is_some_and(|(pod, blueprint)| {
             pod.annotations().get(BLUEPRINT_ANNOTATION) != Some(&blueprint.hash)
         });
+        let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod))
+            && ledger.members.iter().all(|member| member.worker != id);
         // A job that is not elastic gains nothing by leaving early.
         let notice = pod
             .filter(|_| ledger.elastic.active)
@@ -43,7 +46,7 @@ pub fn workers(
             }
             Some(crashed @ Presence::Crashed(_)) => crashed,
             _ if let Some(taint) = notice => Presence::Lost(format!("its node got the taint {taint}")),
-            _ if !wanted || outdated => Presence::Retired,
+            _ if !wanted || outdated || misplaced => Presence::Retired,
             _ => Presence::Present,
         };
         Worker { id, presence, heard }
@@ -57,15 +60,17 @@ pub fn workers(
     workers
 }
 
-/// Pods with no node go first, then those that are not members, then the highest ranks.
+/// Pods with no node go first, then those on doomed nodes, then those that are not members,
+/// then the highest ranks.
 fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &Ledger, observed: &Observed) {
     let positions: HashMap<_, _> =
         ledger.members.iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
     let mut present: Vec<_> =
         workers.iter_mut().filter(|worker| worker.presence == Presence::Present).collect();
     present.sort_by_key(|worker| {
-        let unplaced = observed.pods.get(&worker.id.0).is_none_or(|pod| pod_state::node(pod).is_none());
-        (unplaced, positions.get(&worker.id).copied().unwrap_or(usize::MAX))
+        let node = observed.pods.get(&worker.id.0).and_then(|pod| pod_state::node(pod));
+        let doomed = node.is_some_and(|node| observed.doomed_nodes.contains_key(node));
+        (node.is_none(), doomed, positions.get(&worker.id).copied().unwrap_or(usize::MAX))
     });
     present.into_iter().skip(wanted).for_each(|worker| worker.presence = Presence::Retired);
 }

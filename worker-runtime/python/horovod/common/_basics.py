@@ -6,6 +6,7 @@ import threading
 from typing import NamedTuple
 
 from horovod._roundel import Session
+from horovod.common._odometer import odometer
 from horovod.common.exceptions import HorovodInternalError
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
@@ -23,7 +24,6 @@ class _Topology(NamedTuple):
 
 _session: Session | None = None
 _topology: _Topology | None = None
-_admitted = False
 _starting = threading.Lock()
 
 
@@ -37,8 +37,9 @@ def init(comm: object = None, process_sets: object = None) -> None:
 
 
 def _enter(entered: Session) -> None:
-    global _session, _topology, _admitted
-    _session, _topology, _admitted = entered, _Topology(*entered.topology()), entered.is_admitted()
+    global _session, _topology
+    _session, _topology = entered, _Topology(*entered.topology())
+    odometer.attach(entered if _topology.rank == 0 else None)
 
 
 def enter_next_epoch(synced: bool) -> None:
@@ -55,6 +56,8 @@ def shutdown() -> None:
     global _session, _topology
     ending, _session, _topology = _session, None, None
     if ending is not None:
+        odometer.report()
+        odometer.attach(None)
         ending.shut_down()
 
 
@@ -64,6 +67,7 @@ def _leave_engine_to_parent() -> None:
     if _session is not None:
         _session.disown()
         _session = None
+        odometer.attach(None)
 
 
 os.register_at_fork(after_in_child=_leave_engine_to_parent)
@@ -71,7 +75,7 @@ os.register_at_fork(after_in_child=_leave_engine_to_parent)
 
 def session() -> Session:
     """The session for a collective. A process that has come to join is admitted first."""
-    if _session is not None and not _admitted:
+    if _session is not None and not _session.is_admitted():
         enter_next_epoch(synced=False)
     return current_session()
 

@@ -4,13 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
-from horovod.common._basics import current_session, enter_next_epoch
+from horovod.common._basics import current_session, enter_next_epoch, rank, size
+from horovod.common._commits import last_commit
+from horovod.common._keeper import Keeper, Settings, complain
+from horovod.common._odometer import Reading, odometer
 from horovod.common.elastic import State
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt, _MismatchError
 
 S = TypeVar("S", bound=State)
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_keeper: Keeper | None = None
 
 
 def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
@@ -21,15 +26,64 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
 
     @functools.wraps(func)
     def resilient(state: S, *args: P.args, **kwargs: P.kwargs) -> T:
-        if current_session().is_elastic():
-            return _train_through_changes(state, lambda: func(state, *args, **kwargs))
-        state.sync()
-        return func(state, *args, **kwargs)
+        keeper = _keeper_for(state)
+        loop = _train_through_changes if current_session().is_elastic() else _train_until_dismissed
+        try:
+            return loop(state, keeper, lambda: func(state, *args, **kwargs))
+        finally:
+            if keeper:
+                keeper.stop()
 
     return cast("Callable[Concatenate[S, P], T]", resilient)
 
 
-def _train_through_changes(state: State, train: Callable[[], T]) -> T:
+def _keeper_for(state: State) -> Keeper | None:
+    global _keeper
+    if (settings := Settings.from_environment()) is None:
+        return None
+    obstacle = state._obstacle_to_export()
+    if _keeper is not None and _keeper.state is not state:
+        obstacle = "only the first state that is passed to elastic.run has checkpoints"
+    if obstacle:
+        complain(current_session(), f"Cannot save checkpoints: {obstacle}.")
+        return None
+    _keeper = _keeper or Keeper(state, settings)
+    return _keeper
+
+
+def _catch_up(state: State, keeper: Keeper | None, needs_sync: bool) -> None:
+    """Bring every rank to the state of rank 0, which at the start may come from a checkpoint."""
+    resized = keeper is not None and rank() == 0 and keeper.resume() not in (None, size())
+    reading = odometer.read() if rank() == 0 else Reading()
+    any_needs_sync, any_resized, *numbers = current_session().largest(
+        "elastic.sync", [needs_sync, resized, *reading]
+    )
+    if any_resized:
+        state.on_reset()
+    if any_needs_sync:
+        state.sync()
+    odometer.start_from(Reading(*numbers))
+
+
+def _train_until_dismissed(state: State, keeper: Keeper | None, train: Callable[[], T]) -> T:
+    _catch_up(state, keeper, needs_sync=True)
+    if keeper is None:
+        return train()
+    state._commit_locally()
+    keeper.start()
+    try:
+        result = train()
+    except (HorovodInternalError, HostsUpdatedInterrupt) as error:
+        if not current_session().is_dismissed():
+            raise
+        if isinstance(error, HostsUpdatedInterrupt):
+            state._commit_locally()
+        raise SystemExit(0) from None
+    state._commit_locally()
+    return result
+
+
+def _train_through_changes(state: State, keeper: Keeper | None, train: Callable[[], T]) -> T:
     results: list[T] = []
     synced, needs_sync, changed = False, True, not current_session().is_admitted()
     while True:
@@ -45,13 +99,14 @@ def _train_through_changes(state: State, train: Callable[[], T]) -> T:
             results.clear()
             if changed:
                 state.on_reset()
-            if current_session().any("elastic.sync", needs_sync):
-                state.sync()
-            state.save()
+            _catch_up(state, keeper, needs_sync)
+            state._commit_locally()
             synced = True
             current_session().report_synced(training=True)
+            if keeper:
+                keeper.start()
             results.append(train())
-            state.save()
+            state._commit_locally()
             # A rank that failed in the last step, or has just been admitted, must still find the others.
             state.check_host_updates()
             break
@@ -60,10 +115,11 @@ def _train_through_changes(state: State, train: Callable[[], T]) -> T:
         except HorovodInternalError:
             current_session().stop_engine()
             state.restore()
+            odometer.roll_back(last_commit.reading)
             needs_sync = changed = True
         except HostsUpdatedInterrupt as interrupt:
             # Without a commit before it, a failure during the change would lose the steps since.
-            state.save()
+            state._commit_locally()
             needs_sync, changed = not interrupt.skip_sync, True
     current_session().report_synced(training=False)
     return results[0]

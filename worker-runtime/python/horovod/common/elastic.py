@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from horovod.common._basics import current_session
+from horovod.common._checkpoint_file import TensorCodec
+from horovod.common._commits import last_commit
+from horovod.common._odometer import odometer
 from horovod.common.exceptions import HostsUpdatedInterrupt
 
 __all__ = ["ObjectState", "State"]
@@ -13,8 +16,11 @@ __all__ = ["ObjectState", "State"]
 class State:
     """What a script needs to go on after workers have come or gone.
 
-    A subclass supplies `save`, `restore` and `sync`, and may supply `reset`.
+    A subclass supplies `save`, `restore` and `sync`, and may supply `reset`. For checkpoints it
+    also supplies `export_commit` and `import_commit`.
     """
+
+    _codec = TensorCodec()
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
@@ -32,17 +38,21 @@ class State:
 
     def commit(self) -> None:
         """Save the state to roll back to after a failure, and then check for a new membership."""
-        self.save()
+        odometer.count_commit()
+        self._commit_locally()
         self.check_host_updates()
+
+    def _commit_locally(self) -> None:
+        with last_commit.replaced():
+            self.save()
 
     def check_host_updates(self) -> None:
         """A collective. Raise `HostsUpdatedInterrupt` on all ranks if the membership has changed."""
         session = current_session()
-        if (
-            session.is_elastic()
-            and session.is_admitted()
-            and session.any("elastic.check", session.is_outdated())
-        ):
+        must_stop = session.is_dismissed()
+        if session.is_elastic() and session.is_admitted():
+            must_stop = session.largest("elastic.check", [must_stop or session.is_outdated()]) != [0]
+        if must_stop:
             # A rank that does need the state says so itself, once it is in the new membership.
             raise HostsUpdatedInterrupt(skip_sync=True)
 
@@ -60,6 +70,28 @@ class State:
 
     def reset(self) -> None:
         """Adjust to a new rank and size."""
+
+    def export_commit(self) -> dict[str, Any]:
+        """Return the saved copy, for a checkpoint. It must be picklable, and no later save may change it.
+
+        Another thread calls this, but never during a commit.
+        """
+        raise NotImplementedError
+
+    def import_commit(self, values: dict[str, Any]) -> None:
+        """Take over what `export_commit` once returned."""
+        raise NotImplementedError
+
+    def _obstacle_to_export(self) -> str | None:
+        return _unexported_save(self)
+
+
+def _unexported_save(saver: object) -> str | None:
+    """A class that adds to `save` but not to `export_commit` would resume with part of its state."""
+    kind = next(kind for kind in type(saver).__mro__ if vars(kind).keys() & {"save", "export_commit"})
+    if "export_commit" in vars(kind):
+        return None
+    return f"{kind.__name__} has its own save(), so it needs export_commit() and import_commit() too"
 
 
 class ObjectState(State):
@@ -82,7 +114,14 @@ class ObjectState(State):
             setattr(self, name, value)
 
     def save(self) -> None:
-        self._saved_values = copy.deepcopy(self._values())
+        with last_commit.replaced():
+            self._saved_values = copy.deepcopy(self._values())
+
+    def export_commit(self) -> dict[str, Any]:
+        return self._saved_values
+
+    def import_commit(self, values: dict[str, Any]) -> None:
+        self._set_values({name: value for name, value in values.items() if name in self._saved_values})
 
     def restore(self) -> None:
         self._set_values(copy.deepcopy(self._saved_values))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from horovod.common._basics import current_session, size
+from horovod.common._odometer import odometer
 from horovod.common._reduce_ops import Average, Max, Min, Product, Sum
 from horovod.common.process_sets import global_process_set
 from horovod.torch import _calls
@@ -65,11 +66,13 @@ class _Distributed(torch.optim.Optimizer):
             else:
                 closure = self._reducing(closure, always=True)
         try:
-            return (
+            loss = (
                 super().step(*args, **kwargs) if closure is None else super().step(closure, *args, **kwargs)
             )
         finally:
             self._synchronized = False
+        odometer.count_update(self)
+        return loss
 
     # Without this mark PyTorch would wrap `step` again, and run the user's step hooks twice.
     step.hooked = True  # type: ignore[attr-defined]

@@ -7,10 +7,13 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use super::ledger::ranks_of;
 use super::standing::Standing;
 use super::{Cause, Incident, Member, Situation, Stage, Step, Worker, blame, silence};
 use crate::{Activity, Epoch, Moment};
 
+/// Why a member that nobody can reach was lost.
+pub const SILENT: &str = "it stopped answering";
 /// Workers that come within this time of each other cost one epoch.
 pub(super) const SETTLE: Duration = Duration::from_secs(10);
 /// How long an agent may be out of touch while the others need it.
@@ -48,6 +51,14 @@ pub(super) struct Company<'a> {
     pub(super) leavers: &'a [Standing<'a>],
 }
 
+/// Who would be in the next epoch.
+struct Lineup<'a> {
+    members: Vec<Member>,
+    leaving: Vec<&'a Standing<'a>>,
+    /// A member that stays has given the current epoch up.
+    broke: bool,
+}
+
 impl Step {
     /// Returns `false` if the script cannot follow, so that the job must be handled as a whole.
     pub(super) fn adapt(&mut self, situation: &Situation<'_>, company: &Company<'_>) -> bool {
@@ -65,42 +76,16 @@ impl Step {
             return true;
         }
 
-        let needed = members.iter().any(|member| member.any_is(Activity::Connecting))
-            && members.iter().any(Standing::is_out_of_touch);
-        let since = self.ledger.elastic.changed_at.max(situation.listening_since);
-        let overdue = needed && self.is_past(situation, since + CONTACT_WITHIN);
-        let silent: HashSet<_> =
-            silence::culprits(members).into_iter().map(|position| members[position].first_rank).collect();
-        let is_cut_off = |member: &Standing<'_>| {
-            silent.contains(&member.first_rank) || (overdue && member.is_out_of_touch())
-        };
-        let (gone, alive): (Vec<_>, Vec<_>) =
-            members.iter().partition(|member| member.is_broken() || is_cut_off(member));
-        let cut_off = gone.iter().filter(|member| !member.is_broken());
-        self.dropped = cut_off.map(|member| member.member.worker.clone()).collect();
+        let (gone, alive) = self.sort_out(situation, members);
         if !alive.iter().any(|member| member.holds_state() || member.is_unheard()) {
             // Nobody can hand the state on, so the job starts again.
             self.dropped.clear();
             self.ledger.stage = Stage::Stopping { since: situation.now, planned: false };
             return true;
         }
-        // The last holders of the state stay, doomed or not, until they have passed it on.
-        let has_heir = alive.iter().any(|member| member.holds_state() && !member.is_doomed());
-        let (mut leaving, mut staying): (Vec<_>, Vec<_>) =
-            alive.into_iter().partition(|member| has_heir && member.is_doomed());
-        staying.sort_by_key(|member| !member.holds_state());
-        let broke = staying.iter().any(|member| member.has_abandoned(self.ledger.epoch))
-            && self.is_past(situation, self.ledger.elastic.changed_at + CAUSE_WITHIN);
-        let lasting = staying.iter().filter(|member| !member.is_doomed()).count();
-        let room = situation.wanted.min(situation.most - usize::from(!has_heir)).saturating_sub(lasting);
-        let urgent = !gone.is_empty() || !leaving.is_empty() || broke || !has_heir;
         let known: HashSet<_> = self.ledger.everyone().map(|member| member.worker.clone()).collect();
-        let admitted = self.admit(situation, company.joiners, room, urgent);
-        while staying.len() + admitted.len() > situation.most
-            && let Some(last) = staying.iter().rposition(|member| member.is_doomed()).filter(|last| *last > 0)
-        {
-            leaving.push(staying.remove(last));
-        }
+        let Lineup { members: next, leaving, broke } =
+            self.line_up(situation, alive, company.joiners, !gone.is_empty());
 
         let unstarted = situation.workers.iter().filter(|worker| !known.contains(&worker.id));
         let newcomer =
@@ -114,20 +99,67 @@ impl Step {
             return true;
         }
         let leaver_vanished = self.ledger.elastic.keep_leavers(company.leavers, &leaving);
-        let must_change = !gone.is_empty() || !leaving.is_empty() || broke;
-        let was_held = self.ledger.elastic.held;
-        self.ledger.elastic.held = staying.len() + admitted.len() < least.min(situation.wanted);
-        if must_change || !admitted.is_empty() || self.ledger.elastic.held != was_held {
+        let held = next.len() < least.min(situation.wanted) || ranks_of(&next) < situation.least_ranks;
+        let same_company = gone.is_empty() && leaving.is_empty() && next.len() == members.len();
+        if broke || !same_company || self.ledger.elastic.held != held {
             self.ledger.epoch.0 += 1;
-            self.ledger.members =
-                staying.iter().map(|member| member.member.clone()).chain(admitted).collect();
-            self.ledger.elastic.changed_at = situation.now;
+            self.ledger.members = next;
+            (self.ledger.elastic.held, self.ledger.elastic.changed_at) = (held, situation.now);
         }
         if !gone.is_empty() || broke || leaver_vanished {
             self.ledger.elastic.sound_since = self.ledger.epoch;
         }
         self.start_joiners(situation);
         true
+    }
+
+    /// Parts the members that can take part in no further collective from the others.
+    fn sort_out<'a>(
+        &mut self,
+        situation: &Situation<'_>,
+        members: &'a [Standing<'a>],
+    ) -> (Vec<&'a Standing<'a>>, Vec<&'a Standing<'a>>) {
+        let needed = members.iter().any(|member| member.any_is(Activity::Connecting))
+            && members.iter().any(Standing::is_out_of_touch);
+        let since = self.ledger.elastic.changed_at.max(situation.listening_since);
+        let overdue = needed && self.is_past(situation, since + CONTACT_WITHIN);
+        let silent: HashSet<_> =
+            silence::culprits(members).into_iter().map(|position| members[position].first_rank).collect();
+        let is_cut_off = |member: &Standing<'_>| {
+            silent.contains(&member.first_rank) || (overdue && member.is_out_of_touch())
+        };
+        let (gone, alive): (Vec<_>, Vec<_>) =
+            members.iter().partition(|member| member.is_broken() || is_cut_off(member));
+        let cut_off = gone.iter().filter(|member| !member.is_broken());
+        self.dropped = cut_off.map(|member| member.member.worker.clone()).collect();
+        (gone, alive)
+    }
+
+    fn line_up<'a>(
+        &mut self,
+        situation: &Situation<'_>,
+        alive: Vec<&'a Standing<'a>>,
+        joiners: &[Standing<'_>],
+        lost_some: bool,
+    ) -> Lineup<'a> {
+        // The last holders of the state stay, doomed or not, until they have passed it on.
+        let has_heir = alive.iter().any(|member| member.holds_state() && !member.is_doomed());
+        let (mut leaving, mut staying): (Vec<_>, Vec<_>) =
+            alive.into_iter().partition(|member| has_heir && member.is_doomed());
+        staying.sort_by_key(|member| !member.holds_state());
+        let broke = staying.iter().any(|member| member.has_abandoned(self.ledger.epoch))
+            && self.is_past(situation, self.ledger.elastic.changed_at + CAUSE_WITHIN);
+        let lasting = staying.iter().filter(|member| !member.is_doomed()).count();
+        let room = situation.wanted.min(situation.most - usize::from(!has_heir)).saturating_sub(lasting);
+        let urgent = lost_some || !leaving.is_empty() || broke || !has_heir;
+        let admitted = self.admit(situation, joiners, room, urgent);
+        while staying.len() + admitted.len() > situation.most
+            && let Some(last) = staying.iter().rposition(|member| member.is_doomed()).filter(|last| *last > 0)
+        {
+            leaving.push(staying.remove(last));
+        }
+        let members = staying.iter().map(|member| member.member.clone()).chain(admitted).collect();
+        Lineup { members, leaving, broke }
     }
 
     fn blame_departures<'a>(
@@ -138,9 +170,8 @@ impl Step {
     ) {
         let mut failure = None;
         for member in departed {
-            let lost = member
-                .loss()
-                .or_else(|| self.dropped.contains(&member.member.worker).then_some("it stopped answering"));
+            let lost =
+                member.loss().or_else(|| self.dropped.contains(&member.member.worker).then_some(SILENT));
             if let Some(reason) = lost {
                 self.record(situation, member.incident(member.first_rank, Cause::Loss(reason.into())));
             } else if failure.is_none() && !member.ended_by(self.ledger.elastic.blamed) {

@@ -18,6 +18,8 @@ pub struct Ledger {
     pub members: Vec<Member>,
     /// What only an elastic job keeps.
     pub elastic: Elasticity,
+    /// The job has saved a checkpoint. The host sets this.
+    pub checkpointed: bool,
 }
 
 /// Where a job stands.
@@ -81,7 +83,14 @@ impl Ledger {
                 let hosts = self.members.iter().chain(outsider).map(|member| member.host.clone()).collect();
                 let elastic =
                     self.is_elastic().then_some(Terms { role, sound_since: self.elastic.sound_since });
-                let roster = Roster { epoch: self.epoch, key: key.clone(), hosts, position, elastic };
+                let roster = Roster {
+                    epoch: self.epoch,
+                    key: key.clone(),
+                    hosts,
+                    position,
+                    elastic,
+                    checkpointed: self.checkpointed,
+                };
                 Order::Run {
                     attempt: self.attempt,
                     life: own.life,
@@ -125,7 +134,7 @@ impl Ledger {
 
     /// How many processes the epoch has.
     pub fn world_size(&self) -> usize {
-        self.members.iter().map(|member| member.host.ports.len()).sum()
+        ranks_of(&self.members)
     }
 
     /// Everyone, each with the rank of its first slot.
@@ -136,4 +145,8 @@ impl Ledger {
             Some((first, member))
         })
     }
+}
+
+pub(super) fn ranks_of(members: &[Member]) -> usize {
+    members.iter().map(|member| member.host.ports.len()).sum()
 }

@@ -17,8 +17,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 pub use blame::{Cause, Incident};
-pub use elastic::Elasticity;
 use elastic::{Company, SETTLE};
+pub use elastic::{Elasticity, SILENT};
 pub use ledger::{Ledger, Member, Stage};
 use standing::Standing;
 
@@ -86,6 +86,8 @@ pub struct Situation<'a> {
     pub wanted: usize,
     /// If the job is elastic, the fewest workers that it trains on.
     pub least: Option<usize>,
+    /// The fewest ranks that it trains on, for a host whose workers differ in size.
+    pub least_ranks: usize,
     /// No epoch has more workers, not even while doomed ones hand the state on.
     pub most: usize,
     /// How many failures of the program are retried.
@@ -142,7 +144,8 @@ impl Step {
             return self.retry_or_fail(situation, Some(incident));
         }
         let members = gang(situation);
-        let enough = members.len() >= situation.least.unwrap_or(usize::MAX).min(situation.wanted).max(1);
+        let enough = members.len() >= situation.least.unwrap_or(usize::MAX).min(situation.wanted).max(1)
+            && ledger::ranks_of(&members) >= situation.least_ranks;
         let enough_since = &mut self.ledger.elastic.changed_at;
         *enough_since = match *enough_since {
             _ if !enough || members.len() == situation.wanted => Moment(0),

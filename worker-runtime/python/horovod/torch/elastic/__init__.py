@@ -1,7 +1,8 @@
 """Training that goes on when workers come and go."""
 
 from horovod.common._elastic_loop import run
+from horovod.torch.elastic.checkpoint import load_checkpoint
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import TorchState
 
-__all__ = ["ElasticSampler", "TorchState", "run"]
+__all__ = ["ElasticSampler", "TorchState", "load_checkpoint", "run"]

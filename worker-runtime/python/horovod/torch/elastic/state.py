@@ -1,11 +1,12 @@
 """`TorchState`, and how it saves, restores and syncs each kind of value."""
 
-import copy
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from horovod.common._basics import rank
-from horovod.common.elastic import ObjectState
+from horovod.common._commits import last_commit
+from horovod.common.elastic import ObjectState, _unexported_save
+from horovod.torch.elastic import _snapshot
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 
@@ -18,23 +19,6 @@ __all__ = [
     "get_handler_registry",
     "set_handler_registry",
 ]
-
-
-def _snapshot(value: Any, old: Any = None) -> Any:
-    """A deep copy that reuses the tensors of the `old` one, so that a commit allocates nothing."""
-    if isinstance(value, torch.Tensor) and not value.is_sparse:
-        fits = isinstance(old, torch.Tensor) and (old.shape, old.dtype, old.device) == (
-            value.shape,
-            value.dtype,
-            value.device,
-        )
-        return old.copy_(value.detach()) if fits else value.detach().clone()
-    if isinstance(value, dict):
-        # A module's state has its version in an attribute, which `copy` keeps.
-        result, known = copy.copy(value), old if isinstance(old, dict) else {}
-        result.update({key: _snapshot(item, known.get(key)) for key, item in value.items()})
-        return result
-    return copy.deepcopy(value)
 
 
 class StateHandler:
@@ -52,6 +36,13 @@ class StateHandler:
     def sync(self) -> None:
         raise NotImplementedError
 
+    def export_commit(self) -> Any:
+        """For checkpoints. See `State.export_commit`."""
+        raise NotImplementedError
+
+    def import_commit(self, exported: Any) -> None:
+        raise NotImplementedError
+
     def set_value(self, value: Any) -> None:
         self.value = value
         self.save()
@@ -63,14 +54,24 @@ class _StateDictHandler(StateHandler):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._saved: Any = None
+        self._is_exported = False
         self.save()
 
     def save(self) -> None:
-        self._saved = _snapshot(self.value.state_dict(), self._saved)
+        # A checkpoint may be reading the old buffers.
+        self._saved = _snapshot.take(self.value.state_dict(), None if self._is_exported else self._saved)
+        self._is_exported = False
+
+    def export_commit(self) -> Any:
+        self._is_exported = True
+        return self._saved
+
+    def import_commit(self, exported: Any) -> None:
+        self._saved = exported
+        self.restore()
 
     def restore(self) -> None:
-        # The value may keep what it is given.
-        self.value.load_state_dict(_snapshot(self._saved))
+        self.value.load_state_dict(_snapshot.clone(self._saved))
 
     def sync(self) -> None:
         self.value.load_state_dict(broadcast_object(self.value.state_dict()))
@@ -78,7 +79,7 @@ class _StateDictHandler(StateHandler):
 
 class ModelStateHandler(_StateDictHandler):
     def restore(self) -> None:
-        self.value.load_state_dict(self._saved)
+        self.value.load_state_dict(_snapshot.view(self._saved))
 
     def sync(self) -> None:
         broadcast_parameters(self.value.state_dict(), root_rank=0)
@@ -139,6 +140,9 @@ class TorchState(ObjectState):
     Modules, optimizers, samplers and whatever else has a `state_dict` are restored in place.
     """
 
+    _codec = _snapshot.TorchCodec(to_devices=True)
+    _stream: "torch.cuda.Stream | None" = None
+
     def __init__(
         self,
         model: torch.nn.Module | None = None,
@@ -152,13 +156,34 @@ class TorchState(ObjectState):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._handlers:
-            self._handlers[name].set_value(value)
+            with last_commit.lock:
+                self._handlers[name].set_value(value)
         super().__setattr__(name, value)
 
     def save(self) -> None:
-        for handler in self._handlers.values():
-            handler.save()
-        super().save()
+        with last_commit.replaced():
+            for handler in self._handlers.values():
+                handler.save()
+            super().save()
+            self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def export_commit(self) -> dict[str, Any]:
+        if self._stream is not None:
+            # The commit's copies may still be queued.
+            self._stream.synchronize()
+        return {
+            name: handler.export_commit() for name, handler in self._handlers.items()
+        } | super().export_commit()
+
+    def import_commit(self, values: dict[str, Any]) -> None:
+        for name, handler in self._handlers.items():
+            if name in values:
+                handler.import_commit(values[name])
+        super().import_commit(values)
+
+    def _obstacle_to_export(self) -> str | None:
+        obstacles = (_unexported_save(handler) for handler in self._handlers.values())
+        return next(filter(None, obstacles), None) or super()._obstacle_to_export()
 
     def restore(self) -> None:
         for handler in self._handlers.values():

@@ -1,0 +1,102 @@
+"""Jobs whose state outlives all their pods."""
+
+import re
+
+from harness import manifests
+from harness.cluster import REPOSITORY, eventually, operator_page
+
+# So long that only events cause a checkpoint.
+RARELY = {"volume": "saved", "intervalSeconds": 3600}
+
+
+def with_volume(source):
+    def change(job):
+        manifests.pod_spec(job)["volumes"].append({"name": "saved", **source})
+        return job
+
+    return change
+
+
+def shared_volume(namespace):
+    namespace.apply(manifests.shared_claim("saved"))
+    return with_volume({"persistentVolumeClaim": {"claimName": "saved"}})
+
+
+def condition(status, kind):
+    return next(each for each in status["conditions"] if each["type"] == kind)
+
+
+def saved_step(status):
+    return status["checkpoint"].get("step", 0)
+
+
+def suspend(namespace, value):
+    namespace.kubectl("patch", "hvd/net", "--type=merge", f'--patch={{"spec": {{"suspend": {value}}}}}')
+
+
+def last_step_during(job, action):
+    with job.namespace.stream("logs", "--follow", job.pod_name(0)) as lines:
+        next(lines)
+        action()
+        return max(int(step) for step in re.findall(r"step (\d+) of", "".join(lines)))
+
+
+def test_a_job_is_saved_when_suspended_held_or_doomed_and_resumes(operator, namespace, elastic):
+    job = elastic(2, least=2, change=shared_volume(namespace), checkpoint=RARELY)
+    last = last_step_during(job, lambda: suspend(namespace, "true"))
+    status = job.until("the checkpoint", lambda status: saved_step(status) == last)
+    assert status["phase"] == "Suspended" and condition(status, "Suspended")["status"] == "True"
+    suspend(namespace, "false")
+    job.until_training(0, 2)
+    assert job.steps(0)[0][0] == last + 1 and job.status()["checkpoint"]["resumedStep"] == last
+
+    namespace.kubectl("create", "quota", "none", "--hard=pods=0")
+    namespace.kubectl("delete", "pod", job.pod_name(1))
+    held = saved_step(job.until("a checkpoint of the hold", lambda status: saved_step(status) > last))
+    assert held == job.steps(0)[-1][0]
+    folder = status["checkpoint"]["location"]
+    job.shell(0, f"echo damage >>{folder}/step-{held:012}.ckpt")
+    namespace.kubectl("delete", "pod", job.pod_name(0), "--grace-period=1")
+    namespace.kubectl("delete", "quota", "none")
+    job.until_training(0, 2)
+    assert job.steps(0)[0][0] == last + 1
+    assert any(event.startswith("CheckpointDamaged") and str(held) in event for event in job.events())
+
+    # No replacement can start, so only a checkpoint keeps the steps up to the notice.
+    namespace.kubectl("create", "quota", "none", "--hard=pods=0")
+    noticed = job.steps(0)[-1][0]
+    namespace.kubectl("delete", "pods", "--selector=roundel.dev/job=net", "--grace-period=3")
+    namespace.kubectl("delete", "quota", "none")
+    job.until_training(0, 2)
+    assert job.steps(0)[0][0] > noticed
+
+    status = job.finish(0, restarts=3)
+    assert saved_step(status) == job.steps(0)[-1][0] and condition(status, "Checkpointed")["status"] == "True"
+    assert status["failures"] == 0 and 0 < status["progress"]["goodput"] < 1
+    documented = re.findall(r"`(roundel_\w+)`", (REPOSITORY / "docs/operator.md").read_text())
+    assert set(re.findall(r"# TYPE (\w+)", operator_page(operator, "/metrics"))) == set(documented)
+
+
+def test_a_job_that_is_not_elastic_loses_no_step_to_an_eviction(namespace, elastic):
+    job = elastic(2, least=None, change=shared_volume(namespace), checkpoint=RARELY)
+    namespace.kubectl("delete", "pod", job.pod_name(1))
+    job.until_training(1, 2)
+    status = job.finish(0, restarts=1)
+    assert job.repeated_steps(0) == status["failures"] == status["progress"]["stepsLost"] == 0
+
+
+def test_a_full_disk_is_reported_and_training_goes_on(namespace, elastic):
+    small = with_volume({"emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}})
+    job = elastic(1, least=1, change=small, checkpoint={"volume": "saved", "intervalSeconds": 1, "keep": 100})
+    job.shell(0, "cat /dev/zero >/.roundel/checkpoints/filler || true")
+    assert "No space left" in job.until_reason("CheckpointFailed")
+    eventually("an Event", lambda: any(event.startswith("CheckpointFailed") for event in job.events()))
+    job.until_training(0, 1)
+    job.shell(0, "rm /.roundel/checkpoints/filler")
+    job.until_reason("Saved")
+    job.finish(0)
+
+
+def test_a_volume_that_the_template_lacks_is_named(submit):
+    job = submit(manifests.job("net", ["true"], checkpoint={"volume": "typo"}))
+    assert 'spec.checkpoint.volume is "typo"' in job.until_reason("InvalidTemplate")

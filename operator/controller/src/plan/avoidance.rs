@@ -1,0 +1,81 @@
+//! Keeps a job's new pods off the nodes on which its workers keep failing.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::runtime::events::{Event, EventType};
+use roundel_api::{HorovodJob, HorovodJobStatus, Incident};
+use roundel_rendezvous::Moment;
+use roundel_rendezvous::membership::{Presence, SILENT};
+
+use super::report::event;
+use super::{Observed, clock, pod_state};
+use crate::objects::{AVOIDS_ANNOTATION, Avoided};
+
+const STRIKES: usize = 3;
+const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
+
+/// It follows from the incidents in the status, so it ends as they age.
+#[derive(Default)]
+pub struct Avoidance {
+    pub avoided: Avoided,
+    /// The pods that failed on those nodes.
+    culprits: Vec<String>,
+    pub recheck_at: Option<Moment>,
+}
+
+/// An eviction says nothing against a node. Silence does, and so does turning a new pod away.
+fn is_strike(incident: &Incident) -> bool {
+    incident.exit_code.is_some()
+        || incident.message.contains(SILENT)
+        || incident.message.contains("AdmissionError")
+}
+
+impl Avoidance {
+    pub fn of(job: &HorovodJob, status: &HorovodJobStatus, observed: &Observed) -> Self {
+        let expiry = |incident: &Incident| clock::moment(incident.time.0) + REMEMBERED_FOR;
+        let mut strikes: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for incident in status.incidents.iter().filter(|each| is_strike(each) && observed.now < expiry(each))
+        {
+            incident.node.iter().for_each(|node| strikes.entry(node).or_default().push(incident));
+        }
+        strikes.retain(|_, incidents| incidents.len() >= STRIKES);
+        let pods = status.pods.iter().filter_map(|entry| observed.pods.get(&entry.name));
+        let elsewhere = pods
+            .filter(|pod| pod_state::node(pod).is_some_and(|node| !strikes.contains_key(node)))
+            .filter(|pod| pod_state::presence(pod) == Presence::Present);
+        // With no worker that fares better on another node, the program is the likelier cause.
+        let Some(elsewhere) = (!strikes.is_empty()).then(|| elsewhere.count()).filter(|count| *count > 0)
+        else {
+            return Self::default();
+        };
+        Self {
+            culprits: strikes.values().flatten().map(|incident| incident.pod.clone()).collect(),
+            recheck_at: strikes.values().flatten().map(|incident| expiry(incident)).min(),
+            avoided: Avoided {
+                nodes: strikes.into_keys().cloned().collect(),
+                // Only a job that can train without them may wait for another node.
+                strictly: job.spec.min_replicas.is_some_and(|least| elsewhere >= least as usize),
+            },
+        }
+    }
+
+    /// Whether a pod that is not a member should give way to a new one.
+    pub fn rejects(&self, pod: &Pod) -> bool {
+        match pod.annotations().get(AVOIDS_ANNOTATION).filter(|_| pod_state::node(pod).is_none()) {
+            Some(barred) => Some(barred) != self.avoided.annotation().as_ref(),
+            None => self.culprits.contains(&pod.name_any()),
+        }
+    }
+
+    pub fn events_since(&self, before: &Self) -> impl Iterator<Item = Event> {
+        self.avoided.nodes.iter().filter(|node| !before.avoided.nodes.contains(node)).map(|node| {
+            let note = format!(
+                "Workers have failed {STRIKES} times on node {node}, so new pods avoid it for up to an hour."
+            );
+            event(EventType::Warning, "NodeAvoided", &note)
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! The job's checkpoints, from what its processes report.
+
+use kube::runtime::events::{Event, EventType};
+use roundel_api::{CheckpointStatus, HorovodJob, HorovodJobStatus};
+use roundel_rendezvous::Attempt;
+
+use super::report::{LONGEST_NOTE, Verdict, event, shortened};
+use super::{Observed, clock};
+use crate::objects;
+
+pub fn update(
+    job: &HorovodJob,
+    status: &mut HorovodJobStatus,
+    attempt: Attempt,
+    observed: &Observed,
+) -> Vec<Event> {
+    let Some(location) = objects::checkpoint_folder(job) else {
+        status.checkpoint = None;
+        return Vec::new();
+    };
+    let known = status.checkpoint.take().filter(|known| known.location == location);
+    let known =
+        status.checkpoint.insert(known.unwrap_or(CheckpointStatus { location, ..Default::default() }));
+    let all = || observed.processes().filter(|(of, _)| *of == attempt).map(|(_, process)| &process.saves);
+    let mut events = Vec::new();
+
+    if let Some((step, at)) = all().filter_map(|saves| saves.saved).max_by_key(|(step, at)| (*at, *step))
+        && known.time.as_ref().is_none_or(|time| clock::moment(time.0) < at)
+    {
+        (known.step, known.time) = (Some(step.min(i64::MAX as u64)), Some(clock::micro_time(at)));
+    }
+    if let Some(start) = all().find(|saves| saves.resumed.is_some() || saves.damage.is_some())
+        && known.resumed_attempt.replace(attempt.0) != Some(attempt.0)
+    {
+        known.resumed_step = start.resumed.map(|step| step.min(i64::MAX as u64));
+        events
+            .extend(start.damage.iter().map(|damage| event(EventType::Warning, "CheckpointDamaged", damage)));
+        let note = start.resumed.map(|step| format!("Resumed from the checkpoint of step {step}."));
+        events.extend(note.map(|note| event(EventType::Normal, "Resumed", &note)));
+    }
+    if let Some(last) =
+        all().filter(|saves| saves.tried_at.0 > 0).max_by_key(|saves| (saves.tried_at, &saves.problem))
+    {
+        let problem = last.problem.as_ref().map(|problem| shortened(problem, LONGEST_NOTE));
+        let new = problem.iter().filter(|_| known.problem.is_none());
+        events.extend(new.map(|problem| event(EventType::Warning, "CheckpointFailed", problem)));
+        known.problem = problem;
+    }
+    events
+}
+
+/// The Checkpointed condition.
+pub fn verdict(known: &CheckpointStatus) -> Verdict<'_> {
+    match (&known.problem, known.step) {
+        (Some(problem), _) => (false, "CheckpointFailed", problem),
+        (None, Some(_)) => (true, "Saved", "The last checkpoint was saved."),
+        (None, None) => {
+            (false, "NotSavedYet", "Nothing has been saved yet. Only the state of hvd.elastic.run is.")
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The job's progress, from what its rank 0 reports and what its membership goes through.
+
+use std::time::Duration;
+
+use kube::runtime::events::{Event, EventType};
+use roundel_api::{HorovodJobStatus, Phase, Progress};
+use roundel_rendezvous::membership::{Ledger, Stage};
+use roundel_rendezvous::{Moment, Pace};
+
+use super::report::{counted, event};
+use super::{Observed, clock};
+
+/// Workers report less often than this. One that does not cannot flood the API server.
+const LEAST_BETWEEN_UPDATES: Duration = Duration::from_secs(2);
+/// The rate is 0 once no step has ended for this long, and for three times as long as a step took.
+const STANDSTILL: Duration = Duration::from_secs(30);
+
+/// Brings `status.progress` up to date. `status.phase` must be so already.
+pub fn update(
+    status: &mut HorovodJobStatus,
+    before: &Ledger,
+    after: &Ledger,
+    observed: &Observed,
+) -> Option<Event> {
+    if after.attempt.0 == 0 {
+        return None;
+    }
+    let (progress, now) = (status.progress.get_or_insert_default(), observed.now);
+    let updated = progress.update_time.as_ref().map(|time| clock::moment(time.0));
+    let may_update =
+        after.stage != Stage::Running || updated.is_none_or(|at| at + LEAST_BETWEEN_UPDATES <= now);
+    let pace = observed
+        .processes()
+        .filter_map(|(_, process)| process.pace)
+        .max_by_key(|pace| (pace.epoch, pace.step));
+    let notice = pace
+        .filter(|pace| {
+            pace.epoch <= after.epoch && (pace.epoch.0, pace.step) > (progress.epoch, progress.step)
+        })
+        .filter(|pace| may_update || pace.epoch.0 > progress.epoch)
+        .and_then(|pace| take_in(progress, pace, before, now));
+    follow_membership(progress, before, after, now);
+
+    if matches!(status.phase, Phase::Paused | Phase::Suspended) {
+        count_time(progress, now);
+        (progress.update_time, progress.fault_time) = (None, None);
+    } else if progress.update_time.is_none() && after.stage == Stage::Running {
+        count_time(progress, now);
+    }
+    if after.stage != Stage::Running
+        || after.elastic.held
+        || standstill_at(progress).is_some_and(|at| at <= now)
+    {
+        progress.steps_per_second = 0.0;
+    }
+    notice
+}
+
+/// When the rate falls to 0, unless more steps are reported.
+pub fn standstill_at(progress: &Progress) -> Option<Moment> {
+    let three_steps = Duration::try_from_secs_f64(3.0 / progress.steps_per_second).ok()?;
+    Some(clock::moment(progress.update_time.as_ref()?.0) + three_steps.max(STANDSTILL))
+}
+
+fn count_time(progress: &mut Progress, now: Moment) {
+    if let Some(last) = progress.update_time.replace(clock::micro_time(now)) {
+        progress.elapsed_seconds =
+            rounded(progress.elapsed_seconds + clock::moment(last.0).until(now).as_secs_f64());
+    }
+}
+
+fn take_in(progress: &mut Progress, pace: Pace, ledger: &Ledger, now: Moment) -> Option<Event> {
+    // After a restart no process remembers a rollback, but the step has gone back.
+    let went_back = (progress.step + 1).saturating_sub(pace.step);
+    let lost = if pace.epoch.0 > progress.epoch { pace.rolled_back.max(went_back) } else { 0 };
+    count_time(progress, now);
+    (progress.epoch, progress.step) = (pace.epoch.0, pace.step.min(i64::MAX as u64));
+    progress.steps_lost = progress.steps_lost.saturating_add(lost).min(i64::MAX as u64);
+    progress.steps_per_second = rounded(pace.steps_per_hour as f64 / 3600.0);
+    let kept = pace.training_milliseconds as f64 / 1000.0;
+    progress.goodput = rounded(kept / progress.elapsed_seconds.max(kept).max(0.001));
+    if pace.epoch < ledger.epoch
+        || ledger.members.is_empty()
+        || matches!(ledger.stage, Stage::Stopping { .. })
+    {
+        return None;
+    }
+    if let Some(fault) = progress.fault_time.take() {
+        progress.last_recovery_seconds = Some(rounded(clock::moment(fault.0).until(now).as_secs_f64()));
+    }
+    let pod = progress.leaving_pod.take().filter(|_| lost > 0)?;
+    let note = format!(
+        "Pod {pod} was gone before the next commit, which lost {}. Commit more often, or raise terminationGracePeriodSeconds.",
+        counted(lost as usize, "step")
+    );
+    Some(event(EventType::Warning, "NoticeMissed", &note))
+}
+
+fn follow_membership(progress: &mut Progress, before: &Ledger, after: &Ledger, now: Moment) {
+    let ranks = after.world_size() as u32;
+    if ranks > 0 {
+        progress.resizes += u32::from(![0, ranks].contains(&progress.ranks));
+        progress.ranks = ranks;
+    }
+    let is_stopping = |ledger: &Ledger| matches!(ledger.stage, Stage::Stopping { planned: false, .. });
+    if after.elastic.sound_since > before.elastic.sound_since || (is_stopping(after) && !is_stopping(before))
+    {
+        progress.fault_time.get_or_insert(clock::micro_time(now));
+    }
+    if after.epoch != before.epoch {
+        let remaining: std::collections::HashSet<_> = after.everyone().map(|member| &member.worker).collect();
+        let new_leaver = after.elastic.leavers.last().filter(|last| !before.elastic.leavers.contains(last));
+        if after.attempt != before.attempt
+            || before.members.iter().any(|old| !remaining.contains(&old.worker))
+        {
+            // Whatever is lost now is due to the member that went without notice.
+            progress.leaving_pod = None;
+        } else if let Some(leaver) = new_leaver {
+            progress.leaving_pod = Some(leaver.worker.0.clone());
+        }
+    }
+}
+
+/// Short numbers come back from the API server exactly as they were sent.
+fn rounded(value: f64) -> f64 {
+    (value * 1000.0).round() / 1000.0
+}

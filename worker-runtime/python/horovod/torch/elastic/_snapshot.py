@@ -1,0 +1,105 @@
+"""Copies of a `state_dict`, in memory and in a checkpoint."""
+
+import copy
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from horovod.common._checkpoint_file import Packed, Span, TensorCodec
+
+
+@dataclass(frozen=True)
+class Parked:
+    """A tensor whose copy waits in host memory."""
+
+    data: torch.Tensor
+    device: torch.device
+
+
+def _map(value: Any, old: Any, on_tensor: Callable[[Any, Any], Any]) -> Any:
+    if isinstance(value, Parked) or (isinstance(value, torch.Tensor) and not value.is_sparse):
+        return on_tensor(value, old)
+    if isinstance(value, dict):
+        # A module's state has its version in an attribute, which `copy` keeps.
+        result, known = copy.copy(value), old if isinstance(old, dict) else {}
+        result.update({key: _map(item, known.get(key), on_tensor) for key, item in value.items()})
+        return result
+    return copy.deepcopy(value)
+
+
+def take(value: Any, old: Any) -> Any:
+    """A deep copy that reuses the tensors of the `old` one, so that a commit allocates nothing."""
+    on_host = os.environ.get("ROUNDEL_HOST_SNAPSHOTS", "").strip() not in ("", "0")
+
+    def copy_tensor(tensor: torch.Tensor, old: Any) -> Any:
+        tensor = tensor.detach()
+        data, device = (old.data, old.device) if isinstance(old, Parked | torch.Tensor) else (None, None)
+        if data is not None and (data.shape, data.dtype, device) == (
+            tensor.shape,
+            tensor.dtype,
+            tensor.device,
+        ):
+            data.copy_(tensor)
+            return old
+        try:
+            return _park(tensor) if on_host else tensor.clone()
+        except torch.cuda.OutOfMemoryError:
+            return _park(tensor)
+
+    return _map(value, old, copy_tensor)
+
+
+def _park(tensor: torch.Tensor) -> Parked:
+    return Parked(
+        torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor), tensor.device
+    )
+
+
+def clone(snapshot: Any) -> Any:
+    """For a value that keeps what it is given."""
+    return _map(
+        snapshot,
+        None,
+        lambda each, _: each.data.to(each.device, copy=True) if isinstance(each, Parked) else each.clone(),
+    )
+
+
+def view(snapshot: Any) -> Any:
+    """For a value that copies from what it is given."""
+    return _map(snapshot, None, lambda each, _: each.data if isinstance(each, Parked) else each)
+
+
+class TorchCodec(TensorCodec):
+    def __init__(self, to_devices: bool) -> None:
+        self._to_devices = to_devices
+
+    def pack(self, value: object) -> Packed | None:
+        tensor = value.data if isinstance(value, Parked) else value
+        if type(tensor) is not torch.Tensor:
+            return None
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.requires_grad:
+            return None
+        # In the order of its memory, which spares a copy and keeps a layout such as channels-last.
+        order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
+        ordered, length = tensor.permute(order), tensor.numel() * tensor.element_size()
+
+        def fetch() -> Span:
+            on_host = ordered.cpu().resolve_conj().resolve_neg().contiguous()
+            return on_host, on_host.data_ptr(), length
+
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        device, is_parked = (value.device, True) if isinstance(value, Parked) else (tensor.device, False)
+        return Packed(("torch", dtype, list(ordered.shape), order, device.type, is_parked), length, fetch)
+
+    def unpack(self, description: tuple[Any, ...], data: bytearray) -> object:
+        _, dtype_name, shape, order, device, is_parked = description
+        dtype = getattr(torch, dtype_name)
+        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+        tensor = flat.view(shape).permute([order.index(dimension) for dimension in range(len(order))])
+        if not self._to_devices:
+            return tensor
+        # A GPU's number is not kept, since the rank that resumes has its own.
+        device = device if device != "cuda" or torch.cuda.is_available() else "cpu"
+        return Parked(tensor, torch.device(device)) if is_parked else tensor.to(device)

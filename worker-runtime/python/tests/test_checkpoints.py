@@ -1,0 +1,165 @@
+"""Checkpoints under horovodrun, in a folder and on a real S3 server."""
+
+import os
+import signal
+from pathlib import Path
+
+import horovod.torch as hvd
+import pytest
+import torch
+
+from harness.s3 import BUCKET, S3
+
+# Never change a file in here. Add one when the format changes.
+STORED = Path(__file__).with_name("stored")
+
+TRAINER = """
+    import os, time, torch, horovod.torch as hvd
+    hvd.init()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 2), torch.nn.BatchNorm2d(2))
+    model.to(memory_format=torch.channels_last)
+    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()), model.named_parameters())
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    extra = {"half": torch.ones(2, 0, 3).bfloat16(), "large": torch.arange(int(os.environ.get("LARGE", 3)))}
+    state = hvd.elastic.TorchState(model, optimizer, schedule=schedule, step=0, extra=extra)
+    state.register_reset_callbacks([lambda: print("reset to", hvd.size(), "ranks")])
+
+    @hvd.elastic.run
+    def train(state):
+        print("from step", state.step)
+        while state.step < int(os.environ["STEPS"]):
+            optimizer.zero_grad()
+            batch = torch.randn(4, 2, 3, 3, generator=torch.Generator().manual_seed(state.step))
+            model(batch).square().mean().backward()
+            optimizer.step()
+            schedule.step()
+            state.step += 1
+            print("at step", state.step)
+            state.commit()
+            time.sleep(float(os.environ.get("PAUSE", 0)))
+
+    train(state)
+    print("weights", model[0].weight.tolist())
+"""
+
+
+@pytest.fixture
+def settings(tmp_path):
+    def settings(steps, **changes):
+        base = {"ROUNDEL_CHECKPOINT": tmp_path / "saved 100%", "ROUNDEL_RUN_ID": "one", "STEPS": steps}
+        # The number of threads changes the order of a sum.
+        base["OMP_NUM_THREADS"] = 1
+        return {"env": os.environ | {name: str(value) for name, value in (base | changes).items()}}
+
+    return settings
+
+
+def weights(output):
+    return output.rpartition("weights")[2]
+
+
+def read_until(process, words):
+    assert any(words in line for line in process.stdout), f"no line says {words!r}"
+
+
+@pytest.mark.parametrize("on_host", [0, 1])
+def test_a_run_in_two_parts_ends_exactly_like_one_in_a_piece(run, settings, tmp_path, on_host):
+    _, whole = run(1, TRAINER, **settings(6, ROUNDEL_RUN_ID="whole"))
+    _, first = run(2, TRAINER, **settings(3, ROUNDEL_HOST_SNAPSHOTS=on_host))
+    code, second = run(1, TRAINER, **settings(6, ROUNDEL_HOST_SNAPSHOTS=on_host))
+    assert "from step 0" in first and "reset" not in first, "runs that share a folder must stay apart"
+    assert code == 0 and "from step 3" in second and "reset to 1 ranks" in second, second
+    assert weights(second) == weights(whole)
+    values = hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one")
+    assert values["step"] == 6 and str(values["model"]["0.weight"].tolist()) in whole
+    assert values["model"]["0.weight"].is_contiguous(memory_format=torch.channels_last)
+    assert hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one", step=3)["step"] == 3
+
+
+def test_the_last_few_are_kept_and_a_damaged_one_is_passed_over(run, settings, tmp_path):
+    run(1, TRAINER, **settings(5, PAUSE=1.1, ROUNDEL_CHECKPOINT_INTERVAL=1, ROUNDEL_CHECKPOINT_KEEP=2))
+    older, newer = sorted((tmp_path / "saved 100%/one").iterdir())
+    newer.write_bytes(newer.read_bytes()[:-9] + bytes(9))
+    with pytest.warns(UserWarning, match="step 5 is damaged"):
+        step = hvd.elastic.load_checkpoint(older.parent)["step"]
+    _, output = run(1, TRAINER, **settings(6))
+    assert "step 5 is damaged: its checksum is wrong" in output and f"from step {step}\n" in output
+
+
+def test_another_run_is_resumed_only_by_name(run, settings):
+    run(1, TRAINER, **settings(2, ROUNDEL_RUN_ID="team.net.1234"))
+    code, output = run(1, TRAINER, **settings(3, ROUNDEL_RESUME_FROM="team.ne"))
+    assert code == 1 and "has no checkpoint of team.ne to resume from" in output
+    for steps, start in [(3, 2), (4, 3)]:
+        assert f"from step {start}" in run(1, TRAINER, **settings(steps, ROUNDEL_RESUME_FROM="team.net"))[1]
+
+
+def test_sigterm_saves_the_next_commit(launch, settings, tmp_path):
+    process = launch(2, TRAINER, **settings(10_000, PAUSE=0.05))
+    read_until(process, "at step 3")
+    process.send_signal(signal.SIGTERM)
+    steps = [int(line.split()[-1]) for line in process.stdout]
+    assert process.wait() == 143
+    assert hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one")["step"] >= max(steps, default=3) - 1
+
+
+def test_s3_takes_a_large_state_and_its_outage_stops_neither_training_nor_a_resume(
+    launch, run, settings, tmp_path, monkeypatch
+):
+    s3 = S3(tmp_path / "s3")
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value)
+    url, large = f"s3://{BUCKET}/a folder", 3_000_000
+    code, output = run(1, TRAINER, **settings(2, ROUNDEL_CHECKPOINT=url))
+    assert code == 0 and "Cannot save checkpoints in s3://" in output and "Connection refused" in output
+    with s3.running():
+        _, output = run(1, TRAINER, **settings(2, ROUNDEL_CHECKPOINT=url, AWS_SECRET_ACCESS_KEY="wrong"))
+        assert output.index("SignatureDoesNotMatch") < output.index("at step 1")
+        run(1, TRAINER, **settings(2, ROUNDEL_CHECKPOINT=url, LARGE=large))
+        assert hvd.elastic.load_checkpoint(f"{url}/one")["extra"]["large"].equal(torch.arange(large))
+    heir = launch(
+        1, TRAINER, **settings(3, ROUNDEL_CHECKPOINT=url, ROUNDEL_RUN_ID="two", ROUNDEL_RESUME_FROM="one")
+    )
+    read_until(heir, "Waiting to resume")
+    with s3.running():
+        assert "from step 2" in heir.communicate()[0]
+
+
+def test_a_state_of_ones_own_is_saved_whole_or_not_at_all(run, settings, tmp_path):
+    source = """
+        import horovod.torch as hvd
+        class Partial(hvd.elastic.TorchState):
+            def save(self):
+                super().save()
+                self.saved_secret = 7
+        class Whole(Partial):
+            def export_commit(self):
+                return super().export_commit() | {"secret": self.saved_secret}
+        hvd.init()
+        for kind in Partial, Whole, Whole:
+            hvd.elastic.run(lambda state: None)(kind(step=1))
+    """
+    code, output = run(1, source, **settings(0))
+    assert code == 0 and "Partial has its own save()" in output and "only the first state" in output
+    assert hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one")["secret"] == 7
+
+
+def test_format_1_opens_whole(run, settings, tmp_path):
+    values = hvd.elastic.load_checkpoint(STORED / "format-1")
+    assert values.keys() == {"model", "optimizer", "schedule", "step", "extra"}
+    assert values["extra"]["half"].shape == (2, 0, 3) and values["extra"]["large"].tolist() == [0, 1, 2]
+    assert values["optimizer"]["state"][0]["step"] == values["schedule"]["last_epoch"] == 3
+    (tmp_path / "saved 100%").mkdir()
+    (tmp_path / "saved 100%/old").symlink_to(STORED / "format-1")
+    _, output = run(1, TRAINER, **settings(3, ROUNDEL_RESUME_FROM="old"))
+    assert "from step 3" in output and str(values["model"]["0.weight"].tolist()) in output
+
+
+def test_a_wrong_place_or_setting_is_named(run, settings, tmp_path):
+    with pytest.raises(FileNotFoundError, match="has no checkpoint"):
+        hvd.elastic.load_checkpoint(tmp_path)
+    with pytest.raises(OSError, match="not a usable location"):
+        hvd.elastic.load_checkpoint("ftp://localhost/folder/run")
+    code, output = run(1, TRAINER, **settings(1, ROUNDEL_CHECKPOINT_INTERVAL="5m"))
+    assert code == 1 and "ROUNDEL_CHECKPOINT_INTERVAL must be a whole number above 0, not '5m'" in output

@@ -1,0 +1,127 @@
+"""horovodrun with hosts that come and go. Each name for this machine is a host of its own."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from harness.cluster import REPOSITORY, eventually
+
+TRAINER = [sys.executable, str(REPOSITORY / "e2e/cluster/elastic_trainer.py")]
+
+
+class Launcher:
+    def __init__(self, folder):
+        self.folder = folder
+        self.process = None
+
+    def offer(self, *hosts):
+        (self.folder / "new").write_text("\n".join(hosts))
+        (self.folder / "new").replace(self.folder / "hosts")
+
+    def start(self, flags, command=TRAINER):
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                ["horovodrun", "--host-discovery-script", "cat hosts", *flags.split(), *command],
+                cwd=self.folder,
+                env=os.environ | {"FLAGS": str(self.folder)},
+                stdout=log,
+                stderr=log,
+            )
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def until(self, pattern):
+        start = len(self.log())
+        eventually(pattern, lambda: re.search(pattern, self.log()[start:]), seconds=60)
+
+    def steps(self, tag):
+        return [int(step) for step in re.findall(rf"\[{tag}\]<stdout>:step (\d+)", self.log())]
+
+    def finish(self, ranks):
+        (self.folder / "finish").touch()
+        assert self.process.wait(60) == 0
+        weights = re.findall(r"weights .*", self.log())
+        assert weights == weights[:1] * ranks
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    launcher = Launcher(tmp_path)
+    yield launcher
+    launcher.process.kill()
+    launcher.process.wait()
+    print(launcher.log()[-3000:])
+
+
+def test_hosts_come_and_go_within_the_bounds_and_no_step_is_lost(launcher):
+    launcher.offer("localhost:1")
+    launcher.start("-np 2 --min-np 2 --max-np 3")
+    launcher.until("too few slots")
+    launcher.offer("localhost:1", "127.0.0.1:1")
+    launcher.until("of 2")
+    launcher.offer("localhost:1")
+    launcher.until("too few slots")
+    launcher.offer("localhost:1", "localhost:oops")
+    launcher.until("Going on with the last hosts")
+    launcher.offer("localhost:1", "127.0.0.2:8")
+    launcher.until(r"step \d+ of 3")
+    launcher.finish(3)
+    assert launcher.steps(0) == list(range(1, len(launcher.steps(0)) + 1)) and " of 1\n" not in launcher.log()
+
+
+@pytest.mark.parametrize("cooldown, ranks", [("", 1), ("--blacklist-cooldown-range 1 1", 2)])
+def test_a_failed_host_is_banned_until_its_cooldown_ends(launcher, cooldown, ranks):
+    launcher.offer("localhost", "127.0.0.1")
+    launcher.start(f"-np 2 --min-np 1 {cooldown}")
+    launcher.until("step 5")
+    os.kill(int(re.search(r"\[0\]<stdout>:pid (\d+)", launcher.log())[1]), signal.SIGKILL)
+    launcher.until(r"step \d+ of 1")
+    launcher.until(rf"step \d+ of {ranks}")
+    launcher.finish(ranks)
+    assert "going on without localhost, where a process exited with code 137" in launcher.log()
+
+
+def test_a_bug_on_every_rank_ends_the_job(launcher):
+    launcher.offer("localhost", "127.0.0.1")
+    launcher.start("-np 2 --min-np 1 --blacklist-cooldown-range 1 1")
+    launcher.until("step 5")
+    for pid in re.findall(r"pid (\d+)", launcher.log()):
+        os.kill(int(pid), signal.SIGUSR1)
+    assert launcher.process.wait(60) == 1 and "Horovod detected that one or more" in launcher.log()
+
+
+def test_the_reset_limit_ends_the_job(launcher):
+    launcher.offer("localhost", "127.0.0.1")
+    launcher.start("-np 2 --min-np 1 --reset-limit 0")
+    launcher.until("step 5")
+    launcher.offer("localhost")
+    assert launcher.process.wait(60) == 1 and "--reset-limit of 0" in launcher.log()
+
+
+@pytest.mark.parametrize(
+    "hosts, flags, words",
+    [
+        ("localhost", "-np 2 --elastic-timeout 1", "too few slots for 1 s"),
+        ("localhost:x", "-np 1", '"localhost:x" is not host:slots'),
+        (None, "-np 1", "the host discovery script failed: it ended with exit status: 1"),
+        ("localhost", "-np 1 --min-np 2", "--min-np must not be greater than -np"),
+    ],
+)
+def test_a_job_that_cannot_start_says_why(launcher, hosts, flags, words):
+    if hosts:
+        launcher.offer(hosts)
+    launcher.start(flags, ["true"])
+    assert launcher.process.wait(60) > 0 and words in launcher.log()
+
+
+def test_a_launcher_that_waits_for_hosts_can_be_interrupted(launcher):
+    launcher.offer()
+    launcher.start("-np 1", ["true"])
+    eventually("the wait", lambda: "too few slots" in launcher.log())
+    launcher.process.send_signal(signal.SIGINT)
+    assert launcher.process.wait(60) == 130

@@ -7,13 +7,13 @@ ON_CLUSTER := $(if $(CLUSTER),env KUBECONFIG=$(abspath $(CLUSTER)) ROUNDEL_CLUST
 CLUSTER_NEEDS := $(if $(CLUSTER),own-cluster-tools)
 SCRIPTS := .ci/run e2e/lab e2e/tools $(wildcard e2e/lab.d/* packaging/*)
 
-.PHONY: help demo test lint test-rust test-python test-cluster wheel image-root installed own-cluster-tools bench crds format
+.PHONY: help demo test lint test-rust test-python test-cluster wheel image-root installed own-cluster-tools bench bench-elastic storm crds format
 .NOTPARALLEL:
 
 help: ## List these commands
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
 
-demo: $(CLUSTER_NEEDS) ## Train the example across pods on the lab cluster, then clean up
+demo: $(CLUSTER_NEEDS) ## Train the examples on the lab cluster, drain a node under one, and clean up
 	@$(ON_CLUSTER) $(ROUNDEL_TOOLS)/venv/bin/python -u -m harness.demo
 
 test: lint test-rust test-python test-cluster ## Install what is needed, and run every check
@@ -32,7 +32,7 @@ test-rust: ## Test the Rust crates
 	cargo test --locked --workspace --exclude roundel-python
 
 test-python: installed ## Test the wheel: horovod.torch, horovodrun, installing and the benchmark
-	@e2e/tools data checks peers
+	@e2e/tools data s3 checks peers
 	pytest worker-runtime/python/tests e2e/install
 
 test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
@@ -42,6 +42,13 @@ test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 bench: installed ## Measure allreduce and a training step beside gloo, Open MPI and DDP
 	@e2e/tools peers
 	python -m bench
+
+bench-elastic: installed ## Measure recovery beside torchrun, and joins, commits and checkpoints
+	@e2e/tools s3
+	python -m bench.elastic
+
+storm: ## Train on the lab through 50 seeded faults, and plot it in docs/storm.svg
+	e2e/lab run $(ROUNDEL_TOOLS)/venv/bin/python -u -m storm $(STORM)
 
 wheel: ## Build the abi3 wheel into dist/
 	packaging/build-wheel

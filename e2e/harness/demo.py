@@ -1,46 +1,17 @@
-"""Train the Fashion-MNIST example across pods, show its progress, and check the result."""
+"""Train the examples across pods, drain a node under the elastic one, and check the results."""
 
-import os
-import re
 import sys
 import time
-from pathlib import Path
 
-import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import manifests
-from harness.cluster import (
-    REPOSITORY,
-    CommandFailed,
-    Manifest,
-    Namespace,
-    is_lab,
-    operator,
-    scratch_namespace,
-)
+from harness import examples
+from harness.cluster import CommandFailed, Manifest, Namespace, is_lab, operator, scratch_namespace
 from harness.job import Job
 
-EXAMPLE = "manifests/examples/fashion-mnist"
 LEAST_ACCURACY = 88.0
 # Another cluster may have gigabytes of image to pull.
 START_WITHIN = 1200
-
-
-def example(namespace: Namespace) -> list[Manifest]:
-    objects = {
-        each["kind"]: each
-        for each in yaml.safe_load_all(namespace.kubectl("kustomize", str(REPOSITORY / EXAMPLE)))
-    }
-    job = manifests.with_pytorch(objects["HorovodJob"])
-    if storage_class := os.environ.get("STORAGE_CLASS"):
-        objects["PersistentVolumeClaim"]["spec"]["storageClassName"] = storage_class
-    elif not is_lab():
-        print("STORAGE_CLASS names no ReadWriteMany class, so the model goes to an emptyDir.")
-        claim = objects.pop("PersistentVolumeClaim")
-        for volume in manifests.pod_spec(job)["volumes"]:
-            if volume.pop("persistentVolumeClaim", {}).get("claimName") == claim["metadata"]["name"]:
-                volume["emptyDir"] = {}
-    return list(objects.values())
 
 
 def show(namespace: Namespace, *arguments: str) -> None:
@@ -61,43 +32,76 @@ def await_start(job: Job) -> None:
     job.until("Running", has_started, START_WITHIN)
 
 
-def check(job: Job) -> str:
-    pods = job.pods()
-    logs = [job.log(index) for index in range(len(pods))]
-    accuracy = float(re.findall(r"test accuracy ([\d.]+)%", logs[0])[-1])
-    weights = [re.findall(r"weights (\w+)", log)[-1] for log in logs]
-    nodes = {pod["spec"]["nodeName"] for pod in pods}
+def start(namespace: Namespace, example: str) -> Job:
+    print(f"\nApplying manifests/examples/{example}")
+    print(namespace.apply(*examples.load(namespace, example).values()))
+    job = Job(namespace, example)
+    await_start(job)
+    show_workers(job)
+    return job
+
+
+def show_workers(job: Job) -> None:
+    show(job.namespace, "get", "hvd", job.name)
+    columns = "--output=custom-columns=NAME:.metadata.name,NODE:.spec.nodeName"
+    show(job.namespace, "get", "pods", f"--selector=roundel.dev/job={job.name}", columns)
+
+
+def follow_to_the_end(job: Job, pod: str) -> str:
+    print(f"\n$ kubectl logs --follow {pod}")
+    with job.namespace.stream("logs", "--follow", pod) as lines:
+        sys.stdout.writelines(lines)
+    job.until_phase("Complete")
+    show(job.namespace, "get", "hvd", job.name)
+    accuracy = examples.final_accuracy(job)
     if accuracy < LEAST_ACCURACY:
         raise CommandFailed(f"The test accuracy is {accuracy}%, under {LEAST_ACCURACY}%.")
-    if len(set(weights)) != 1:
-        raise CommandFailed(f"The ranks' weights differ: {weights}")
+    return f"reached {accuracy}% test accuracy, with the same weights on every rank"
+
+
+def train_undisturbed(namespace: Namespace) -> str:
+    job = start(namespace, "fashion-mnist")
+    result = follow_to_the_end(job, job.pod_name(0))
+    nodes = {pod["spec"]["nodeName"] for pod in job.pods()}
+    if is_lab() and len(nodes) < 2:
+        raise CommandFailed(f"All workers ran on {nodes}.")
+    if is_lab() and not (examples.lab_volume(job) / "fashion-mnist.pt").exists():
+        raise CommandFailed("The model is not on its volume.")
+    return f"{len(job.pods())} workers on {len(nodes)} nodes {result}"
+
+
+def train_through_a_drain(namespace: Namespace) -> str:
+    job = start(namespace, "spot")
+    members = job.until("a step", lambda status: status["progress"]["step"])["rendezvous"]["members"]
+    node = members[0]["node"]
+    heir = next((member["pod"] for member in members if member["node"] != node), None)
+    if heir is None and not is_lab():
+        return f"With no second node to move to, the elastic job {follow_to_the_end(job, job.pod_name(0))}"
+    try:
+        show(namespace, "drain", node, "--pod-selector=roundel.dev/job=spot", "--delete-emptydir-data")
+        show_workers(job)
+        result = follow_to_the_end(job, str(heir))
+    finally:
+        namespace.kubectl("uncordon", node)
+    print("", *(event for event in job.events() if event.startswith(("WorkerLost", "Resized"))), sep="\n")
+    status = job.status()
+    if status["restarts"] or status["progress"]["stepsLost"] or not status["progress"]["resizes"]:
+        raise CommandFailed(f"The job did not simply carry on: {status}")
     if is_lab():
-        if len(nodes) < 2:
-            raise CommandFailed(f"All workers ran on {nodes}.")
-        volume = job.namespace.get("persistentvolumeclaim", job.name)["spec"]["volumeName"]
-        folder = Path(job.namespace.get("persistentvolume", volume)["spec"]["hostPath"]["path"])
-        if not (folder / "fashion-mnist.pt").exists():
-            raise CommandFailed("The model is not on its volume.")
-    return (
-        f"{len(pods)} workers on {len(nodes)} nodes reached {accuracy}% test accuracy, "
-        "with the same weights on every rank"
-    )
+        logs = EventAccumulator(str(examples.lab_volume(job) / status["runId"] / "logs")).Reload()
+        steps = [point.step for point in logs.Scalars("learning rate")]
+        if steps != list(range(10, status["progress"]["step"] + 1, 10)):
+            raise CommandFailed(f"The TensorBoard logs have a gap or a repeat: {steps}")
+    return f"The elastic job lost rank 0's node and no step, and {result}"
 
 
 def main() -> None:
     with operator(), scratch_namespace("roundel-demo") as namespace:
         started = time.monotonic()
-        print(f"\nApplying {EXAMPLE}\n{namespace.apply(*example(namespace))}")
-        job = Job(namespace, "fashion-mnist")
-        await_start(job)
-        show(namespace, "get", "hvd")
-        show(namespace, "get", "pods", "--output=custom-columns=NAME:.metadata.name,NODE:.spec.nodeName")
-        print(f"\n$ kubectl logs --follow {job.pod_name(0)}")
-        with namespace.stream("logs", "--follow", job.pod_name(0)) as lines:
-            sys.stdout.writelines(lines)
-        job.until_phase("Complete")
-        show(namespace, "get", "hvd")
-        print(f"\n{check(job)}, in {time.monotonic() - started:.0f} s.")
+        results = [train_undisturbed(namespace), train_through_a_drain(namespace)]
+        print(
+            "", *(f"{result}." for result in results), f"All in {time.monotonic() - started:.0f} s.", sep="\n"
+        )
 
 
 if __name__ == "__main__":

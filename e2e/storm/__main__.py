@@ -1,0 +1,136 @@
+"""Train the spot example twice on the lab, calmly and through seeded faults, and compare."""
+
+import argparse
+import random
+import statistics
+import sys
+import threading
+import time
+from pathlib import Path
+
+from harness import examples, manifests
+from harness.cluster import REPOSITORY, CommandFailed, Manifest, Namespace, scratch_namespace
+from harness.job import Job
+from storm import faults, usage
+from storm.plot import Sample, draw
+
+LONGEST_RUN = 3600
+# The faults that a process meets before its usage counts, since its first recovery allocates.
+WARM_UP_FAULTS = 3
+MOST_GROWTH = usage.Usage(mebibytes=24, threads=2, descriptors=4)
+
+
+def submit(namespace: Namespace, epochs: int) -> Job:
+    objects = examples.load(namespace, "spot")
+    job = manifests.with_router(objects["HorovodJob"])
+    manifests.pod_spec(job)["containers"][0]["command"] += ["--epochs", str(epochs)]
+    manifests.pod_spec(job)["shareProcessNamespace"] = True
+    killed = {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [137]}}
+    job["spec"] |= {"backoffLimit": 0, "podFailurePolicy": {"rules": [killed]}}
+    namespace.apply(*objects.values())
+    return Job(namespace, "spot")
+
+
+def training_members(status: Manifest) -> list[Manifest]:
+    rendezvous = status.get("rendezvous", {})
+    has_stepped = status.get("progress", {}).get("epoch") == rendezvous.get("epoch")
+    return rendezvous["members"] if rendezvous.get("stage") == "Running" and has_stepped else []
+
+
+class Storm:
+    def __init__(self, job: Job, seed: int) -> None:
+        self.job = job
+        self.samples: list[Sample] = []
+        self.faults: list[tuple[float, str]] = []
+        # One list for each stretch between total losses.
+        self.usages: list[list[dict[str, usage.Usage]]] = [[]]
+        self._random = random.Random(seed)
+        self._started = time.monotonic()
+
+    def watch(self) -> None:
+        while (status := self.job.status())["phase"] not in ("Complete", "Failed"):
+            step = status.get("progress", {}).get("step", 0)
+            self.samples.append(Sample(time.monotonic() - self._started, len(training_members(status)), step))
+            time.sleep(0.5)
+
+    def rage(self, count: int) -> None:
+        """One worker is spared between total losses, so that its usage can be followed."""
+        kinds = self._random.choices(list(faults.OF_ONE_WORKER), list(faults.OF_ONE_WORKER.values()), k=count)
+        witness: Manifest = {}
+        for number, fault in enumerate(kinds, 1):
+            members = training_members(
+                self.job.until("a victim", lambda status: len(training_members(status)) > 1)
+            )
+            witness = next((member for member in members if member == witness), members[-1])
+            time.sleep(self._random.uniform(0.5, 2))
+            self.usages[-1].append(usage.measure(witness["pod"].rsplit("-", 2)[0]))
+            victims = [member for member in members if member != witness]
+            if fault is faults.reclaim_node:
+                elsewhere = [victim for victim in victims if victim["node"] != witness["node"]]
+                fault, victims = (fault, elsewhere) if elsewhere else (faults.evict, victims)
+            victim = victims[int(self._random.random() * len(victims))]
+            is_total = number == count // 2
+            name = faults.lose_every_pod.__name__ if is_total else fault.__name__
+            self.faults.append((time.monotonic() - self._started, name))
+            print(f"{self.faults[-1][0]:5.0f} s  fault {number}: {name} {'' if is_total else victim['pod']}")
+            if is_total:
+                faults.lose_every_pod(self.job)
+                self.usages.append([])
+            else:
+                fault(self.job, victim["pod"])
+            self._await_loss(victim)
+
+    def _await_loss(self, member: Manifest) -> None:
+        self.job.until(
+            "the fault to tell", lambda status: member not in status["rendezvous"].get("members", [])
+        )
+
+    def leaks(self) -> list[str]:
+        """Compares the first and the last third of each stretch, by their medians."""
+        found = []
+        for stretch in (each[WARM_UP_FAULTS:] for each in self.usages):
+            third = len(stretch) // 3
+            for process in ["operator", "agent", "trainer"]:
+                for index, measure in enumerate(usage.Usage._fields):
+                    early, late = (
+                        statistics.median(each[process][index] for each in part)
+                        for part in (stretch[:third], stretch[-third:])
+                    )
+                    print(f"{process} {measure}: from {early:.0f} to {late:.0f}")
+                    if late - early > MOST_GROWTH[index]:
+                        found.append(f"The {measure} of the {process} grew from {early:.0f} to {late:.0f}.")
+        return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m storm", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", type=int, default=50, choices=range(14, 1001), metavar="N")
+    parser.add_argument("--epochs", type=int, default=40, help="enough to outlast the faults")
+    parser.add_argument("--plot", type=Path, default=REPOSITORY / "docs/storm.svg")
+    options = parser.parse_args()
+    with scratch_namespace("roundel-storm") as namespace:
+        storm = Storm(submit(namespace, options.epochs), options.seed)
+        threading.Thread(target=storm.watch, daemon=True).start()
+        storm.rage(options.faults)
+        status = storm.job.until_phase("Complete", LONGEST_RUN)
+        stormy = examples.final_accuracy(storm.job)
+    draw(storm.samples, storm.faults, options.plot)
+    problems = storm.leaks()
+    print(f"In the storm: {stormy}% test accuracy. Restarts: {status['restarts']}. {status['progress']}")
+    with scratch_namespace("roundel-calm") as namespace:
+        job = submit(namespace, options.epochs)
+        status = job.until_phase("Complete", LONGEST_RUN)
+        calm = examples.final_accuracy(job)
+    print(f"In the calm: {calm}% test accuracy. {status['progress']}")
+    if abs(calm - stormy) > 1:
+        problems.append("The accuracies differ by more than a point.")
+    if problems:
+        raise CommandFailed(" ".join(problems))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (CommandFailed, TimeoutError) as error:
+        sys.exit(f"The storm failed. {error}")

@@ -1,0 +1,69 @@
+"""What can befall a job on the lab."""
+
+import json
+from collections.abc import Callable
+
+from harness.cluster import eventually
+from harness.job import Job
+
+TAINT = "karpenter.sh/disrupted"
+
+
+def _signal(job: Job, pod: str, name: str, program: str) -> None:
+    # From the sidecar, which outlives whatever it kills.
+    job.namespace.kubectl("exec", pod, "--container=router", "--", "killall", f"-{name}", program)
+
+
+def evict(job: Job, pod: str) -> None:
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{job.namespace.name}/pods/{pod}/eviction"
+    job.namespace.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+
+
+def kill_process(job: Job, pod: str) -> None:
+    _signal(job, pod, "KILL", "python")
+
+
+def freeze_process(job: Job, pod: str) -> None:
+    _signal(job, pod, "STOP", "python")
+
+
+def kill_container(job: Job, pod: str) -> None:
+    _signal(job, pod, "KILL", "roundel-agent")
+
+
+def silence(job: Job, pod: str) -> None:
+    job.namespace.kubectl("exec", pod, "--container=router", "--", "ip", "link", "set", "eth0", "down")
+    job.until("the silent pod to be dropped", lambda status: pod not in str(status["pods"]))
+    job.namespace.kubectl("delete", "pod", pod, "--grace-period=1", "--wait=false", "--ignore-not-found")
+
+
+def reclaim_node(job: Job, pod: str) -> None:
+    node = job.namespace.get("pod", pod)["spec"]["nodeName"]
+    job.namespace.kubectl("taint", "node", node, f"{TAINT}:NoSchedule")
+    try:
+        job.until("the notice", lambda status: pod not in str(status["pods"]))
+    finally:
+        job.namespace.kubectl("taint", "node", node, f"{TAINT}-")
+
+
+def lose_every_pod(job: Job) -> None:
+    restarts = job.status()["restarts"]
+    pods = [pod["metadata"]["name"] for pod in job.pods() if pod["status"]["phase"] == "Running"]
+    for pod in pods:
+        job.namespace.kubectl(
+            "exec", pod, "--container=router", "--", "sh", "-c", "killall -STOP roundel-agent python; true"
+        )
+    job.namespace.kubectl("delete", "pods", *pods, "--force", "--grace-period=0")
+    eventually("the restart", lambda: job.status()["restarts"] > restarts)
+
+
+# Each with its weight. Notice is the usual way to lose a spot node.
+OF_ONE_WORKER: dict[Callable[[Job, str], None], int] = {
+    evict: 5,
+    reclaim_node: 3,
+    kill_process: 4,
+    kill_container: 3,
+    freeze_process: 1,
+    silence: 1,
+}

@@ -1,0 +1,40 @@
+"""What the lab's long-lived processes hold, read from outside."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    mebibytes: float
+    threads: int
+    descriptors: int
+
+
+def _lab_processes() -> list[Path]:
+    found = [Path("/proc", Path(os.environ["ROUNDEL_TOOLS"], "lab/pid").read_text().strip())]
+    for process in found:
+        with suppress(OSError):
+            lists = (task.read_text() for task in process.glob("task/*/children"))
+            found.extend(Path("/proc", child) for children in lists for child in children.split())
+    return found
+
+
+def measure(worker: str) -> dict[str, Usage]:
+    """The operator, and the agent and the trainer of the worker with this hostname."""
+    usages = {}
+    for process in _lab_processes():
+        with suppress(OSError):
+            fields = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+            name = {"roundel-operato": "operator", "roundel-agent": "agent", "python": "trainer"}.get(
+                fields["Name"].strip()
+            )
+            if name == "operator" or (
+                name and f"HOSTNAME={worker}\0".encode() in (process / "environ").read_bytes()
+            ):
+                memory = int(fields.get("RssAnon", "0").split()[0]) / 1024
+                usages[str(name)] = Usage(
+                    memory, int(fields["Threads"]), len(list((process / "fd").iterdir()))
+                )
+    return usages

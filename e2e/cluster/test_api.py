@@ -31,6 +31,9 @@ def trainer(job):
         (lambda job: job["spec"].update(minReplicas=3, maxReplicas=2), "spec.minReplicas"),
         (lambda job: job["spec"].update(slotsPerWorker=0), "spec.slotsPerWorker"),
         (lambda job: job["spec"].update(backoffLimit=-1), "spec.backoffLimit"),
+        (lambda job: job["spec"].update(checkpoint={}), "spec.checkpoint: Invalid value"),
+        (lambda job: job["spec"].update(checkpoint={"url": "bucket/runs"}), "spec.checkpoint.url"),
+        (lambda job: job["spec"].update(checkpoint={"volume": "a", "keep": 0}), "spec.checkpoint.keep"),
         (lambda job: job["metadata"].update(name="x" * 46), "metadata.name may have 45 characters"),
         (
             lambda job: job["metadata"].update(name="v1.2"),
@@ -47,14 +50,13 @@ def test_a_bad_job_is_refused_with_the_field_named(spoil, words):
     assert words in str(refusal.value)
 
 
-def test_the_crd_and_the_example_pass_a_client_side_apply():
+def test_the_crd_and_the_examples_pass_a_client_side_apply():
     assert "horovodjobs.roundel.dev" in SOMEWHERE.kubectl(
         "apply", "--dry-run=server", "-f", str(REPOSITORY / "crds")
     )
-    example = str(REPOSITORY / "manifests/examples/fashion-mnist")
-    assert "horovodjob.roundel.dev/fashion-mnist created" in SOMEWHERE.kubectl(
-        "apply", "--dry-run=server", "-k", example
-    )
+    for example in (REPOSITORY / "manifests/examples").iterdir():
+        applied = SOMEWHERE.kubectl("apply", "--dry-run=server", "-k", str(example))
+        assert f"horovodjob.roundel.dev/{example.name} created" in applied
 
 
 def test_explain_describes_fields():

@@ -55,6 +55,7 @@ def test_a_job_is_saved_when_suspended_held_or_doomed_and_resumes(operator, name
     held = saved_step(job.until("a checkpoint of the hold", lambda status: saved_step(status) > last))
     assert held == job.steps(0)[-1][0]
     folder = status["checkpoint"]["location"]
+    job.signal(0, "STOP")
     job.shell(0, f"echo damage >>{folder}/step-{held:012}.ckpt")
     namespace.kubectl("delete", "pod", job.pod_name(0), "--grace-period=1")
     namespace.kubectl("delete", "quota", "none")

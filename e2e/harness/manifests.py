@@ -36,12 +36,13 @@ def mount(job: Manifest, volume: Manifest, path: str) -> None:
 
 
 def with_router(job: Manifest) -> Manifest:
-    """Add the sidecar `router`, in which `ip` can break its pod's network."""
-    pod_spec(job)["containers"].append(
+    """Add the sidecar `router`, in which `ip` can break its pod's network. It outlives the trainer."""
+    pod_spec(job).setdefault("initContainers", []).append(
         {
             "name": "router",
+            "restartPolicy": "Always",
             "image": busybox_image(),
-            "command": ["sh", "-c", "trap exit TERM; sleep 600 & wait"],
+            "command": ["sh", "-c", "trap exit TERM; sleep 86400 & wait"],
             "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
         }
     )

@@ -52,3 +52,8 @@ def test_the_wheel_is_abi3_and_links_only_to_the_c_library(tmp_path):
 def test_the_benchmark_runs_every_contender():
     report = run("python", "-m", "bench", "--smoke")
     assert all(name in report for name in ["Roundel", "gloo", "Open MPI", "DDP"])
+
+
+def test_the_elastic_benchmark_runs_every_part():
+    report = run("python", "-m", "bench.elastic", "--smoke")
+    assert all(name in report for name in ["torchrun's median", "joins", "commit()", "MinIO"])

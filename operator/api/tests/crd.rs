@@ -46,7 +46,11 @@ fn replicas_are_clamped_and_zero_pauses() {
 /// Never change a file under `stored/`. Add one when the stored form grows.
 #[test]
 fn stored_jobs_open_whole() {
-    for text in [include_str!("stored/v1.json"), include_str!("stored/v1-elastic.json")] {
+    for text in [
+        include_str!("stored/v1.json"),
+        include_str!("stored/v1-elastic.json"),
+        include_str!("stored/v1-checkpoint.json"),
+    ] {
         let stored: Value = serde_json::from_str(text).unwrap();
         assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);
     }

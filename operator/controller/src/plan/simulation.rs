@@ -1,6 +1,8 @@
 //! Seeded schedules of faults against the planner and the state machine together. The agents and
 //! their processes are models; messages between them and the operator are late, lost or repeated.
 
+use std::mem::replace;
+
 use roundel_api::Phase;
 use roundel_rendezvous::{
     Activity, Directive, Epoch, EpochKey, Exit, ExitCause, Host, Order, Process, Progress, Rank, Report,
@@ -42,8 +44,13 @@ struct Simulation {
     random: u64,
     calm: bool,
     job: HorovodJob,
-    /// The operator's copy of the job, and whether it is the newest version.
-    cached: (HorovodJob, bool),
+    version: u64,
+    /// Whether the API server refuses a write that was planned on an older version.
+    checks_versions: bool,
+    /// The operator's copy of the job, and its version.
+    cached: (HorovodJob, u64),
+    /// A leader that has been replaced, and does not know it yet.
+    deposed: Option<((HorovodJob, u64), Observed, Ledger)>,
     announced: Ledger,
     pods: BTreeMap<String, Arc<Pod>>,
     agents: BTreeMap<WorkerId, Agent>,
@@ -62,7 +69,10 @@ impl Simulation {
         Self {
             random: seed,
             calm: true,
-            cached: (job.clone(), true),
+            version: 0,
+            checks_versions: true,
+            cached: (job.clone(), 0),
+            deposed: None,
             job,
             announced: Ledger::default(),
             pods: BTreeMap::new(),
@@ -99,9 +109,13 @@ impl Simulation {
             4 => self.delete(&id.0),
             5 => {
                 self.job.spec.replicas = self.below(6) as u32;
-                self.cached.1 = false;
+                self.version += 1;
             }
-            6 => (self.observed.heard, self.observed.listening_since) = (HashMap::new(), self.observed.now),
+            6 | 7 => {
+                self.deposed =
+                    (kind == 7).then(|| (self.cached.clone(), self.observed.clone(), self.announced.clone()));
+                (self.observed.heard, self.observed.listening_since) = (HashMap::new(), self.observed.now);
+            }
             _ => {}
         }
     }
@@ -132,17 +146,17 @@ impl Simulation {
 
     fn reconcile(&mut self) {
         if self.arrives() {
-            self.cached = (self.job.clone(), true);
+            self.cached = (self.job.clone(), self.version);
         }
         if self.arrives() {
             self.observed.pods = self.pods.clone();
         }
         let plan = plan(&self.cached.0, &self.observed, &Installation::default());
         if self.cached.0.status.as_ref() != Some(&plan.status) {
-            if !std::mem::take(&mut self.cached.1) {
+            if self.checks_versions && self.cached.1 != self.version {
                 return;
             }
-            self.job.status = Some(plan.status);
+            (self.job.status, self.version) = (Some(plan.status), self.version + 1);
             // The operator may die between storing and acting.
             if !self.arrives() {
                 return;
@@ -151,7 +165,11 @@ impl Simulation {
         if plan.ledger.stage == Stage::Running {
             let members: Vec<_> = plan.ledger.members.iter().map(|member| member.worker.clone()).collect();
             assert!(members.len() <= MOST_REPLICAS as usize, "an epoch has too many workers");
-            assert_eq!(*self.memberships.entry(plan.ledger.epoch).or_insert(members.clone()), members);
+            assert_eq!(
+                *self.memberships.entry(plan.ledger.epoch).or_insert(members.clone()),
+                members,
+                "an epoch has two memberships"
+            );
         }
         plan.create.iter().for_each(|worker| self.create(&worker.name, plan.blueprint.as_ref().unwrap()));
         plan.delete.iter().for_each(|name| self.delete(name));
@@ -225,7 +243,31 @@ impl Simulation {
         process.progress = Some(progress);
     }
 
+    /// The old leader plans on its own caches, and some agents still talk to it.
+    fn let_the_deposed_act(&mut self) {
+        let Some((cached, mut observed, announced)) = self.deposed.take().filter(|_| !self.calm) else {
+            return;
+        };
+        observed.now = self.observed.now;
+        let swap = |simulation: &mut Self, (cached, observed, announced)| {
+            (
+                replace(&mut simulation.cached, cached),
+                replace(&mut simulation.observed, observed),
+                replace(&mut simulation.announced, announced),
+            )
+        };
+        let leader = swap(self, (cached, observed, announced));
+        self.reconcile();
+        for id in self.agents.keys().cloned().collect::<Vec<_>>() {
+            if self.below(2) == 0 {
+                self.exchange(&id);
+            }
+        }
+        self.deposed = Some(swap(self, leader)).filter(|_| self.below(6) > 0);
+    }
+
     fn turn(&mut self) {
+        self.let_the_deposed_act();
         self.observed.now.0 += if self.calm { 4000 } else { self.below(3000) as u64 };
         self.reconcile();
         for id in self.agents.keys().cloned().collect::<Vec<_>>() {
@@ -256,11 +298,21 @@ impl Simulation {
         let is_heard = |(id, agent): (&WorkerId, &Agent)| {
             self.observed.heard.get(id).is_some_and(|heard| *heard.report == agent.report)
         };
-        self.cached.1
+        self.cached.1 == self.version
             && self.agents.iter().all(is_heard)
             && status.phase == if wanted == 0 { Phase::Paused } else { Phase::Running }
             && (self.announced.members.len(), self.agents.len()) == (wanted, wanted)
             && self.agents.values().all(|agent| agent.progress() == training && !agent.report.leaving)
+    }
+
+    fn run(&mut self, seed: u64) {
+        self.settle(seed);
+        self.calm = false;
+        for _ in 0..TURNS_WITH_FAULTS {
+            self.fault();
+            self.turn();
+        }
+        self.settle(seed);
     }
 
     fn settle(&mut self, seed: u64) {
@@ -288,18 +340,29 @@ fn every_schedule_keeps_epochs_unique_and_bounded_and_settles() {
     let mut without_restart = 0;
     for seed in 0..SCHEDULES {
         let mut simulation = Simulation::new(seed);
-        simulation.settle(seed);
-        simulation.calm = false;
-        for _ in 0..TURNS_WITH_FAULTS {
-            simulation.fault();
-            simulation.turn();
-        }
-        simulation.settle(seed);
+        simulation.run(seed);
         let status = simulation.job.status.unwrap();
         assert!(status.failures <= simulation.kills, "schedule {seed} counted a lost worker: {status:?}");
         without_restart += u64::from(status.restarts == 0);
     }
     assert!(without_restart > SCHEDULES / 4, "only {without_restart} schedules kept their state");
+}
+
+#[test]
+#[should_panic(expected = "an epoch has two memberships")]
+fn the_schedules_catch_an_api_server_that_takes_stale_writes() {
+    let fails_on_membership = |seed| {
+        let outcome = std::panic::catch_unwind(|| {
+            Simulation { checks_versions: false, ..Simulation::new(seed) }.run(seed)
+        });
+        outcome.err().filter(|panic| {
+            panic.downcast_ref::<String>().is_some_and(|text| text.contains("two memberships"))
+        })
+    };
+    (0..SCHEDULES)
+        .find_map(fails_on_membership)
+        .into_iter()
+        .for_each(|panic| std::panic::resume_unwind(panic));
 }
 
 #[test]

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use roundel_api::Phase;
-use roundel_rendezvous::{EpochKey, Exit, ExitCause, Host, Order, Process, Rank, Report, Trouble};
+use roundel_rendezvous::{
+    Epoch, EpochKey, Exit, ExitCause, Host, Order, Pace, Process, Rank, Report, Trouble,
+};
 use serde_json::{Value, json};
 
 use super::*;
@@ -397,4 +399,80 @@ fn the_first_matching_rule_of_the_failure_policy_decides() {
         world.assert_state(phase, restarts, failures);
     }
     world.assert_says("PodFailurePolicy", "exited with code 42");
+}
+
+fn report_pace(world: &mut World, after_seconds: u64, step: u64, training_seconds: u64) {
+    world.observed.now = world.observed.now + Duration::from_secs(after_seconds);
+    let (name, epoch) = (world.name(0), Epoch(world.status().rendezvous.as_ref().unwrap().epoch));
+    let pace = Pace {
+        epoch,
+        step,
+        training_milliseconds: 1000 * training_seconds,
+        steps_per_hour: 7200,
+        rolled_back: 0,
+    };
+    world.report(&name).processes[0].pace = Some(pace);
+    world.turn();
+}
+
+#[test]
+fn goodput_leaves_out_a_suspension_and_a_standstill_has_no_rate() {
+    let mut world = World::running(2, 0);
+    report_pace(&mut world, 100, 160, 80);
+    let progress = world.status().progress.clone().unwrap();
+    assert_eq!((progress.step, progress.steps_per_second, progress.goodput), (160, 2.0, 0.8));
+    report_pace(&mut world, 1, 162, 81);
+    assert_eq!(world.status().progress, Some(progress), "reports that come too fast are not stored");
+    world.settle();
+    world.settle();
+    assert_eq!(world.status().progress.as_ref().unwrap().steps_per_second, 0.0);
+
+    world.job.spec.suspend = true;
+    world.settle();
+    let before = world.status().progress.clone().unwrap();
+    assert_eq!((world.status().phase, world.observed.pods.len()), (Phase::Suspended, 0));
+    (world.job.spec.suspend, world.observed.now) = (false, world.observed.now + Duration::from_secs(86_400));
+    world.settle();
+    report_pace(&mut world, 10, 151, 75);
+    let after = world.status().progress.clone().unwrap();
+    assert_eq!((after.elapsed_seconds - before.elapsed_seconds, after.steps_lost), (10.0, before.step - 150));
+}
+
+#[test]
+fn scaling_down_takes_pods_with_no_node_and_then_those_on_doomed_nodes() {
+    let mut world = World::running(4, 0);
+    let names = [0, 1, 2, 3].map(|index| world.name(index));
+    world.edit_pod(0, |pod| pod["spec"]["nodeName"] = json!("spot"));
+    world.edit_pod(1, |pod| pod["spec"]["nodeName"] = Value::Null);
+    world.observed.doomed_nodes.insert("spot".into(), "reclaimed".into());
+    for (replicas, gone) in [(3, &names[1..2]), (2, &names[..2])] {
+        world.job.spec.replicas = replicas;
+        assert_eq!(world.plan().delete, gone);
+    }
+}
+
+#[test]
+fn a_failing_node_is_barred_only_while_the_job_can_train_without_it() {
+    let mut world = World::running(2, 9);
+    world.job.spec.min_replicas = Some(1);
+    world.edit_pod(1, |pod| pod["spec"]["nodeName"] = json!("bad"));
+    let culprit = world.name(1);
+    for failure in 0..3 {
+        world.pods_start = failure < 2;
+        world.exit(&culprit, 1, ExitCause::Own, "");
+        while world.status().failures == failure || (failure < 2 && world.status().phase != Phase::Running) {
+            world.observed.now = world.turn().unwrap();
+        }
+        world.turn();
+    }
+    while !world.observed.pods.contains_key(&world.name(1)) || world.name(1) == culprit {
+        world.observed.now = world.turn().unwrap();
+    }
+    let barred = world.name(1);
+    assert!(json!(world.observed.pods[&barred]).to_string().contains("requiredDuringScheduling"));
+    assert_eq!(world.events.iter().filter(|event| event.starts_with("NodeAvoided")).count(), 1);
+    world.job.spec.min_replicas = Some(2);
+    world.turn();
+    let lenient = json!(world.observed.pods[&world.name(1)]).to_string();
+    assert!(world.name(1) != barred && lenient.contains("preferredDuringScheduling"));
 }

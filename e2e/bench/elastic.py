@@ -93,18 +93,20 @@ def checkpoint(name: str, mebibytes: int, location: str, peer_seconds: float) ->
         mebibytes,
         ROUNDEL_CHECKPOINT=location,
         ROUNDEL_RUN_ID="run",
-        ROUNDEL_CHECKPOINT_INTERVAL="5",
+        ROUNDEL_CHECKPOINT_INTERVAL="5" if mebibytes > 256 else "1",
         ROUNDEL_CHECKPOINT_KEEP="1",
     ) as run:
-        start = time.monotonic()
-        end = run.step(1, after=start + (20 if mebibytes > 256 else 6))["time"]
-        stalled = stall(run, start, end)
+        # The first checkpoint makes the commit allocate its second set of buffers.
+        times = [time.monotonic()]
+        for _ in range(2):
+            times.append(run.step(1, after=times[-1] + (20 if mebibytes > 256 else 2))["time"])
+        stalls = [stall(run, start, end) for start, end in pairwise(times)]
     with roundel(1, mebibytes, ROUNDEL_CHECKPOINT=location, ROUNDEL_RUN_ID="last") as run:
         (run.folder / "finish").touch()
         returned = run.until(lambda event: event["event"] == "returned")["time"]
         saved = returned - run.of("trained", 0, returned)[-1]["time"]
     loaded = seconds(lambda: hvd.elastic.load_checkpoint(f"{location}/last"))
-    row(name, stalled, saved, f"{peer_seconds / saved:.2f}", loaded)
+    row(name, *stalls, saved, f"{peer_seconds / saved:.2f}", loaded)
 
 
 def large_state(mebibytes: int) -> None:
@@ -135,7 +137,13 @@ def large_state(mebibytes: int) -> None:
                 os.fsync(file.fileno())
 
         peer = seconds(torch_save)
-        columns = "longest stall of training", "saving", "torch.save's time over that", "loading"
+        columns = (
+            "the first one's stall",
+            "later ones' longest",
+            "saving",
+            "torch.save's time over that",
+            "loading",
+        )
         heading(f"A checkpoint of {mebibytes} MiB, in seconds:", *columns)
         checkpoint("folder", mebibytes, folder, peer)
         s3 = S3(Path(folder, "s3"))

@@ -349,20 +349,13 @@ fn every_schedule_keeps_epochs_unique_and_bounded_and_settles() {
 }
 
 #[test]
-#[should_panic(expected = "an epoch has two memberships")]
 fn the_schedules_catch_an_api_server_that_takes_stale_writes() {
-    let fails_on_membership = |seed| {
-        let outcome = std::panic::catch_unwind(|| {
-            Simulation { checks_versions: false, ..Simulation::new(seed) }.run(seed)
-        });
-        outcome.err().filter(|panic| {
-            panic.downcast_ref::<String>().is_some_and(|text| text.contains("two memberships"))
-        })
-    };
-    (0..SCHEDULES)
-        .find_map(fails_on_membership)
-        .into_iter()
-        .for_each(|panic| std::panic::resume_unwind(panic));
+    let run = |seed| Simulation { checks_versions: false, ..Simulation::new(seed) }.run(seed);
+    let mut panics = (0..SCHEDULES).filter_map(|seed| std::panic::catch_unwind(|| run(seed)).err());
+    assert!(
+        panics
+            .any(|panic| panic.downcast_ref::<String>().is_some_and(|text| text.contains("two memberships")))
+    );
 }
 
 #[test]

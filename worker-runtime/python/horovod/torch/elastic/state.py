@@ -54,13 +54,15 @@ class _StateDictHandler(StateHandler):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._saved: Any = None
+        self._spare: Any = None
         self._is_exported = False
         self.save()
 
     def save(self) -> None:
-        # A checkpoint may be reading the old buffers.
-        self._saved = _snapshot.take(self.value.state_dict(), None if self._is_exported else self._saved)
-        self._is_exported = False
+        if self._is_exported:
+            # A checkpoint is reading these buffers. It has done with those of the one before.
+            self._saved, self._spare, self._is_exported = self._spare, self._saved, False
+        self._saved = _snapshot.take(self.value.state_dict(), self._saved)
 
     def export_commit(self) -> Any:
         self._is_exported = True

@@ -29,11 +29,12 @@ lint: ## Check formatting, lints and types
 	helm lint --strict charts/roundel
 
 test-rust: ## Test the Rust crates
+	@e2e/tools nvidia
 	cargo test --locked --workspace --exclude roundel-python
 
 test-python: installed ## Test the wheel: horovod.torch, horovodrun, installing and the benchmark
-	@e2e/tools data s3 checks peers
-	pytest worker-runtime/python/tests e2e/install
+	@e2e/tools data s3 nvidia checks peers
+	pytest worker-runtime/python/tests e2e/install e2e/gpu
 
 test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	$(ON_CLUSTER) $(ROUNDEL_TOOLS)/venv/bin/pytest e2e/cluster --durations 5 $(PYTEST)

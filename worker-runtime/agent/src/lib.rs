@@ -5,6 +5,7 @@
 mod heartbeat;
 mod horovodrun;
 mod install;
+mod nccl;
 mod output;
 mod pod;
 mod process;

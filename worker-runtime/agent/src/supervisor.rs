@@ -83,7 +83,7 @@ pub(crate) struct Supervisor {
 impl Supervisor {
     /// Binds a free port for each slot, so jobs that share a host's network never collide.
     pub(crate) fn new(
-        program: Program,
+        mut program: Program,
         address: IpAddr,
         slots: u16,
         setting: Setting,
@@ -93,6 +93,7 @@ impl Supervisor {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let (listeners, pings) = bind(address, slots)
             .map_err(|error| io::Error::other(format!("cannot listen on {address}: {error}")))?;
+        program.environment.extend(crate::nccl::interface_setting(address));
         let ports =
             listeners.iter().map(|listener| Ok(listener.local_addr()?.port())).collect::<io::Result<_>>()?;
         let (report, reports) = watch::channel(Report::idle(Host { address, ports }));

@@ -1,11 +1,13 @@
 //! The back end for tensors in main memory.
 
+use std::ops::Range;
+
 use roundel_collectives::{self as collectives, Algorithm, DataType, Group, Mesh, Rank, Reducer, Reduction};
 
 use crate::driver::Job;
 use crate::matcher::Meeting;
 use crate::request::Signature;
-use crate::{Gathered, Operation, Result, Tensor};
+use crate::{Gathered, Operation, Output, Result, Tensor, shares};
 
 /// A round carries every rank's payload to every rank, so this is shared among them.
 const PAYLOAD_BYTES_PER_ROUND: usize = 32 << 10;
@@ -23,6 +25,7 @@ pub(crate) fn payload<'a>(signature: &Signature, tensors: &'a mut [Tensor], mesh
     let [tensor] = tensors else { return None };
     let wanted = match signature.operation {
         Operation::Broadcast { root } => root == mesh.rank(),
+        Operation::Reducescatter(_) | Operation::Alltoall { .. } => false,
         _ => true,
     };
     let small = tensor.layout.bytes() <= PAYLOAD_BYTES_PER_ROUND / mesh.size();
@@ -46,8 +49,31 @@ impl Cpu {
         Self { fusion_bytes: fusion_bytes.min(LARGEST_FUSION), fused: Vec::new() }
     }
 
+    /// Runs one meeting, or several allreduces of one kind.
+    pub(crate) fn run(
+        &mut self,
+        mesh: &mut Mesh,
+        group: Group<'_>,
+        meetings: &mut [Meeting<Job>],
+    ) -> Result<Output> {
+        let first = &mut meetings[0];
+        match first.signature.operation {
+            Operation::Allreduce(reduction) => {
+                self.allreduce(mesh, group, reduction, meetings).map(|()| Output::None)
+            }
+            Operation::Reducescatter(reduction) => {
+                reducescatter(mesh, group, reduction, first).map(Output::Rows)
+            }
+            Operation::Allgather | Operation::Alltoall { .. } => {
+                gather(mesh, group, first).map(Output::Gathered)
+            }
+            Operation::Broadcast { root } => broadcast(mesh, group, root, first).map(|()| Output::None),
+            Operation::Barrier | Operation::Join | Operation::AddProcessSet { .. } => Ok(Output::None),
+        }
+    }
+
     /// Reduces all tensors of `meetings`. Small neighbours of one type travel together.
-    pub(crate) fn allreduce(
+    fn allreduce(
         &mut self,
         mesh: &mut Mesh,
         group: Group<'_>,
@@ -130,36 +156,49 @@ fn fold_payloads(meeting: &mut Meeting<Job>, reduction: Reduction) {
     }
 }
 
-pub(crate) fn allgather(
-    mesh: &mut Mesh,
-    group: Group<'_>,
-    meeting: &mut Meeting<Job>,
-) -> Result<Vec<Gathered>> {
-    let in_hand = has_payloads(meeting);
-    let submissions = meeting.submissions.iter().flatten();
-    let gather = |(index, tensor): (usize, &mut Tensor)| {
-        let layouts = submissions.clone().map(|submission| &submission.signature.layouts[index]);
-        let bytes = if in_hand {
-            submissions
-                .clone()
-                .filter_map(|submission| submission.payload.as_deref())
-                .collect::<Vec<_>>()
-                .concat()
-        } else {
-            let lengths: Vec<_> = layouts.clone().map(crate::Layout::bytes).collect();
-            collectives::allgather(mesh, group, tensor.host_bytes(), &lengths)?
+/// An allgather or an alltoall.
+fn gather(mesh: &mut Mesh, group: Group<'_>, meeting: &mut Meeting<Job>) -> Result<Vec<Gathered>> {
+    let all_rows = rows_of_each(meeting, group);
+    let in_hand = has_payloads(meeting)
+        .then(|| meeting.submissions.iter().flatten().flat_map(|each| each.payload.as_deref()));
+    let Some(Job { signature, tensors, .. }) = &mut meeting.own else { return Ok(Vec::new()) };
+    let gather = |(tensor, rows): (&mut Tensor, Vec<usize>)| {
+        let received = shares::in_bytes(&rows, &tensor.layout);
+        let bytes = match in_hand.clone() {
+            Some(payloads) => payloads.collect::<Vec<_>>().concat(),
+            None if signature.operation == Operation::Allgather => {
+                collectives::allgather(mesh, group, tensor.host_bytes(), &received)?
+            }
+            None => {
+                let sent = shares::in_bytes(&shares::sent(signature, group.size()), &tensor.layout);
+                collectives::alltoall(mesh, group, tensor.host_bytes(), &sent, &received)?
+            }
         };
-        Ok(Gathered { rows: layouts.filter_map(|layout| layout.shape.first()).sum(), bytes })
+        Ok(Gathered { rows, bytes, on_device: None })
     };
-    own_tensors(&mut meeting.own).enumerate().map(gather).collect()
+    tensors.iter_mut().zip(all_rows).map(gather).collect()
 }
 
-pub(crate) fn broadcast(
+fn rows_of_each(meeting: &Meeting<Job>, group: Group<'_>) -> Vec<Vec<usize>> {
+    (0..meeting.signature.layouts.len()).map(|index| shares::rows(meeting, index, group.position())).collect()
+}
+
+fn reducescatter(
     mesh: &mut Mesh,
     group: Group<'_>,
-    root: Rank,
+    reduction: Reduction,
     meeting: &mut Meeting<Job>,
-) -> Result<()> {
+) -> Result<Vec<Range<usize>>> {
+    let all_rows = rows_of_each(meeting, group);
+    let reduce = |(tensor, rows): (&mut Tensor, Vec<usize>)| {
+        let (dtype, lengths) = (tensor.layout.dtype, shares::in_bytes(&rows, &tensor.layout));
+        collectives::reducescatter(mesh, group, dtype, reduction, tensor.host_bytes(), &lengths)?;
+        Ok(shares::own(&rows, group.position()))
+    };
+    own_tensors(&mut meeting.own).zip(all_rows).map(reduce).collect()
+}
+
+fn broadcast(mesh: &mut Mesh, group: Group<'_>, root: Rank, meeting: &mut Meeting<Job>) -> Result<()> {
     let root = meeting.members.partition_point(|member| *member < root);
     for tensor in own_tensors(&mut meeting.own) {
         match meeting.submissions[root].as_ref().and_then(|submission| submission.payload.as_ref()) {

@@ -7,7 +7,8 @@ use roundel_collectives::{Gossip, Group, Mesh, Patience};
 
 use crate::catalog::Catalog;
 use crate::cpu::{self, Cpu};
-use crate::engine::Desk;
+use crate::desk::Desk;
+use crate::gpu::{self, Gpu, Route};
 use crate::matcher::{Matcher, Meeting};
 use crate::request::Signature;
 use crate::{Buffer, Error, Handle, Layout, Operation, Output, Result, Settings, Tensor, mismatch};
@@ -20,6 +21,8 @@ pub(crate) struct Job {
     pub(crate) signature: Signature,
     pub(crate) encoded: Vec<u8>,
     pub(crate) tensors: Vec<Tensor>,
+    /// Tensors on a GPU hold their data once these have passed.
+    pub(crate) ready: Vec<roundel_gpu::Event>,
     /// A stand-in for a rank that has joined has none.
     pub(crate) handle: Option<Handle>,
 }
@@ -34,6 +37,7 @@ impl Job {
             signature: signature.clone(),
             encoded: Vec::new(),
             tensors: signature.layouts.iter().map(zeros).collect(),
+            ready: Vec::new(),
             handle: None,
         }
     }
@@ -45,6 +49,7 @@ pub(crate) struct Driver {
     catalog: Catalog,
     matcher: Matcher<Job>,
     cpu: Cpu,
+    gpu: Gpu,
     message: Vec<u8>,
     /// Taken from the desk, and not yet in the matcher. The first `announced` are in this round.
     fresh: VecDeque<Job>,
@@ -61,6 +66,7 @@ impl Driver {
             catalog: Catalog::default(),
             matcher: Matcher::new(mesh.size()),
             cpu: Cpu::new(settings.fusion_bytes),
+            gpu: Gpu::new(settings),
             mesh,
             message: Vec::new(),
             fresh: VecDeque::new(),
@@ -86,7 +92,7 @@ impl Driver {
         deadline: Option<Instant>,
     ) -> Result<()> {
         self.mesh.patience = patience;
-        while !goal.is_some_and(Handle::is_done) {
+        while !goal.is_some_and(Handle::has_left_the_driver) {
             if !self.in_round && !self.start_round(desk, deadline)? {
                 break;
             }
@@ -100,7 +106,7 @@ impl Driver {
     }
 
     fn start_round(&mut self, desk: &Desk, deadline: Option<Instant>) -> Result<bool> {
-        let needed = self.is_needed();
+        let needed = self.is_needed() || desk.gpu_is_waiting();
         while !desk.collect(&mut self.fresh, needed) {
             if !needed || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 return Ok(false);
@@ -157,7 +163,7 @@ impl Driver {
         let fusable = |one: &Meeting<Job>, next: &Meeting<Job>| {
             let (one, next) = (&one.signature, &next.signature);
             matches!(one.operation, Operation::Allreduce(_))
-                && (one.set, &one.operation) == (next.set, &next.operation)
+                && (one.set, &one.operation, one.on_device) == (next.set, &next.operation, next.on_device)
         };
         let outcome = ready.chunk_by_mut(fusable).try_for_each(|meetings| self.run(desk, meetings));
         if outcome.is_ok() {
@@ -171,39 +177,42 @@ impl Driver {
     fn run(&mut self, desk: &Desk, meetings: &mut [Meeting<Job>]) -> Result<()> {
         let (signature, members) = (meetings[0].signature.clone(), meetings[0].members.clone());
         let Some(group) = Group::new(&members, self.mesh.rank()) else { return Ok(()) };
-        let output = match &signature.operation {
-            Operation::Allreduce(reduction) => {
-                for meeting in meetings.iter_mut() {
-                    meeting.own.get_or_insert_with(|| Job::zeros(&meeting.signature));
-                }
-                self.cpu.allreduce(&mut self.mesh, group, *reduction, meetings)?;
-                meetings.iter_mut().for_each(|meeting| self.finish(desk, meeting, Ok(Output::None)));
-                return Ok(());
-            }
-            Operation::Allgather => {
-                Ok(Output::Gathered(cpu::allgather(&mut self.mesh, group, &mut meetings[0])?))
-            }
-            Operation::Broadcast { root } => {
-                cpu::broadcast(&mut self.mesh, group, *root, &mut meetings[0])?;
-                Ok(Output::None)
-            }
-            Operation::Barrier => Ok(Output::None),
+        let Self { mesh, cpu, gpu, matcher, .. } = self;
+        let mut output = match &signature.operation {
             Operation::Join => Ok(Output::Joined(meetings[0].last)),
             Operation::AddProcessSet { ranks } => {
                 let added =
-                    self.matcher.add_set(ranks).ok_or_else(|| Error::Invalid("duplicate process set".into()));
-                desk.publish_sets(self.matcher.sets());
+                    matcher.add_set(ranks).ok_or_else(|| Error::Invalid("duplicate process set".into()));
+                desk.publish_sets(matcher.sets());
                 added.map(Output::ProcessSet)
             }
+            _ if signature.on_device => match gpu.route(desk, mesh, group, &meetings[0])? {
+                Route::Nccl => {
+                    self.waiting -= meetings.len();
+                    return desk.run_on_gpu(|desk| gpu::task(desk, group, meetings));
+                }
+                Route::Staged => Ok(gpu.staged(meetings, |meetings| cpu.run(mesh, group, meetings))?),
+                Route::Refused(reason) => Err(Error::Rejected(format!("{signature}: {reason}"))),
+            },
+            _ => {
+                for meeting in meetings.iter_mut() {
+                    meeting.own.get_or_insert_with(|| Job::zeros(&meeting.signature));
+                }
+                Ok(cpu.run(mesh, group, meetings)?)
+            }
         };
-        self.finish(desk, &mut meetings[0], output);
+        for meeting in meetings {
+            // Only allreduces come several at a time, and they have no output.
+            let others = output.as_ref().map(|_| Output::None).map_err(Clone::clone);
+            self.finish(desk, meeting, std::mem::replace(&mut output, others));
+        }
         Ok(())
     }
 
     fn finish(&mut self, desk: &Desk, meeting: &mut Meeting<Job>, output: Result<Output>) {
         if let Some(job) = meeting.own.take().filter(|job| job.handle.is_some()) {
             self.waiting -= 1;
-            desk.finish(job, output);
+            desk.finish(job, output, None);
         }
     }
 

@@ -16,6 +16,9 @@ pub enum Error {
     /// The engine has stopped for another reason.
     #[error("Horovod has been shut down: {0}.")]
     ShutDown(String),
+    /// The process can no longer use its GPU, so only a restart helps.
+    #[error("The GPU has failed: {0}.")]
+    Device(String),
     /// The caller's interrupt check fired. The operation is still under way.
     #[error("interrupted")]
     Interrupted,
@@ -37,5 +40,16 @@ impl From<roundel_collectives::Error> for Error {
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         Self::ShutDown(error.to_string())
+    }
+}
+
+impl From<roundel_gpu::Error> for Error {
+    fn from(error: roundel_gpu::Error) -> Self {
+        match error {
+            roundel_gpu::Error::Unsupported(problem) => Self::Invalid(problem),
+            roundel_gpu::Error::Fatal(cause) => Self::Device(cause),
+            roundel_gpu::Error::Network(cause) => Self::PeerLost(cause),
+            roundel_gpu::Error::Stopped => Self::Aborted(error.to_string()),
+        }
     }
 }

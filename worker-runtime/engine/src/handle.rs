@@ -9,6 +9,7 @@ use crate::{Error, Outcome, Result};
 enum State {
     #[default]
     Pending,
+    OnGpu,
     Ended(Result<Outcome>),
     Taken,
 }
@@ -20,7 +21,20 @@ pub struct Handle(Arc<(Mutex<State>, Condvar)>);
 impl Handle {
     /// Whether waiting would return at once.
     pub fn is_done(&self) -> bool {
+        !matches!(*self.0.0.lock(), State::Pending | State::OnGpu)
+    }
+
+    /// Whether driving the engine brings it no further.
+    pub(crate) fn has_left_the_driver(&self) -> bool {
         !matches!(*self.0.0.lock(), State::Pending)
+    }
+
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        matches!(*self.0.0.lock(), State::OnGpu)
+    }
+
+    pub(crate) fn hand_to_gpu(&self) {
+        *self.0.0.lock() = State::OnGpu;
     }
 
     pub(crate) fn resolve(&self, outcome: Result<Outcome>) {
@@ -30,7 +44,9 @@ impl Handle {
 
     pub(crate) fn take_within(&self, timeout: Duration) -> Option<Result<Outcome>> {
         let mut state = self.0.0.lock();
-        if matches!(*state, State::Pending) && self.0.1.wait_for(&mut state, timeout).timed_out() {
+        if matches!(*state, State::Pending | State::OnGpu)
+            && self.0.1.wait_for(&mut state, timeout).timed_out()
+        {
             return None;
         }
         match std::mem::replace(&mut *state, State::Taken) {

@@ -6,19 +6,24 @@
 
 mod agent;
 mod catalog;
+mod census;
 mod cpu;
+mod desk;
 mod driver;
 mod engine;
 mod error;
+mod gpu;
 mod handle;
 mod matcher;
 mod mismatch;
 mod request;
 mod session;
+mod settings;
+mod shares;
 mod validate;
 
 pub use agent::Duty;
-pub use engine::{Engine, Settings};
+pub use engine::Engine;
 pub use error::{Error, Result};
 pub use handle::Handle;
 pub use request::{
@@ -26,3 +31,4 @@ pub use request::{
 };
 pub use roundel_rendezvous::local::{Note, Topology};
 pub use session::Session;
+pub use settings::Settings;

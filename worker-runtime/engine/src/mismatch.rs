@@ -31,7 +31,7 @@ fn disagreement<Own>(meeting: &Meeting<Own>) -> Option<String> {
         Operation::AddProcessSet { .. } => ("process sets", SAME_CALLS),
         _ => ("reduction operation", SAME_CALLS),
     };
-    let ragged = meeting.signature.operation == Operation::Allgather;
+    let ragged = meeting.signature.operation.is_ragged();
     compare("operations", SAME_CALLS, &|signature| signature.operation.verb().into())
         .or_else(|| compare(parameter, advice, &main_parameter))
         .or_else(|| compare("prescale and/or postscale factors", SAME_CALLS, &scales))
@@ -57,20 +57,18 @@ fn disagreement<Own>(meeting: &Meeting<Own>) -> Option<String> {
 
 fn impossibility<Own>(meeting: &Meeting<Own>) -> Option<String> {
     let signature = &meeting.signature;
-    if signature.on_device {
-        return Some(
-            "this release of Roundel has no back end for GPU tensors. Move the tensor to the CPU.".into(),
-        );
-    }
     let joined: Vec<_> = meeting.absentees().collect();
-    let needs_everyone = !matches!(signature.operation, Operation::Allreduce(_) | Operation::Barrier);
+    let needs_everyone =
+        signature.on_device || !matches!(signature.operation, Operation::Allreduce(_) | Operation::Barrier);
     (needs_everyone && !joined.is_empty())
         .then(|| format!("not supported with Join, which {} called.", ranks(&joined)))
 }
 
 fn main_parameter(signature: &Signature) -> String {
     match &signature.operation {
-        Operation::Allreduce(reduction) => format!("{:?}", reduction.op),
+        Operation::Allreduce(reduction) | Operation::Reducescatter(reduction) => {
+            format!("{:?}", reduction.op)
+        }
         Operation::Broadcast { root } => root.to_string(),
         Operation::AddProcessSet { ranks: members } => format!("({})", ranks(members)),
         _ => String::new(),
@@ -78,10 +76,10 @@ fn main_parameter(signature: &Signature) -> String {
 }
 
 fn scales(signature: &Signature) -> String {
-    match &signature.operation {
-        Operation::Allreduce(reduction) => format!("{} and {}", reduction.prescale, reduction.postscale),
-        _ => String::new(),
-    }
+    let reduction = signature.operation.reduction();
+    reduction
+        .map(|reduction| format!("{} and {}", reduction.prescale, reduction.postscale))
+        .unwrap_or_default()
 }
 
 fn shape(layout: &Layout, ragged: bool) -> String {
@@ -91,7 +89,7 @@ fn shape(layout: &Layout, ragged: bool) -> String {
 }
 
 /// "a on rank 0, b on ranks 1-3", or `None` if all values are equal.
-fn variants(values: impl Iterator<Item = (Rank, String)>) -> Option<String> {
+pub(crate) fn variants(values: impl Iterator<Item = (Rank, String)>) -> Option<String> {
     let mut groups: Vec<(String, Vec<Rank>)> = Vec::new();
     let mut more = "";
     for (rank, value) in values {

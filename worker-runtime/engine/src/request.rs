@@ -1,5 +1,7 @@
 use std::any::Any;
 use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
 
 use roundel_collectives::{DataType, Rank, Reduction};
 use serde::{Deserialize, Serialize};
@@ -20,6 +22,13 @@ pub enum Operation {
     Allreduce(Reduction),
     /// Join each tensor with the other ranks' along its first dimension.
     Allgather,
+    /// Reduce each tensor in place, but only in this rank's share of its rows. The rest is spoilt.
+    Reducescatter(Reduction),
+    /// Send each rank some rows of one tensor, and join what they send.
+    Alltoall {
+        /// How many rows go to each rank, if not equally many.
+        splits: Option<Vec<usize>>,
+    },
     /// Overwrite each tensor with the root's.
     Broadcast {
         /// A global rank.
@@ -37,10 +46,25 @@ pub enum Operation {
 }
 
 impl Operation {
+    pub(crate) fn reduction(&self) -> Option<Reduction> {
+        if let Self::Allreduce(reduction) | Self::Reducescatter(reduction) = self {
+            Some(*reduction)
+        } else {
+            None
+        }
+    }
+
+    /// Whether the ranks' tensors may differ in their first dimension.
+    pub(crate) fn is_ragged(&self) -> bool {
+        matches!(self, Self::Allgather | Self::Alltoall { .. })
+    }
+
     pub(crate) fn verb(&self) -> &'static str {
         match self {
             Self::Allreduce(_) => "allreduce",
             Self::Allgather => "allgather",
+            Self::Reducescatter(_) => "reducescatter",
+            Self::Alltoall { .. } => "alltoall",
             Self::Broadcast { .. } => "broadcast",
             Self::Barrier => "barrier",
             Self::Join => "join",
@@ -59,6 +83,10 @@ pub struct Layout {
 }
 
 impl Layout {
+    pub(crate) fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
     /// Its size in memory.
     pub fn bytes(&self) -> usize {
         self.shape.iter().fold(self.dtype.size(), |bytes, extent| bytes.saturating_mul(*extent))
@@ -114,6 +142,11 @@ impl Tensor {
         }
     }
 
+    pub(crate) fn take_owner(&mut self) -> Option<Box<dyn Any + Send>> {
+        let Buffer::Device(memory) = &mut self.buffer else { return None };
+        Some(std::mem::replace(&mut memory.owner, Box::new(())))
+    }
+
     pub(crate) fn is_on_device(&self) -> bool {
         matches!(self.buffer, Buffer::Device(_))
     }
@@ -131,13 +164,15 @@ pub struct Request {
     pub tensors: Vec<Tensor>,
 }
 
-/// One tensor of an allgather's result.
+/// One tensor of the result of an allgather or an alltoall.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Gathered {
-    /// Its first dimension.
-    pub rows: usize,
-    /// Its elements.
+    /// How many of its rows came from each rank.
+    pub rows: Vec<usize>,
+    /// Its elements, unless they are on a GPU.
     pub bytes: Vec<u8>,
+    /// Its elements, if they are.
+    pub on_device: Option<roundel_gpu::Buffer>,
 }
 
 /// What an operation made, besides changing its tensors.
@@ -147,6 +182,8 @@ pub enum Output {
     None,
     /// One for each tensor.
     Gathered(Vec<Gathered>),
+    /// The rows of each tensor that hold a result.
+    Rows(Vec<Range<usize>>),
     /// The last rank to join.
     Joined(Rank),
     /// The new set.
@@ -159,6 +196,8 @@ pub struct Outcome {
     pub tensors: Vec<Tensor>,
     /// What else it made.
     pub output: Output,
+    /// If the GPU may still be at work, a stream that uses the results must wait for this.
+    pub pending: Option<Arc<roundel_gpu::Event>>,
 }
 
 /// All that other ranks need to know of a request.

@@ -14,7 +14,7 @@ use crate::{Duty, Engine, Error, Handle, Outcome, Request, Result, Settings};
 struct Setup {
     agent: Arc<Agent>,
     settings: Settings,
-    share_memory: bool,
+
     interrupted: Option<fn() -> bool>,
 }
 
@@ -30,8 +30,10 @@ pub struct Session {
 impl Setup {
     fn connect(&self, seat: &Seat) -> Result<Session> {
         let (epoch, topology, alarm) = (seat.roster.epoch, seat.topology(), Arc::new(Alarm::new()?));
-        let peer =
-            |(rank, (address, host))| Peer { address, host: if self.share_memory { host } else { rank } };
+        let peer = |(rank, (address, host))| Peer {
+            address,
+            host: if self.settings.share_memory { host } else { rank },
+        };
         let reporter = self.agent.clone();
         let config = MeshConfig {
             rank: Rank(topology.rank),
@@ -42,7 +44,9 @@ impl Setup {
             on_trouble: Box::new(move |trouble| reporter.tell_of(topology.rank, trouble)),
         };
         self.agent.watch(epoch, alarm.clone(), false);
-        let engine = Engine::start(config, self.settings, self.interrupted)
+        let settings =
+            Settings { slots: topology.homogeneous.then_some(topology.local_size), ..self.settings };
+        let engine = Engine::start(config, settings, self.interrupted)
             .inspect_err(|_| self.agent.note(&Note::Trouble(None)))?;
         self.agent.watch(epoch, alarm, true);
         Ok(Session { setup: self.clone(), engine: Some(engine), epoch, topology })
@@ -52,10 +56,8 @@ impl Setup {
 impl Session {
     /// Waits for all other ranks, unless this process has come to join a job that is under way.
     pub fn start(interrupted: Option<fn() -> bool>) -> Result<Self> {
-        let fusion_bytes = number("HOROVOD_FUSION_THRESHOLD")?;
-        let settings = fusion_bytes.map_or_else(Settings::default, |fusion_bytes| Settings { fusion_bytes });
-        let share_memory = number("ROUNDEL_SHARED_MEMORY")? != Some(0);
-        let setup = Setup { agent: Agent::find()?, settings, share_memory, interrupted };
+        let settings = Settings::from_environment()?;
+        let setup = Setup { agent: Agent::find()?, settings, interrupted };
         let seat = setup.agent.seat();
         if seat.roster.elastic.is_some_and(|terms| terms.role != Role::Member) {
             return Ok(Self { setup, engine: None, epoch: Epoch(0), topology: seat.topology() });
@@ -161,6 +163,11 @@ impl Session {
         self.on_engine(|engine| engine.wait(handle))
     }
 
+    /// See [`Engine::settle`].
+    pub fn settle(&self) -> Result<()> {
+        self.setup.agent.witness(self.engine.as_ref().map_or(Ok(()), Engine::settle))
+    }
+
     /// After this, the engine's thread writes to no tensor.
     pub fn stop_engine(&self) {
         self.engine.iter().for_each(Engine::shut_down);
@@ -170,15 +177,5 @@ impl Session {
     pub fn shut_down(&self) {
         self.setup.agent.leave();
         self.stop_engine();
-    }
-}
-
-fn number(variable: &str) -> Result<Option<usize>> {
-    match std::env::var(variable).as_deref().map(str::trim) {
-        Ok("") | Err(_) => Ok(None),
-        Ok(text) => text
-            .parse()
-            .map(Some)
-            .map_err(|_| Error::Invalid(format!("{variable} must be a whole number, not {text:?}"))),
     }
 }

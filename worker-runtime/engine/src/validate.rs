@@ -8,6 +8,9 @@ use crate::request::Signature;
 use crate::{Operation, SetId, Tensor};
 
 pub(crate) fn tensors(signature: &Signature, tensors: &mut [Tensor]) -> Result<(), &'static str> {
+    if matches!(signature.operation, Operation::Alltoall { .. }) && tensors.len() != 1 {
+        return Err("it takes one tensor.");
+    }
     for tensor in tensors {
         if tensor.is_on_device() != signature.on_device {
             return Err("all tensors of a group must be on the same device.");
@@ -16,15 +19,17 @@ pub(crate) fn tensors(signature: &Signature, tensors: &mut [Tensor]) -> Result<(
             return Err("the tensor's memory does not fit its shape.");
         }
         match &signature.operation {
-            Operation::Allgather if tensor.layout.shape.is_empty() => {
-                return Err("a scalar has no first dimension to join along. Reshape it to [1].");
+            Operation::Allgather | Operation::Alltoall { .. } | Operation::Reducescatter(_)
+                if tensor.layout.shape.is_empty() =>
+            {
+                return Err("a scalar has no first dimension to join or split along. Reshape it to [1].");
             }
-            Operation::Allreduce(reduction)
+            Operation::Allreduce(reduction) | Operation::Reducescatter(reduction)
                 if !(reduction.prescale.is_finite() && reduction.postscale.is_finite()) =>
             {
                 return Err("the prescale and postscale factors must be finite.");
             }
-            Operation::Allreduce(reduction)
+            Operation::Allreduce(reduction) | Operation::Reducescatter(reduction)
                 if tensor.layout.dtype == DataType::Bool
                     && (reduction.op == ReduceOp::Average
                         || reduction.prescale != 1.0
@@ -48,6 +53,21 @@ pub(crate) fn ranks(signature: &Signature, me: Rank, sets: &[Arc<[Rank]>]) -> Re
             "invalid root rank {root}: it is not among the {} ranks that take part.",
             members.len()
         )),
+        Operation::Alltoall { splits } => {
+            let (rows, ranks) = (signature.layouts[0].rows(), members.len());
+            match splits {
+                None if rows % ranks != 0 => {
+                    Err(format!("{rows} rows do not divide among {ranks} ranks. Pass splits."))
+                }
+                Some(splits) if splits.len() != ranks => {
+                    Err(format!("splits needs {ranks} entries, not {}.", splits.len()))
+                }
+                Some(splits) if splits.iter().fold(0, |sum, split| split.saturating_add(sum)) > rows => {
+                    Err(format!("the splits add up to more than the tensor's {rows} rows."))
+                }
+                _ => Ok(()),
+            }
+        }
         Operation::Join | Operation::AddProcessSet { .. } if signature.set != SetId::GLOBAL => {
             Err("only the global process set can do this.".into())
         }

@@ -9,8 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use roundel_collectives::{Alarm, DataType, MeshConfig, Peer, Rank, ReduceOp, Reduction};
 use roundel_engine::{
-    Buffer, DeviceMemory, Engine, Error, Gathered, Layout, Operation, Outcome, Output, Request, SetId,
-    Settings, Tensor,
+    Buffer, Engine, Error, Gathered, Layout, Operation, Outcome, Output, Request, SetId, Settings, Tensor,
 };
 
 thread_local!(static INTERRUPTED: Cell<bool> = const { Cell::new(false) });
@@ -126,7 +125,7 @@ fn an_unmatched_request_blocks_nothing_and_its_name_is_taken() {
 #[test]
 fn a_mismatch_raises_the_same_error_everywhere_and_the_engine_goes_on() {
     type Change = fn(&mut Request);
-    let cases: [(Change, &str); 6] = [
+    let cases: [(Change, &str); 5] = [
         (
             |odd| odd.tensors[0].layout.shape = vec![3, 2],
             "tensor shapes: [3, 2] on rank 0, [2, 3] on ranks 1-3.",
@@ -149,13 +148,6 @@ fn a_mismatch_raises_the_same_error_everywhere_and_the_engine_goes_on() {
                     Operation::Allreduce(Reduction { op: ReduceOp::Sum, prescale: 2.0, postscale: 1.0 })
             },
             "prescale and/or postscale factors: 2 and 1 on rank 0",
-        ),
-        (
-            |odd| {
-                odd.tensors[0].buffer =
-                    Buffer::Device(DeviceMemory { address: 0, device: 0, stream: 0, owner: Box::new(()) })
-            },
-            "CPU/GPU device selection: GPU on rank 0, CPU on ranks 1-3.",
         ),
     ];
     for (change, expected) in cases {
@@ -184,7 +176,10 @@ fn a_ragged_allgather_mixes_tensors_that_fit_a_round_with_ones_that_do_not() {
                 engine.run(request("", Operation::Allgather, vec![filled(&[rows[rank], 2], rank)])).unwrap();
             let bytes =
                 (0..3).flat_map(|rank| filled(&[rows[rank], 2], rank).host_bytes().to_vec()).collect();
-            assert_eq!(outcome.output, Output::Gathered(vec![Gathered { rows: rows.iter().sum(), bytes }]));
+            assert_eq!(
+                outcome.output,
+                Output::Gathered(vec![Gathered { rows: rows.into(), bytes, on_device: None }])
+            );
         });
     }
 }

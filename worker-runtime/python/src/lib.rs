@@ -7,7 +7,9 @@ mod session;
 mod tensor;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
 /// Runs `horovodrun`, and returns its exit code.
@@ -22,6 +24,26 @@ fn agent(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| roundel_agent::agent(arguments))
 }
 
+/// The CUDA driver's version.
+#[pyfunction]
+fn cuda_version() -> PyResult<u32> {
+    roundel_gpu::driver_version().map_err(|error| PyOSError::new_err(error.to_string()))
+}
+
+/// NCCL's version as a code and as text, and where it was found.
+#[pyfunction]
+fn nccl_version(py: Python<'_>) -> PyResult<(u32, String, String)> {
+    let library =
+        py.detach(roundel_gpu::nccl::library).map_err(|error| PyOSError::new_err(error.to_string()))?;
+    Ok((library.version.0, library.version.to_string(), library.origin.clone()))
+}
+
+/// Names the folders in which pip's NCCL is looked for.
+#[pyfunction]
+fn search_python_path(folders: Vec<PathBuf>) {
+    roundel_gpu::nccl::search_python_path(folders);
+}
+
 #[pymodule]
 fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DATA_TYPES", roundel_collectives::DataType::ALL.map(|dtype| dtype.to_string()))?;
@@ -29,6 +51,9 @@ fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<session::Pending>()?;
     module.add_class::<checkpoint::Store>()?;
     module.add_class::<tensor::Gathered>()?;
+    module.add_function(wrap_pyfunction!(cuda_version, module)?)?;
+    module.add_function(wrap_pyfunction!(nccl_version, module)?)?;
+    module.add_function(wrap_pyfunction!(search_python_path, module)?)?;
     module.add_function(wrap_pyfunction!(horovodrun, module)?)?;
     module.add_function(wrap_pyfunction!(agent, module)?)
 }

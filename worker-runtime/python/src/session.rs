@@ -8,30 +8,68 @@ use roundel_engine::{
     Buffer, Duty, Error, Handle, Layout, Note, Operation, Outcome, Output, Request, SetId, Tensor,
 };
 
+use roundel_gpu::Stream;
+
 use crate::tensor::{Described, Gathered, tensor};
 
 pyo3::import_exception!(horovod.common.exceptions, HorovodInternalError);
 pyo3::import_exception!(horovod.common.exceptions, _MismatchError);
+pyo3::import_exception!(horovod.common.exceptions, _DeviceError);
 
 /// Runs Python's signal handlers. If one raises, the exception stays set for `exception` to find.
 fn interrupted() -> bool {
     Python::attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err())
 }
 
-fn exception(py: Python<'_>, error: Error) -> PyErr {
+pub(crate) fn exception(py: Python<'_>, error: Error) -> PyErr {
     PyErr::take(py).unwrap_or_else(|| match error {
         Error::Invalid(problem) => PyValueError::new_err(problem),
         Error::Rejected(problem) => _MismatchError::new_err(problem),
+        Error::Device(_) => _DeviceError::new_err(error.to_string()),
         _ => HorovodInternalError::new_err(error.to_string()),
     })
 }
 
-fn result(py: Python<'_>, outcome: roundel_engine::Result<Outcome>) -> PyResult<Py<PyAny>> {
-    match outcome.map_err(|error| exception(py, error))?.output {
+/// Later work on `stream`, or on the stream that the tensors came from, sees the result.
+fn result(
+    py: Python<'_>,
+    outcome: roundel_engine::Result<Outcome>,
+    stream: Option<usize>,
+) -> PyResult<Py<PyAny>> {
+    let Outcome { tensors, output, pending } = outcome.map_err(|error| exception(py, error))?;
+    if let (Some(pending), Some(Tensor { buffer: Buffer::Device(memory), .. })) = (pending, tensors.first()) {
+        pending
+            .precede(Stream(stream.unwrap_or(memory.stream)))
+            .map_err(|error| exception(py, error.into()))?;
+    }
+    match output {
+        Output::Rows(all) => {
+            all.into_iter().map(|rows| (rows.start, rows.end)).collect::<Vec<_>>().into_py_any(py)
+        }
         Output::None => Ok(py.None()),
         Output::Gathered(all) => all.into_iter().map(Gathered::from).collect::<Vec<_>>().into_py_any(py),
         Output::Joined(Rank(number)) | Output::ProcessSet(SetId(number)) => number.into_py_any(py),
     }
+}
+
+/// A request's name, and the id of its process set.
+type Label = (Option<String>, usize);
+
+/// From one of Horovod's constants, the prescale and the postscale.
+fn reduction((op, prescale, postscale): (i64, f64, f64)) -> PyResult<Reduction> {
+    let op = match op {
+        0 => ReduceOp::Average,
+        1 => ReduceOp::Sum,
+        3 => ReduceOp::Min,
+        4 => ReduceOp::Max,
+        5 => ReduceOp::Product,
+        _ => {
+            return Err(PyValueError::new_err(format!(
+                "op must be Average, Sum, Min, Max or Product, not {op}"
+            )));
+        }
+    };
+    Ok(Reduction { op, prescale, postscale })
 }
 
 /// This process's engine, from `init` to `shutdown`.
@@ -45,17 +83,17 @@ impl Session {
         py: Python<'_>,
         operation: Operation,
         tensors: Vec<Described>,
-        name: Option<String>,
+        (name, set): Label,
         wait: bool,
     ) -> PyResult<Py<PyAny>> {
         let request = Request {
-            set: SetId::GLOBAL,
+            set: SetId(set),
             name,
             operation,
             tensors: tensors.into_iter().map(tensor).collect::<PyResult<_>>()?,
         };
         if wait {
-            return result(py, py.detach(|| self.0.run(request)));
+            return result(py, py.detach(|| self.0.run(request)), None);
         }
         let handle = self.0.submit(request).map_err(|error| exception(py, error))?;
         Pending { session: self.0.clone(), handle }.into_py_any(py)
@@ -83,55 +121,74 @@ impl Session {
         )
     }
 
-    /// `reduction` is one of Horovod's constants, the prescale and the postscale.
     fn allreduce(
         &self,
         py: Python<'_>,
         tensors: Vec<Described>,
-        name: Option<String>,
-        reduction: (i64, f64, f64),
+        label: Label,
+        how: (i64, f64, f64),
         wait: bool,
     ) -> PyResult<Py<PyAny>> {
-        let (op, prescale, postscale) = reduction;
-        let op = match op {
-            0 => ReduceOp::Average,
-            1 => ReduceOp::Sum,
-            3 => ReduceOp::Min,
-            4 => ReduceOp::Max,
-            5 => ReduceOp::Product,
-            _ => {
-                return Err(PyValueError::new_err(format!(
-                    "op must be Average, Sum, Min, Max or Product, not {op}"
-                )));
-            }
-        };
-        self.perform(py, Operation::Allreduce(Reduction { op, prescale, postscale }), tensors, name, wait)
+        self.perform(py, Operation::Allreduce(reduction(how)?), tensors, label, wait)
+    }
+
+    fn reducescatter(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Described>,
+        label: Label,
+        how: (i64, f64, f64),
+        wait: bool,
+    ) -> PyResult<Py<PyAny>> {
+        self.perform(py, Operation::Reducescatter(reduction(how)?), tensors, label, wait)
     }
 
     fn allgather(
         &self,
         py: Python<'_>,
         tensors: Vec<Described>,
-        name: Option<String>,
+        label: Label,
         wait: bool,
     ) -> PyResult<Py<PyAny>> {
-        self.perform(py, Operation::Allgather, tensors, name, wait)
+        self.perform(py, Operation::Allgather, tensors, label, wait)
+    }
+
+    fn alltoall(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Described>,
+        label: Label,
+        splits: Option<Vec<i64>>,
+        wait: bool,
+    ) -> PyResult<Py<PyAny>> {
+        let splits = splits.map(|splits| splits.into_iter().map(usize::try_from).collect()).transpose();
+        let splits = splits.map_err(|_| PyValueError::new_err("splits must not be negative."))?;
+        self.perform(py, Operation::Alltoall { splits }, tensors, label, wait)
     }
 
     fn broadcast(
         &self,
         py: Python<'_>,
         tensors: Vec<Described>,
-        name: Option<String>,
+        label: Label,
         root: i64,
         wait: bool,
     ) -> PyResult<Py<PyAny>> {
         let root = root.try_into().map_err(|_| PyValueError::new_err(format!("invalid root rank {root}")))?;
-        self.perform(py, Operation::Broadcast { root: Rank(root) }, tensors, name, wait)
+        self.perform(py, Operation::Broadcast { root: Rank(root) }, tensors, label, wait)
     }
 
-    fn barrier(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        self.perform(py, Operation::Barrier, Vec::new(), None, true)
+    fn barrier(&self, py: Python<'_>, set: usize) -> PyResult<Py<PyAny>> {
+        self.perform(py, Operation::Barrier, Vec::new(), (None, set), true)
+    }
+
+    fn add_process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Py<PyAny>> {
+        let operation = Operation::AddProcessSet { ranks: ranks.into_iter().map(Rank).collect() };
+        self.perform(py, operation, Vec::new(), (Some("add_process_set".into()), SetId::GLOBAL.0), true)
+    }
+
+    fn settle(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.settle()).map_err(|error| exception(py, error))
     }
 
     /// A collective: the largest that any rank has of each number.
@@ -229,7 +286,8 @@ impl Pending {
         self.handle.is_done()
     }
 
-    fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        result(py, py.detach(|| self.session.wait(&self.handle)))
+    #[pyo3(signature = (stream = None))]
+    fn wait(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<Py<PyAny>> {
+        result(py, py.detach(|| self.session.wait(&self.handle)), stream)
     }
 }

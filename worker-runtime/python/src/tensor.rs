@@ -5,6 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use roundel_collectives::DataType;
 use roundel_engine::{Buffer, DeviceMemory, HostMemory, Layout, Tensor};
+use roundel_gpu::Stream;
 
 /// The owner, the address, an index into `DATA_TYPES`, the shape, and for a GPU tensor its device
 /// and stream.
@@ -50,20 +51,49 @@ pub(crate) fn tensor((owner, address, dtype, shape, device): Described) -> PyRes
     Ok(Tensor { layout, buffer })
 }
 
-/// An allgather's result. The framework wraps this memory and keeps the object alive.
-#[pyclass(frozen, module = "horovod._roundel")]
+/// The result of an allgather or an alltoall. In host memory, the framework wraps it and keeps this
+/// object alive. On a GPU, the framework has it moved into memory of its own.
+#[pyclass(module = "horovod._roundel")]
 pub(crate) struct Gathered {
+    /// How many came from each rank.
     #[pyo3(get)]
-    rows: usize,
+    rows: Vec<usize>,
     #[pyo3(get)]
     address: usize,
     #[pyo3(get)]
     length: usize,
-    _memory: Vec<u8>,
+    memory: Vec<u8>,
+    on_device: Option<roundel_gpu::Buffer>,
+}
+
+#[pymethods]
+impl Gathered {
+    /// With `wait`, this returns only when the target holds the result.
+    fn move_to(&mut self, py: Python<'_>, target: Described, wait: bool) -> PyResult<()> {
+        let Tensor { layout, buffer } = tensor(target)?;
+        match (buffer, self.on_device.take()) {
+            (Buffer::Host(mut host), None) if layout.bytes() == self.length => {
+                host.bytes().copy_from_slice(&self.memory)
+            }
+            (Buffer::Device(memory), Some(result)) if layout.bytes() == result.bytes => {
+                let copy = || {
+                    let moved = result.move_to(memory.address as u64, Stream(memory.stream))?;
+                    if wait { moved.wait() } else { Ok(()) }
+                };
+                py.detach(copy).map_err(|error| crate::session::exception(py, error.into()))?;
+            }
+            _ => {
+                return Err(PyValueError::new_err(
+                    "the result needs a tensor of the input's type and device",
+                ));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl From<roundel_engine::Gathered> for Gathered {
-    fn from(roundel_engine::Gathered { rows, mut bytes }: roundel_engine::Gathered) -> Self {
-        Self { rows, address: bytes.as_mut_ptr() as usize, length: bytes.len(), _memory: bytes }
+    fn from(roundel_engine::Gathered { rows, mut bytes, on_device }: roundel_engine::Gathered) -> Self {
+        Self { rows, address: bytes.as_mut_ptr() as usize, length: bytes.len(), memory: bytes, on_device }
     }
 }

@@ -125,3 +125,32 @@ def test_a_launcher_that_waits_for_hosts_can_be_interrupted(launcher):
     eventually("the wait", lambda: "too few slots" in launcher.log())
     launcher.process.send_signal(signal.SIGINT)
     assert launcher.process.wait(60) == 130
+
+
+def test_recoveries_leave_nothing_for_the_garbage_collector(launcher):
+    source = """
+import gc, os, torch, horovod.torch as hvd
+hvd.init()
+gc.disable()
+model = torch.nn.Linear(2, 1)
+optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
+descriptors = []
+
+@hvd.elastic.run
+def train(state):
+    for step in range(3):
+        if step == 2:
+            descriptors.append(len(os.listdir("/proc/self/fd")))
+            hvd.barrier()
+            if hvd.rank() == 1 and len(descriptors) < 5:
+                raise hvd.HorovodInternalError
+        optimizer.zero_grad()
+        model(torch.ones(2)).backward()
+        optimizer.step()
+
+train(hvd.elastic.TorchState(model, optimizer))
+assert len(descriptors) == 5 and len(set(descriptors)) == 1, descriptors
+"""
+    launcher.offer("localhost:2")
+    launcher.start("-np 2", [sys.executable, "-c", source])
+    assert launcher.process.wait(60) == 0

@@ -17,6 +17,7 @@ pub const TOKEN_AUDIENCE: &str = "roundel.dev/rendezvous";
 const ELASTIC_GRACE_SECONDS: u32 = 120;
 const RUNTIME_FOLDER: &str = "/.roundel/runtime";
 const TOKEN_FOLDER: &str = "/.roundel/identity";
+const GPU: &str = "nvidia.com/gpu";
 const SHARED_MEMORY: &str = "/dev/shm";
 
 fn hash(text: &str, characters: usize) -> String {
@@ -57,6 +58,7 @@ impl Blueprint {
             inject_runtime(&mut spec, runtime_image, installation);
         }
         enlarge_shared_memory(&mut spec);
+        tolerate_gpu_nodes(&mut spec);
         if let Some(checkpoint) = &job.spec.checkpoint {
             checkpoint::configure(&mut spec, job, checkpoint)?;
         }
@@ -124,8 +126,9 @@ fn check_shape(template: &Value) -> Result<(), String> {
     }
     let trainers =
         ["command", "args", "env", "volumeMounts"].map(|field| format!("/spec/containers/0/{field}"));
-    for path in
-        ["/spec/volumes", "/spec/initContainers"].into_iter().chain(trainers.iter().map(String::as_str))
+    for path in ["/spec/volumes", "/spec/initContainers", "/spec/tolerations"]
+        .into_iter()
+        .chain(trainers.iter().map(String::as_str))
     {
         if given(path).is_some_and(|value| !value.is_array()) {
             return wrong(path, "a list");
@@ -135,7 +138,7 @@ fn check_shape(template: &Value) -> Result<(), String> {
 }
 
 fn slots_by_gpus(trainer: &Value) -> Result<u32, String> {
-    let limit = &trainer["resources"]["limits"]["nvidia.com/gpu"];
+    let limit = &trainer["resources"]["limits"][GPU];
     let gpus =
         if limit.is_null() { Some(0) } else { limit.as_u64().or_else(|| limit.as_str()?.parse().ok()) };
     gpus.filter(|gpus| *gpus <= MOST_SLOTS.into()).map(|gpus| gpus.max(1) as u32).ok_or_else(|| {
@@ -205,7 +208,16 @@ fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
     mount(spec, json!({"name": volume, "emptyDir": {}}), RUNTIME_FOLDER, true);
 }
 
-/// A container's own 64 MiB are too few for data loaders.
+/// Clusters taint their GPU nodes with the resource's name, to keep other pods off.
+fn tolerate_gpu_nodes(spec: &mut Value) {
+    let limit = &spec["containers"][0]["resources"]["limits"][GPU];
+    let wants_gpus = !(limit.is_null() || limit == 0 || limit == "0");
+    if wants_gpus && spec["tolerations"].as_array().into_iter().flatten().all(|own| own["key"] != GPU) {
+        append(&mut spec["tolerations"], [json!({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})]);
+    }
+}
+
+/// A container's own 64 MiB are too few for data loaders, and for NCCL.
 fn enlarge_shared_memory(spec: &mut Value) {
     let mut paths = spec["containers"][0]["volumeMounts"]
         .as_array()
@@ -254,6 +266,7 @@ mod tests {
             assert!(
                 spec["containers"][0]["env"].as_array().unwrap().contains(&variable("ROUNDEL_SLOTS", slots))
             );
+            assert_eq!(spec["tolerations"][0]["key"] == GPU, limit != 0);
             assert_eq!(spec["initContainers"][0]["resources"], json!({"limits": {"cpu": 3}}));
         }
     }
@@ -262,9 +275,12 @@ mod tests {
     fn the_users_own_settings_win() {
         let spec = pod_of(|spec| {
             spec["containers"][0]["volumeMounts"] = json!([{"name": "mine", "mountPath": "/dev/shm/"}]);
+            spec["containers"][0]["resources"] = json!({"limits": {GPU: 1}});
+            spec["tolerations"] = json!([{"key": GPU, "value": "mine"}]);
             (spec["hostNetwork"], spec["dnsPolicy"]) = (json!(true), json!("None"));
         });
         let spec = spec.unwrap();
+        assert_eq!(spec["tolerations"], json!([{"key": GPU, "value": "mine"}]));
         assert!(spec["dnsPolicy"] == "None" && !spec.to_string().contains("roundel-shm"));
     }
 

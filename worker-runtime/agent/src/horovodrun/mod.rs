@@ -14,7 +14,7 @@ const VERSION: &str = concat!("0.28.1 (Roundel ", env!("CARGO_PKG_VERSION"), ")"
 /// Run a Horovod training script as several processes on this machine.
 #[derive(Parser)]
 #[command(name = "horovodrun", version = VERSION, disable_version_flag = true, infer_long_args = true)]
-#[command(override_usage = "horovodrun -np <N> <COMMAND>...")]
+#[command(override_usage = "horovodrun -np <N> <COMMAND>...\n       horovodrun --check-build")]
 struct Options {
     /// How many processes to start, 1 to 256 (also -np). An elastic job waits for this many
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = count())]

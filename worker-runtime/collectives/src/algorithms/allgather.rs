@@ -1,20 +1,13 @@
 use std::ops::Range;
 
 use super::relay::{Arrival, Leg, Verbatim, relay};
-use super::ring;
+use super::{back_to_back, ring};
 use crate::{Group, Mesh, Result};
 
 /// Joins every rank's bytes in the group's order. `lengths` holds each rank's count.
 pub fn allgather(mesh: &mut Mesh, group: Group<'_>, mine: &[u8], lengths: &[usize]) -> Result<Vec<u8>> {
-    let mut end = 0;
-    let ranges: Vec<_> = lengths
-        .iter()
-        .map(|length| {
-            end += length;
-            end - length..end
-        })
-        .collect();
-    let mut all = vec![0; end];
+    let ranges = back_to_back(0, lengths);
+    let mut all = vec![0; lengths.iter().sum()];
     all[ranges[group.position()].clone()].copy_from_slice(mine);
     if group.size() > 1 {
         pass_around(mesh, group, &mut all, |position| ranges[position].clone())?;

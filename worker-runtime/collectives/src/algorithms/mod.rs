@@ -16,12 +16,14 @@ mod gossip;
 mod pairwise;
 mod relay;
 mod ring;
+mod scatter;
 
 use std::ops::Range;
 
 pub use allgather::allgather;
 pub use broadcast::broadcast;
 pub use gossip::Gossip;
+pub use scatter::{alltoall, reducescatter};
 
 use crate::{DataType, Group, Mesh, Reducer, Reduction, Result};
 
@@ -79,6 +81,12 @@ pub fn allreduce(
 /// Cuts `0..bytes` into ranges of `step` bytes. The last may be shorter.
 fn segments(bytes: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     (0..bytes).step_by(step).map(move |start| start..bytes.min(start + step))
+}
+
+/// Ranges of these lengths, the first from `start`.
+fn back_to_back(start: usize, lengths: &[usize]) -> Vec<Range<usize>> {
+    let after = |end: &mut usize, length: &usize| Some(std::mem::replace(end, *end + length)..*end);
+    lengths.iter().scan(start, after).collect()
 }
 
 /// Part `index` of `whole` cut into `parts` near-equal runs of whole elements.

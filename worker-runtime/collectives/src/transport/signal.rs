@@ -79,7 +79,8 @@ impl Alarm {
         self.departure.get().map(String::as_str)
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Fails if the alarm has been raised.
+    pub fn check(&self) -> Result<()> {
         self.reason.get().map_or(Ok(()), |reason| Err(Error::Aborted(reason.clone())))
     }
 

@@ -2,10 +2,12 @@
 
 import atexit
 import os
+import sys
 import threading
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from horovod._roundel import Session
+from horovod._roundel import Session, search_python_path
 from horovod.common._odometer import odometer
 from horovod.common.exceptions import HorovodInternalError
 
@@ -24,16 +26,33 @@ class _Topology(NamedTuple):
 
 _session: Session | None = None
 _topology: _Topology | None = None
+_engines_ended = 0
 _starting = threading.Lock()
 
 
-def init(comm: object = None, process_sets: object = None) -> None:
+def init(comm: object = None, process_sets: Iterable[Any] | str | None = None) -> None:
     """Join the job, and wait for its other ranks. With no launcher this is rank 0 of 1."""
-    if comm is not None or process_sets:
-        raise ValueError("This release of Roundel supports neither comm nor process_sets. Call hvd.init().")
+    if comm is not None:
+        raise ValueError("This release of Roundel does not support comm. Use process_sets.")
+    sets: list[Any] = [] if process_sets in (None, "dynamic") else list(process_sets or ())
+    if not all(hasattr(each, "_register") for each in sets):
+        raise ValueError('process_sets must be a list of hvd.ProcessSet, or "dynamic".')
     with _starting:
-        if _topology is None:
-            _enter(Session())
+        if _topology is not None:
+            return
+        search_python_path([str(folder) for folder in sys.path])
+        _enter(Session())
+        try:
+            for each in sets:
+                each._register()
+        except ValueError:
+            shutdown()
+            raise
+
+
+def engine_number() -> int:
+    """It changes with each `shutdown`."""
+    return _engines_ended
 
 
 def _enter(entered: Session) -> None:
@@ -53,8 +72,8 @@ def enter_next_epoch(synced: bool) -> None:
 @atexit.register
 def shutdown() -> None:
     """Stop the engine. Collectives that are pending on any rank fail."""
-    global _session, _topology
-    ending, _session, _topology = _session, None, None
+    global _session, _topology, _engines_ended
+    ending, _session, _topology, _engines_ended = _session, None, None, _engines_ended + 1
     if ending is not None:
         odometer.report()
         odometer.attach(None)

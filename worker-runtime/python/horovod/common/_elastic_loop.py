@@ -9,7 +9,7 @@ from horovod.common._commits import last_commit
 from horovod.common._keeper import Keeper, Settings, complain
 from horovod.common._odometer import Reading, odometer
 from horovod.common.elastic import State
-from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt, _MismatchError
+from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt, _IncurableError
 
 S = TypeVar("S", bound=State)
 P = ParamSpec("P")
@@ -110,7 +110,7 @@ def _train_through_changes(state: State, keeper: Keeper | None, train: Callable[
             # A rank that failed in the last step, or has just been admitted, must still find the others.
             state.check_host_updates()
             break
-        except _MismatchError:
+        except _IncurableError:
             raise
         except HorovodInternalError:
             current_session().stop_engine()

@@ -43,12 +43,15 @@ class State:
         self.check_host_updates()
 
     def _commit_locally(self) -> None:
+        # A collective that fails after it was handed back must not spoil the last good commit.
+        current_session().settle()
         with last_commit.replaced():
             self.save()
 
     def check_host_updates(self) -> None:
         """A collective. Raise `HostsUpdatedInterrupt` on all ranks if the membership has changed."""
         session = current_session()
+        session.settle()
         must_stop = session.is_dismissed()
         if session.is_elastic() and session.is_admitted():
             must_stop = session.largest("elastic.check", [must_stop or session.is_outdated()]) != [0]
@@ -72,9 +75,9 @@ class State:
         """Adjust to a new rank and size."""
 
     def export_commit(self) -> dict[str, Any]:
-        """Return the saved copy, for a checkpoint. It must be picklable, and no later save may change it.
+        """Return the saved copy, for a checkpoint. Another thread calls this, but never during a commit.
 
-        Another thread calls this, but never during a commit.
+        The copy must be picklable, and no save may change it until this is called again.
         """
         raise NotImplementedError
 

@@ -5,8 +5,16 @@ class HorovodInternalError(RuntimeError):
     """A collective failed: the ranks disagreed about it, or one of them is gone."""
 
 
-class _MismatchError(HorovodInternalError):
-    """The ranks disagreed. That is a bug in the script, which no reset would cure."""
+class _IncurableError(HorovodInternalError):
+    """No new membership would help, so it passes through `elastic.run`."""
+
+
+class _MismatchError(_IncurableError):
+    """The ranks disagreed. That is a bug in the script."""
+
+
+class _DeviceError(_IncurableError):
+    """The process can no longer use its GPU."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):

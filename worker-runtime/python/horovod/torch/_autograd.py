@@ -1,64 +1,112 @@
 """The collectives' gradients, as Horovod defines them. Each backward pass is itself a collective."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from horovod.common._basics import rank
-from horovod.common._reduce_ops import Average
+from horovod.common._reduce_ops import Average, Sum
 from horovod.torch import _calls
+from horovod.torch._calls import Reduction, Request
+
+_AVERAGE = Average, 1.0, 1.0
 
 
-def _average(gradient: torch.Tensor) -> torch.Tensor:
-    return allreduce(gradient, None, (Average, 1.0, 1.0))
+def _unnamed(request: Request) -> Request:
+    return request._replace(name=None)
 
 
 class _Allreduce(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, tensor: torch.Tensor, name: str | None, reduction: _calls.Reduction
-    ) -> torch.Tensor:
-        ctx.reduction = reduction
-        return _calls.allreduce.run(_calls.copy(tensor), name, reduction)
+    def forward(ctx: Any, request: Request, reduction: Reduction, *tensors: torch.Tensor) -> Any:
+        ctx.arguments = _unnamed(request), reduction
+        return _calls.start_allreduce([*map(_calls.copy, tensors)], request, reduction, wait=True).wait()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return allreduce(gradient, None, ctx.reduction), None, None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return None, None, *allreduce(gradients, *ctx.arguments)
 
 
 class _Allgather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, name: str | None) -> torch.Tensor:
-        ctx.shape = tensor.shape
-        return _calls.allgather(tensor, name)
+    def forward(ctx: Any, request: Request, *tensors: torch.Tensor) -> Any:
+        ctx.request, ctx.rows = _unnamed(request), [len(tensor) if tensor.dim() else 0 for tensor in tensors]
+        return _calls.start_allgather(tensors, request, wait=True).wait()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        rows = _calls.allgather(torch.tensor([ctx.shape[0]], device="cpu"), None)
-        return _average(gradient).narrow(0, int(rows[: rank()].sum()), ctx.shape[0]), None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        (rows,) = allgather([torch.tensor([ctx.rows], device="cpu")], ctx.request)
+        starts = rows[: ctx.request.process_set.rank()].sum(0).tolist()
+        parts = zip(allreduce(gradients, ctx.request, _AVERAGE), starts, ctx.rows, strict=True)
+        return None, *(gradient.narrow(0, start, length) for gradient, start, length in parts)
 
 
 class _Broadcast(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, name: str | None, root_rank: int) -> torch.Tensor:
-        ctx.root_rank = root_rank
-        return _calls.broadcast.run(_calls.copy(tensor), name, root_rank)
+    def forward(ctx: Any, request: Request, root_rank: int, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.request, ctx.root_rank = _unnamed(request), root_rank
+        return _calls.broadcast.run(_calls.copy(tensor), request.name, root_rank, request.process_set)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        averaged = _average(gradient)
-        return (averaged if rank() == ctx.root_rank else torch.zeros_like(averaged)), None, None
+        (averaged,) = allreduce([gradient], ctx.request, _AVERAGE)
+        return None, None, averaged if rank() == ctx.root_rank else torch.zeros_like(averaged)
 
 
-def allreduce(tensor: torch.Tensor, name: str | None, reduction: _calls.Reduction) -> torch.Tensor:
-    result: torch.Tensor = _Allreduce.apply(tensor, name, reduction)
+class _Alltoall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, request: Request, splits: _calls.Splits, tensor: torch.Tensor) -> Any:
+        output, received = _calls.start_alltoall(tensor, splits, request, wait=True).wait()
+        ctx.request, ctx.received, ctx.shape = _unnamed(request), received, tensor.shape
+        ctx.mark_non_differentiable(received)
+        return output, received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor, _: object) -> Any:
+        returned, _ = alltoall(gradient, ctx.received, ctx.request)
+        unsent = returned.new_zeros((ctx.shape[0] - len(returned), *ctx.shape[1:]))
+        return None, None, torch.cat([returned, unsent])
+
+
+class _Reducescatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, request: Request, reduction: Reduction, *tensors: torch.Tensor) -> Any:
+        op, prescale, postscale = reduction
+        results = _calls.start_reducescatter(tensors, request, reduction, wait=True).wait()
+        ctx.request, ctx.factor = (
+            _unnamed(request),
+            prescale * postscale * (len(request.process_set.ranks) if op == Sum else 1),
+        )
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return None, None, *allgather([gradient * ctx.factor for gradient in gradients], ctx.request)
+
+
+def allreduce(
+    tensors: Sequence[torch.Tensor], request: Request, reduction: Reduction
+) -> tuple[torch.Tensor, ...]:
+    return tuple(_Allreduce.apply(request, reduction, *tensors))
+
+
+def allgather(tensors: Sequence[torch.Tensor], request: Request) -> tuple[torch.Tensor, ...]:
+    return tuple(_Allgather.apply(request, *tensors))
+
+
+def broadcast(tensor: torch.Tensor, request: Request, root_rank: int) -> torch.Tensor:
+    result: torch.Tensor = _Broadcast.apply(request, root_rank, tensor)
     return result
 
 
-def allgather(tensor: torch.Tensor, name: str | None) -> torch.Tensor:
-    result: torch.Tensor = _Allgather.apply(tensor, name)
-    return result
+def alltoall(
+    tensor: torch.Tensor, splits: _calls.Splits, request: Request
+) -> tuple[torch.Tensor, torch.Tensor]:
+    output, received = _Alltoall.apply(request, splits, tensor)
+    return output, received
 
 
-def broadcast(tensor: torch.Tensor, name: str | None, root_rank: int) -> torch.Tensor:
-    result: torch.Tensor = _Broadcast.apply(tensor, name, root_rank)
-    return result
+def reducescatter(
+    tensors: Sequence[torch.Tensor], request: Request, reduction: Reduction
+) -> tuple[torch.Tensor, ...]:
+    return tuple(_Reducescatter.apply(request, reduction, *tensors))

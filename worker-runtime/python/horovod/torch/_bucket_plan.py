@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from horovod.common.exceptions import _MismatchError
-from horovod.torch._buckets import Bucket, FlatBucket, LoneBucket, SparseBucket, Transport
+from horovod.torch._buckets import Bucket, FlatBucket, LoneBucket, SparseBucket, Transport, dense_strides
 from horovod.torch.compression import Compression
 from horovod.torch.functions import allgather_object
 
@@ -13,18 +13,23 @@ from horovod.torch.functions import allgather_object
 _LONE_BYTES = 512 << 10
 # Small enough that a bucket is on its way while the backward pass goes on.
 _BUCKET_BYTES = 2 << 20
+# A GPU copies faster, and NCCL needs megabytes to reach its bandwidth.
+_GPU_FACTOR = 12
 
 
 class _Outline(NamedTuple):
     shape: list[int]
     dtype: str
     sparse: bool
-    contiguous: bool
+    strides: tuple[int, ...]
+    on_cpu: bool
 
     @classmethod
     def of(cls, parameter: torch.Tensor) -> "_Outline":
         sparse = parameter.grad is not None and parameter.grad.is_sparse
-        return cls(list(parameter.shape), str(parameter.dtype), sparse, parameter.is_contiguous())
+        return cls(
+            list(parameter.shape), str(parameter.dtype), sparse, dense_strides(parameter), parameter.is_cpu
+        )
 
 
 def _difference(mine: _Outline | None, theirs: _Outline | None) -> tuple[str, object, object] | None:
@@ -34,6 +39,8 @@ def _difference(mine: _Outline | None, theirs: _Outline | None) -> tuple[str, ob
         return "parameters", "trained", "missing or frozen"
     if mine.shape != theirs.shape:
         return "tensor shapes", mine.shape, theirs.shape
+    if mine.on_cpu != theirs.on_cpu:
+        return "CPU/GPU device selection", *(("CPU", "GPU") if mine.on_cpu else ("GPU", "CPU"))
     return ("data types", mine.dtype, theirs.dtype) if mine.dtype != theirs.dtype else None
 
 
@@ -60,13 +67,15 @@ def agree_on_buckets(parameters: dict[str, torch.Tensor], transport: Transport) 
     room: dict[tuple[torch.dtype, torch.device], int] = {}
     for name in models[0]:
         parameter = parameters[name]
+        factor = 1 if parameter.is_cpu else _GPU_FACTOR
+        same_layout = all(model[name].strides == mine[name].strides for model in models)
         if any(model[name].sparse for model in models):
             buckets.append(SparseBucket(name, [parameter], transport))
-        elif may_share and parameter.nbytes < _LONE_BYTES and all(model[name].contiguous for model in models):
+        elif may_share and same_layout and parameter.nbytes < _LONE_BYTES * factor:
             kind = parameter.dtype, parameter.device
             if room.get(kind, -1) < parameter.nbytes:
                 runs.setdefault(kind, []).append([])
-                room[kind] = _BUCKET_BYTES
+                room[kind] = _BUCKET_BYTES * factor
             runs[kind][-1].append(name)
             room[kind] -= parameter.nbytes
         else:

@@ -40,6 +40,11 @@ class Transport(NamedTuple):
         return finish
 
 
+def dense_strides(parameter: torch.Tensor) -> tuple[int, ...]:
+    """Those that autograd gives its gradient, such as channels-last."""
+    return torch.empty_like(parameter, device="meta").stride()
+
+
 class Bucket:
     """Starts one collective when its last gradient is added."""
 
@@ -84,7 +89,7 @@ class FlatBucket(Bucket):
         lengths = [parameter.numel() for parameter in parameters]
         self._flat = parameters[0].new_empty(sum(lengths))
         pieces = zip(parameters, self._flat.split(lengths), strict=True)
-        self._views = {parameter: piece.view(parameter.shape) for parameter, piece in pieces}
+        self._views = {each: piece.as_strided(each.shape, dense_strides(each)) for each, piece in pieces}
 
     def _take(self, parameter: torch.Tensor) -> None:
         view, gradient = self._views[parameter], parameter.grad
@@ -124,11 +129,11 @@ class SparseBucket(Bucket):
                 "Sparse gradients can be averaged or summed. Pass sparse_as_dense=True."
             )
         entries = gradient.coalesce() if gradient.is_sparse else gradient.to_sparse(1)
-        indices = _calls.start_allgather(entries.indices().T, f"{self._name}.indices")
-        values = _calls.start_allgather(entries.values(), f"{self._name}.values")
+        started = _calls.start_allgather([entries.indices().T, entries.values()], _calls.Request(self._name))
 
         def finish() -> None:
-            where, what = indices.wait().T, values.wait() / (size() if op == Average else 1)
+            indices, values = started.wait()
+            where, what = indices.T, values / (size() if op == Average else 1)
             parameter.grad = torch.sparse_coo_tensor(where, what, parameter.shape, check_invariants=False)
 
         return finish

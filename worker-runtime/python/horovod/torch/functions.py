@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from horovod.common._basics import rank
 from horovod.common.exceptions import _MismatchError
-from horovod.common.process_sets import global_process_set
+from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _calls
 
 try:
@@ -34,15 +34,18 @@ def _part(name: str | None, part: str) -> str | None:
 
 
 def broadcast_object(
-    obj: Any, root_rank: int = 0, name: str | None = None, process_set: object = global_process_set
+    obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
     """Return the `obj` of `root_rank`. It must be picklable."""
-    _calls.check_process_set(process_set)
     is_root = rank() == root_rank
     data = dumps(obj) if is_root else b""
-    length = _calls.broadcast.run(torch.tensor(len(data), device="cpu"), _part(name, "sz"), root_rank)
+    length = _calls.broadcast.run(
+        torch.tensor(len(data), device="cpu"), _part(name, "sz"), root_rank, process_set
+    )
     memory = bytearray(data) if is_root else bytearray(int(length))
-    _calls.broadcast.run(torch.frombuffer(memory, dtype=torch.uint8), _part(name, "t"), root_rank)
+    _calls.broadcast.run(
+        torch.frombuffer(memory, dtype=torch.uint8), _part(name, "t"), root_rank, process_set
+    )
     return obj if is_root else pickle.loads(memory)
 
 

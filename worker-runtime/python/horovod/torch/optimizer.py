@@ -11,7 +11,6 @@ from horovod.common._basics import current_session, size
 from horovod.common._odometer import odometer
 from horovod.common._reduce_ops import Average, Max, Min, Product, Sum
 from horovod.common.process_sets import global_process_set
-from horovod.torch import _calls
 from horovod.torch._buckets import Transport
 from horovod.torch._gradients import GradientReducer
 from horovod.torch.compression import Compression, Compressor
@@ -155,7 +154,10 @@ def DistributedOptimizer(
     It is an instance of the same class, and shares the parameter groups and the state. `groups` is
     checked but changes nothing, because gradients are always grouped into buckets.
     """
-    _calls.check_process_set(process_set)
+    if process_set is not global_process_set:
+        raise ValueError(
+            "In this release of Roundel, DistributedOptimizer takes only hvd.global_process_set."
+        )
     _check_groups(num_groups, groups)
     if isinstance(optimizer, _Distributed):
         raise ValueError("This optimizer is a DistributedOptimizer already.")

@@ -1,5 +1,12 @@
+import os
+
 import horovod.torch as hvd
 import pytest
+
+from harness.doubles import pretend_torch_is_on_gpu
+
+if "PRETEND_GPU" in os.environ:
+    pretend_torch_is_on_gpu(int(os.environ["HOROVOD_RANK"]))
 
 
 @pytest.fixture(autouse=True)

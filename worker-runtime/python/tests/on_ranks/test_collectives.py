@@ -150,7 +150,7 @@ def test_a_mismatch_names_the_tensor_on_every_rank_and_the_next_call_works():
         (lambda: hvd.allgather(torch.tensor(1)), "scalar"),
         (lambda: hvd.broadcast(torch.ones(1), hvd.size()), "invalid root rank"),
         (lambda: hvd.broadcast(torch.ones(1), -1), "invalid root rank"),
-        (lambda: hvd.barrier([0]), "global_process_set"),
+        (lambda: hvd.barrier([0]), "not a registered process set"),
     ],
 )
 def test_a_bad_call_is_refused_at_once(call, words):
@@ -179,3 +179,69 @@ def test_init_after_shutdown_gives_the_same_rank_and_leaks_nothing():
         hvd.init()
         assert (hvd.rank(), hvd.allreduce(torch.tensor(1), op=hvd.Sum)) == place
     assert all(now <= then + 1 for now, then in zip(resources(), before, strict=True))
+
+
+def test_alltoall_returns_the_splits_if_given_and_sends_gradients_back():
+    rank, size = hvd.rank(), hvd.size()
+    assert hvd.alltoall(torch.full([size], rank)).tolist() == list(range(size))
+    tensor = torch.full([size * (rank + 1) + 1, 2], float(rank), requires_grad=True)
+    output, received = hvd.alltoall(tensor, [rank + 1] * size)
+    assert received.dtype == torch.int32 and received.tolist() == list(range(1, size + 1))
+    assert output[:, 0].tolist() == [source for source in range(size) for _ in range(source + 1)]
+    (output * (rank + 1)).sum().backward()
+    assert tensor.grad[:, 0].tolist() == [target + 1 for target in range(size) for _ in range(rank + 1)] + [0]
+    assert hvd.synchronize(hvd.alltoall_async(torch.ones(size)))[1].tolist() == [1] * size
+    for splits in [[1], [-1] * size, [9] * size, torch.ones(size)]:
+        with pytest.raises(ValueError, match="splits"):
+            hvd.alltoall(torch.ones(size), splits)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float16, torch.float32])
+@pytest.mark.parametrize("rows", [1, 7, 100_000])
+def test_reducescatter_gives_the_first_ranks_the_extra_rows(rows, dtype):
+    rank, size = hvd.rank(), hvd.size()
+    pattern = (torch.arange(2 * rows) % 50).view(rows, 2).to(dtype)
+    expected = (pattern * sum(range(1, size + 1))).tensor_split(size)[rank]
+    assert hvd.reducescatter(pattern * (rank + 1), op=hvd.Sum).equal(expected)
+    assert hvd.synchronize(hvd.reducescatter_async(pattern)).equal(pattern.tensor_split(size)[rank])
+
+
+def test_groups_give_each_result_and_each_gradient():
+    rank, size = hvd.rank(), hvd.size()
+    tensors = [torch.full([size * length], float(rank), requires_grad=True) for length in (1, 2)]
+    total = sum(range(size))
+    for results, gradient in [
+        (hvd.grouped_allreduce(tensors, op=hvd.Sum), size),
+        (hvd.grouped_reducescatter(tensors, op=hvd.Sum), size),
+        (hvd.grouped_allgather(tensors), 1),
+    ]:
+        gradients = torch.autograd.grad(sum(result.sum() for result in results), tensors)
+        assert [set(each.tolist()) for each in gradients] == [{gradient}] * 2
+        assert results[1].unique().tolist() == (list(range(size)) if gradient == 1 else [total])
+    plain = [tensor.detach().clone() for tensor in tensors]
+    assert hvd.synchronize(hvd.grouped_allreduce_async(plain, op=hvd.Max))[1][0] == size - 1
+    assert len(hvd.synchronize(hvd.grouped_allgather_async(plain))[1]) == 2 * size * size
+    assert len(hvd.synchronize(hvd.grouped_reducescatter_async(plain))[1]) == 2
+    assert hvd.grouped_allreduce_(plain, op=hvd.Sum)[0] is plain[0] and plain[1][0] == total
+
+
+def test_a_process_set_runs_among_its_members_until_shutdown():
+    others = hvd.add_process_set(range(1, hvd.size()))
+    if others.included():
+        assert hvd.allgather(torch.tensor([hvd.rank()]), process_set=others).tolist() == others.ranks
+        assert (
+            hvd.broadcast_object(hvd.rank(), 1, process_set=others) == 1 and others.rank() == hvd.rank() - 1
+        )
+        hvd.barrier(others)
+    else:
+        with pytest.raises(ValueError, match="not a member of the provided process set"):
+            hvd.allreduce(torch.ones(1), process_set=others)
+    with pytest.raises(ValueError, match="duplicate"):
+        hvd.add_process_set(others.ranks)
+    hvd.barrier()
+    hvd.shutdown()
+    first = hvd.ProcessSet([0])
+    hvd.init(process_sets=[first])
+    assert (first.process_set_id, others.process_set_id) == (1, None)
+    with pytest.raises(ValueError, match="not a registered process set"):
+        hvd.allreduce(torch.ones(1), process_set=others)

@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+from harness.cluster import eventually
+
 BATCH = 4
 
 
@@ -92,8 +94,8 @@ def test_a_gradient_is_reduced_while_the_backward_pass_goes_on():
     seen = []
 
     def look(_):
-        # Operations run in order, so this barrier ends after any allreduce started before it.
-        hvd.barrier()
+        if seen:
+            eventually("the reduction", lambda: late.grad[0] == hvd.size(), seconds=30)
         seen.append(late.grad[0].item())
 
     for _ in range(2):

@@ -1,0 +1,61 @@
+//! Test doubles of `libcuda` and `libnccl`, in one library that is loaded under both names.
+//!
+//! Device memory is host memory, and each stream is a thread. Every access is checked against vector
+//! clocks, so a missing wait is caught whether or not the race is lost in that run. A violation prints
+//! `VIOLATION: ...` and ends the process with code 86.
+//!
+//! | variable | effect |
+//! | --- | --- |
+//! | `DOUBLE_FOLDER` | where ranks leave each other messages |
+//! | `DOUBLE_NCCL_VERSION` | the version code to report |
+//! | `DOUBLE_ANY_MEMORY` | memory of unknown origin is accepted, and not checked |
+#![allow(unsafe_code, non_snake_case, reason = "it stands in for C libraries")]
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    reason = "each trusts its caller's pointers, as the real call does"
+)]
+
+mod collectives;
+mod cuda;
+mod machine;
+mod nccl;
+mod post;
+
+use std::ffi::{CStr, c_char};
+
+use machine::MACHINE;
+
+fn violation(what: &str) -> ! {
+    eprintln!("VIOLATION: {what}");
+    unsafe extern "C" {
+        safe fn _exit(code: i32) -> !;
+    }
+    _exit(86)
+}
+
+fn text(pointer: *const c_char) -> String {
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
+}
+
+/// How many of something are alive, or how often it has happened.
+#[unsafe(no_mangle)]
+extern "C" fn double_count(name: *const c_char) -> i64 {
+    MACHINE.lock().counts.get(text(name).as_str()).copied().unwrap_or(0)
+}
+
+/// Plants a fault: `device`, `network`, `network for good`, `stall in set-up` or `no waits`.
+#[unsafe(no_mangle)]
+extern "C" fn double_plant(fault: *const c_char) {
+    let fault = text(fault);
+    if fault == "network" {
+        nccl::break_network();
+    }
+    MACHINE.lock().faults.push(fault);
+}
+
+/// Keeps a stream busy, as a long kernel would.
+#[unsafe(no_mangle)]
+extern "C" fn double_occupy(stream: usize, milliseconds: u64) {
+    let work = move || std::thread::sleep(std::time::Duration::from_millis(milliseconds));
+    MACHINE.lock().enqueue(stream, "a long kernel", &[], work);
+}

@@ -1,0 +1,300 @@
+//! NCCL's calls, always as slow to start as its non-blocking mode allows.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::{c_char, c_int, c_uint};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use roundel_collectives::{DataType, ReduceOp};
+
+use crate::collectives::{Call, Kind};
+use crate::cuda::{current_device, exports};
+use crate::machine::MACHINE;
+use crate::post::Post;
+use crate::violation;
+
+const SUCCESS: c_uint = 0;
+const INVALID_USAGE: c_uint = 5;
+const REMOTE_ERROR: c_uint = 6;
+const IN_PROGRESS: c_uint = 7;
+
+enum State {
+    Joining,
+    Idle,
+    /// A group reaches its stream only at the second look.
+    Launching {
+        calls: Vec<Call>,
+        stream: usize,
+        looked: bool,
+    },
+    Finalizing,
+    Finalized,
+    Failed(c_uint),
+}
+
+struct Communicator {
+    post: Arc<Post>,
+    state: State,
+    collectives: u64,
+    thread: std::thread::ThreadId,
+}
+
+static COMMUNICATORS: Mutex<BTreeMap<usize, Communicator>> = Mutex::new(BTreeMap::new());
+
+/// Each call with its communicator and its stream.
+type Group = Vec<(usize, usize, Call)>;
+thread_local!(static GROUP: RefCell<Option<Group>> = const { RefCell::new(None) });
+
+pub fn break_network() {
+    COMMUNICATORS
+        .lock()
+        .values_mut()
+        .for_each(|communicator| communicator.state = State::Failed(REMOTE_ERROR));
+}
+
+fn communicator(handle: usize) -> MappedMutexGuard<'static, Communicator> {
+    let found = MutexGuard::map(COMMUNICATORS.lock(), |all| {
+        all.get_mut(&handle).unwrap_or_else(|| violation("use after abort or destroy"))
+    });
+    if found.thread != std::thread::current().id() {
+        violation("a communicator is used from a second thread");
+    }
+    found
+}
+
+fn remove(handle: usize) -> c_uint {
+    COMMUNICATORS.lock().remove(&handle);
+    MACHINE.lock().count("communicators", -1);
+    SUCCESS
+}
+
+fn op(code: c_uint) -> ReduceOp {
+    [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min, ReduceOp::Average][code as usize]
+}
+
+fn call(
+    kind: Kind,
+    [from, to, count]: [usize; 3],
+    type_code: c_uint,
+    handle: usize,
+    stream: usize,
+) -> c_uint {
+    use DataType::{Bfloat16, Float16, Float32, Float64, Int8, Int32, Int64, Uint8};
+    let dtype = [
+        (0, Int8),
+        (1, Uint8),
+        (2, Int32),
+        (4, Int64),
+        (6, Float16),
+        (7, Float32),
+        (8, Float64),
+        (9, Bfloat16),
+    ]
+    .into_iter()
+    .find_map(|(code, dtype)| (code == type_code).then_some(dtype))
+    .unwrap_or_else(|| violation("an unknown data type"));
+    match communicator(handle).state {
+        State::Idle => {}
+        State::Failed(code) => return code,
+        _ => violation("a call on a communicator whose last one is still in progress"),
+    }
+    let call = (handle, stream, Call { kind, from, to, count, dtype });
+    GROUP.with_borrow_mut(|group| {
+        group.as_mut().unwrap_or_else(|| violation("a call outside a group")).push(call)
+    });
+    SUCCESS
+}
+
+/// Tells the peers of each collective, and how many this rank has issued before it on each communicator.
+fn announce(handle: usize, calls: &[Call]) -> Vec<String> {
+    let announce = |call: &Call| {
+        let all = COMMUNICATORS.lock();
+        let history: String =
+            all.values().map(|each| format!("\n{} {}", each.post.id, each.collectives)).collect();
+        drop(all);
+        let (mut own, ticket) = (communicator(handle), call.shape() + &history);
+        own.collectives += 1;
+        own.post.send_to_all("ticket", ticket.as_bytes());
+        ticket
+    };
+    calls.iter().filter(|call| call.is_collective()).map(announce).collect()
+}
+
+fn compare(mine: &str, theirs: &str) {
+    let disagree = |one: &str| {
+        theirs.lines().any(|other| other != one && other.split(' ').next() == one.split(' ').next())
+    };
+    if mine.lines().next() != theirs.lines().next() || mine.lines().skip(1).any(disagree) {
+        violation(&format!("calls in different orders: {mine:?} here, and {theirs:?} on another rank"));
+    }
+}
+
+fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
+    let (tickets, post) = (announce(handle, &calls), communicator(handle).post.clone());
+    let touches: Vec<_> = calls.iter().flat_map(|call| call.touches(&post)).collect();
+    let mut machine = MACHINE.lock();
+    machine.count("NCCL groups", 1);
+    machine.count(
+        "reduce-scatters",
+        calls.iter().filter(|call| matches!(call.kind, Kind::ReduceScatter(_))).count() as i64,
+    );
+    machine.enqueue(stream, "a collective", &touches, move || {
+        for (mine, from) in tickets.iter().flat_map(|mine| (0..post.size).map(move |from| (mine, from))) {
+            post.receive("ticket", from)
+                .into_iter()
+                .for_each(|theirs| compare(mine, &String::from_utf8_lossy(&theirs)));
+        }
+        calls.iter().for_each(|call| call.send(&post));
+        calls.iter().for_each(|call| call.receive(&post));
+    });
+}
+
+fn progress(handle: usize) -> c_uint {
+    let mut own = communicator(handle);
+    match std::mem::replace(&mut own.state, State::Idle) {
+        State::Joining => {
+            let gpus: Option<Vec<_>> =
+                (0..own.post.size).map(|from| own.post.first_message("gpu", from)).collect();
+            own.state = match gpus {
+                _ if MACHINE.lock().has_fault("network for good") => State::Failed(REMOTE_ERROR),
+                None => State::Joining,
+                Some(gpus) if (1..gpus.len()).any(|rank| gpus[..rank].contains(&gpus[rank])) => {
+                    State::Failed(INVALID_USAGE)
+                }
+                Some(_) => State::Idle,
+            }
+        }
+        State::Launching { calls, stream, looked: false } => {
+            own.state = State::Launching { calls, stream, looked: true }
+        }
+        State::Launching { calls, stream, .. } => {
+            drop(own);
+            launch(handle, calls, stream);
+            return SUCCESS;
+        }
+        State::Finalizing => own.state = State::Finalized,
+        settled => own.state = settled,
+    }
+    match own.state {
+        State::Idle | State::Finalized => SUCCESS,
+        State::Failed(code) => code,
+        _ => IN_PROGRESS,
+    }
+}
+
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetErrorString(code: c_uint) -> *const c_char {
+    if code == REMOTE_ERROR {
+        c"remote process exited or there was a network error"
+    } else {
+        c"invalid usage"
+    }
+    .as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetLastError(_: usize) -> *const c_char {
+    c"".as_ptr()
+}
+
+exports! {
+    fn ncclGetVersion(version: *mut c_int) {
+        unsafe { *version = std::env::var("DOUBLE_NCCL_VERSION").ok().and_then(|code| code.parse().ok()).unwrap_or(22_703) };
+        SUCCESS
+    }
+
+    fn ncclGetUniqueId(id: *mut UniqueId) {
+        let name = format!("{}x{}", std::process::id(), MACHINE.lock().new_handle("ids"));
+        unsafe { (*id).0 = std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0)) };
+        SUCCESS
+    }
+
+    fn ncclCommInitRankConfig(comm: *mut usize, size: c_int, id: UniqueId, rank: c_int, config: *const Config) {
+        if !matches!(unsafe { &*config }, Config { size: 48.., magic: 0xcafe_beef, version: 21_400.., blocking: 0 }) {
+            violation("a communicator must be configured as non-blocking, or it cannot be aborted");
+        }
+        while MACHINE.lock().has_fault("stall in set-up") {
+            std::thread::sleep(crate::machine::NAP);
+        }
+        let post = Arc::new(Post::new(crate::text(id.0.as_ptr().cast()), rank as usize, size as usize));
+        post.send_to_all("gpu", format!("{} {:?}", current_device(), std::env::var("NCCL_HOSTID")).as_bytes());
+        let (handle, thread) = (MACHINE.lock().new_handle("communicators"), std::thread::current().id());
+        COMMUNICATORS.lock().insert(handle, Communicator { post, state: State::Joining, collectives: 0, thread });
+        unsafe { *comm = handle };
+        IN_PROGRESS
+    }
+
+    fn ncclCommGetAsyncError(comm: usize, state: *mut c_uint) {
+        unsafe { *state = progress(comm) };
+        SUCCESS
+    }
+
+    fn ncclCommFinalize(comm: usize) {
+        let mut own = communicator(comm);
+        if let State::Failed(code) = own.state {
+            return code;
+        }
+        own.state = State::Finalizing;
+        IN_PROGRESS
+    }
+
+    fn ncclCommDestroy(comm: usize) {
+        if !matches!(communicator(comm).state, State::Finalized) {
+            violation("destroying a communicator that is not finalized can block");
+        }
+        remove(comm)
+    }
+
+    fn ncclCommAbort(comm: usize) {
+        communicator(comm).post.aborted.store(true, Ordering::SeqCst);
+        MACHINE.lock().count("aborts", 1);
+        remove(comm)
+    }
+
+    fn ncclGroupStart() { GROUP.set(Some(Vec::new())); SUCCESS }
+
+    fn ncclGroupEnd() {
+        let group = GROUP.take().unwrap_or_else(|| violation("a group ends that never started"));
+        let Some(&(handle, stream, _)) = group.first() else { return SUCCESS };
+        if group.iter().any(|call| (call.0, call.1) != (handle, stream)) {
+            violation("this double takes one communicator and one stream in a group");
+        }
+        communicator(handle).state = State::Launching { calls: group.iter().map(|call| call.2).collect(), stream, looked: false };
+        IN_PROGRESS
+    }
+
+    fn ncclAllReduce(from: usize, to: usize, count: usize, kind: c_uint, how: c_uint, comm: usize, stream: usize) {
+        call(Kind::AllReduce(op(how)), [from, to, count], kind, comm, stream)
+    }
+    fn ncclReduce(from: usize, to: usize, count: usize, kind: c_uint, how: c_uint, root: c_int, comm: usize, stream: usize) {
+        call(Kind::Reduce(op(how), root as usize), [from, to, count], kind, comm, stream)
+    }
+    fn ncclReduceScatter(from: usize, to: usize, count: usize, kind: c_uint, how: c_uint, comm: usize, stream: usize) {
+        call(Kind::ReduceScatter(op(how)), [from, to, count], kind, comm, stream)
+    }
+    fn ncclAllGather(from: usize, to: usize, count: usize, kind: c_uint, comm: usize, stream: usize) {
+        call(Kind::AllGather, [from, to, count], kind, comm, stream)
+    }
+    fn ncclBroadcast(from: usize, to: usize, count: usize, kind: c_uint, root: c_int, comm: usize, stream: usize) {
+        call(Kind::Broadcast(root as usize), [from, to, count], kind, comm, stream)
+    }
+    fn ncclSend(from: usize, count: usize, kind: c_uint, peer: c_int, comm: usize, stream: usize) {
+        call(Kind::Send(peer as usize), [from, 0, count], kind, comm, stream)
+    }
+    fn ncclRecv(to: usize, count: usize, kind: c_uint, peer: c_int, comm: usize, stream: usize) {
+        call(Kind::Receive(peer as usize), [0, to, count], kind, comm, stream)
+    }
+}

@@ -1,0 +1,47 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from harness import doubles
+
+# These run under horovodrun, started by test_backend.py.
+collect_ignore = ["on_ranks"]
+
+PRELUDE = """
+import os, sys, time
+import horovod.dlpack as hvd
+import numpy as np
+from framework_double import STREAM, Array, driver, release_exports
+from horovod.common._basics import session
+RANK = int(os.environ["HOROVOD_RANK"])
+SUM = hvd.Sum, 1.0, 1.0
+"""
+
+
+@pytest.fixture
+def on_doubles(tmp_path):
+    """Runs horovodrun with the doubles, and returns its exit code and output."""
+    found = doubles.environment(tmp_path)
+
+    def on_doubles(flags, *arguments, **variables):
+        paths = os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parents[1])])
+        environment = os.environ | found | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | variables
+        command = ["horovodrun", *flags.split(), sys.executable, *arguments]
+        result = subprocess.run(
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=200
+        )
+        return result.returncode, result.stdout
+
+    return on_doubles
+
+
+@pytest.fixture
+def script(on_doubles):
+    def script(flags, source, **variables):
+        return on_doubles(flags, "-c", PRELUDE + textwrap.dedent(source), **variables)
+
+    return script

@@ -1,0 +1,207 @@
+"""The GPU back end, unchanged, on several processes against the doubles."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from harness.cluster import REPOSITORY
+
+PYTEST = ["-m", "pytest", "-xqs", "-p", "no:cacheprovider"]
+EARLY = {"HOROVOD_ENABLE_ASYNC_COMPLETION": "1"}
+THREE_HOSTS = "-np 3 --min-np 1 -H localhost,127.0.0.1,127.0.0.2"
+
+
+@pytest.mark.parametrize(
+    "flags, variables",
+    [
+        ("-np 2", {}),
+        ("-np 3", EARLY),
+        ("-np 4 -H localhost:2,127.0.0.1:2", {"HOROVOD_HIERARCHICAL_ALLREDUCE": "1"}),
+        ("-np 3", {"GPU": "0"}),
+    ],
+    ids=["plain", "early", "hierarchical", "shared GPU"],
+)
+def test_every_collective(on_doubles, flags, variables):
+    code, output = on_doubles(flags, *PYTEST, str(Path(__file__).with_name("on_ranks")), **variables)
+    assert code == 0, output
+    assert len(re.findall(r"\d+ passed in", output)) == int(flags.split()[1])
+    assert ("ranks 0 and 1 share a GPU" in output) == ("GPU" in variables)
+
+
+@pytest.mark.parametrize("suite", ["test_collectives.py", "test_training.py"])
+def test_the_pytorch_suites_pass_through_nccl(on_doubles, suite):
+    path = REPOSITORY / "worker-runtime/python/tests/on_ranks" / suite
+    code, output = on_doubles("-np 2", *PYTEST, str(path), PRETEND_GPU="1", ROUNDEL_REQUIRE_NCCL="1")
+    assert code == 0 and len(re.findall(r"\d+ passed in", output)) == 2, output
+
+
+def test_early_completion_returns_while_the_gpu_is_busy(script):
+    source = """
+        hvd.init()
+        hvd.allreduce_(Array([0]))
+        array = Array([1], slow_by=1500)
+        session().allreduce(array.on_own_stream(), (None, 0), SUM, True)
+        event = driver.make("cuEventCreate", 0)
+        driver.call("cuEventRecord", event, STREAM)
+        assert driver.call("cuEventQuery", event) == 600, "the call waited for the GPU"
+        assert array.read() == 2
+    """
+    code, output = script("-np 2", source, **EARLY)
+    assert code == 0, output
+
+
+@pytest.mark.parametrize(
+    "variables, words",
+    [
+        ({"ROUNDEL_NCCL_LIBRARY": "/absent.so"}, "rank 0 has no NCCL: the NCCL at /absent.so cannot be used"),
+        ({"DOUBLE_NCCL_VERSION": "21705"}, "is older than 2.18.1"),
+        ({"GPU": "0"}, "ranks 0 and 1 share a GPU"),
+        ({"ODD_VERSION": "1"}, "the versions of NCCL differ: 2.27.0 on rank 0, 2.27.1 on rank 1"),
+    ],
+)
+def test_without_nccl_one_warning_says_why_unless_it_is_demanded(script, variables, words):
+    source = """
+        if "ODD_VERSION" in os.environ:
+            os.environ["DOUBLE_NCCL_VERSION"] = f"2270{RANK}"
+        for _ in range(2):
+            hvd.init()
+            print("initialized", file=sys.stderr)
+            assert hvd.allreduce_(Array([1]), op=hvd.Sum).read() == 2
+            hvd.shutdown()
+    """
+    code, output = script("-np 2", source, **variables)
+    assert code == 0 and output.count("through host memory") == output.count(words) == 1, output
+    if "ODD_VERSION" in variables:
+        assert output.index(words) < output.index("[0]<stderr>:initialized")
+    code, output = script("-np 2", source, ROUNDEL_REQUIRE_NCCL="1", **variables)
+    assert code == 1 and "ROUNDEL_REQUIRE_NCCL is set, but" in output and words in output
+
+
+def test_ranks_that_nccl_takes_for_separate_hosts_may_share_a_gpu(script):
+    source = """
+        os.environ["NCCL_HOSTID"] = str(RANK)
+        hvd.init()
+        assert hvd.allreduce_(Array([1]), op=hvd.Sum).read() == 2
+    """
+    assert script("-np 2", source, GPU="0", ROUNDEL_REQUIRE_NCCL="1") == (0, "")
+
+
+@pytest.mark.parametrize("moment", ["in set-up", "in a collective"])
+def test_a_peer_that_leaves_aborts_nccl_and_raises(script, moment):
+    """The peer exits 0, so only its closed links tell."""
+    source = f"""
+        hvd.init()
+        if "{moment}" == "in a collective":
+            hvd.allreduce_(Array([0]))
+        if RANK == 1:
+            driver.plant("stall in set-up")
+            session().allreduce(Array([1], slow_by=60_000).on_own_stream(), (None, 0), SUM, False)
+            time.sleep(1)
+            os._exit(0)
+        try:
+            hvd.allreduce_(Array([1]), op=hvd.Sum)
+        except hvd.HorovodInternalError as error:
+            print(error, "aborts:", driver.count("aborts"), "left:", driver.count("communicators"))
+    """
+    code, output = script("-np 2", source)
+    assert code == 0 and re.search(r"lost rank 1.* aborts: 1 left: 0", output), output
+
+
+ELASTIC = """
+    from horovod.common._elastic_loop import run
+    from horovod.common.elastic import ObjectState
+    hvd.init()
+
+    class State(ObjectState):
+        def save(self):
+            self.total = int(self.array.read()[0])
+            super().save()
+
+        def restore(self):
+            super().restore()
+            self.array = Array([self.total])
+
+        def sync(self):
+            hvd.broadcast_(self.array, 0)
+
+    state = State(None, hvd.rank, total=0)
+    state.array = Array([0])
+
+    @run
+    def train(state):
+        while state.total < 20:
+            state.array = Array([state.total + 1], slow_by=60_000 if dies(state.total) else 0)
+            interfere(state.total)
+            pending = session().allreduce(state.array.on_own_stream(), (None, 0), (hvd.Max, 1, 1), False)
+            if dies(state.total):
+                time.sleep(0.5)
+                os.kill(os.getpid(), 9)
+            pending.wait()
+            state.commit()
+
+    train(state)
+    print("total", state.total, "on", hvd.size(), "ranks after", driver.count("aborts"), "aborts")
+"""
+
+
+@pytest.mark.parametrize("variables", [{}, EARLY], ids=["plain", "early"])
+def test_survivors_abort_keep_their_commit_and_get_new_communicators(script, variables):
+    fates = """
+    interfere = lambda total: None
+    dies = lambda total: (RANK, total) == (0, 5)
+    """
+    code, output = script(THREE_HOSTS, fates + ELASTIC, **variables)
+    assert code == 0 and output.count("total 20 on 2 ranks after 1 aborts") == 2, output
+
+
+def test_a_network_error_costs_an_epoch_and_a_device_error_costs_the_process(script):
+    fates = """
+    faults = {(1, 3): "network", (2, 9): "device"}
+    interfere = lambda total: (RANK, total) in faults and driver.plant(faults.pop((RANK, total)))
+    dies = lambda total: False
+    """
+    code, output = script(THREE_HOSTS, fates + ELASTIC)
+    assert code == 0 and output.count("total 20 on 2 ranks") == 2, output
+    assert "The GPU has failed: CUDA error 700" in output and "going on without 127.0.0.2" in output, output
+
+
+def test_a_network_that_never_works_does_not_reset_for_ever(script):
+    fates = """
+    interfere = lambda total: total == 1 and (driver.plant("network"), driver.plant("network for good"))
+    dies = lambda total: False
+    """
+    code, output = script("-np 2 --min-np 1", fates + ELASTIC)
+    assert code == 1 and "5 times in a row" in output, output
+
+
+def test_nothing_leaks_over_100_epochs(script):
+    source = """
+        def usage():
+            kinds = ["communicators", "events", "streams", "allocations", "pinned", "modules"]
+            held = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+            return [driver.count(kind) for kind in kinds] + held
+
+        for epoch in range(105):
+            hvd.init()
+            array = hvd.allreduce_(Array(np.ones(5, "int16")))
+            assert len(hvd.allgather(array, array.empty).read()) == 10
+            session().barrier(0)
+            if epoch % 2:
+                driver.plant("network")
+                try:
+                    hvd.allreduce_(array)
+                    sys.exit("the fault went unnoticed")
+                except hvd.HorovodInternalError:
+                    pass
+            hvd.shutdown()
+            del array
+            release_exports()
+            if epoch in (4, 104):
+                time.sleep(0.5)
+                print(usage())
+        assert driver.count("aborts") >= 52
+    """
+    code, output = script("-np 2", source)
+    usages = re.findall(r"\[0\]<stdout>:(.*)", output)
+    assert code == 0 and len(usages) == 2 and usages[0] == usages[1], output

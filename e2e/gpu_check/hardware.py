@@ -1,0 +1,42 @@
+"""This rank's GPU, or in a rehearsal the CPU."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+REHEARSAL = os.environ["CHECK_REHEARSAL"] == "1"
+FIRST_RANK = int(os.environ["HOROVOD_RANK"])
+GPUS = 2 if REHEARSAL else torch.cuda.device_count()
+DEVICE = torch.device("cpu") if REHEARSAL else torch.device("cuda", FIRST_RANK % GPUS)
+
+
+def claim() -> None:
+    if "CHECK_OWN_HOST_ID" in os.environ:
+        os.environ["NCCL_HOSTID"] = f"rank{FIRST_RANK}"
+    if REHEARSAL:
+        from harness.doubles import pretend_torch_is_on_gpu
+
+        pretend_torch_is_on_gpu(FIRST_RANK % GPUS)
+    else:
+        torch.cuda.set_device(DEVICE)
+
+
+def synchronize() -> None:
+    if not REHEARSAL:
+        torch.cuda.synchronize()
+
+
+def occupy(milliseconds: float) -> None:
+    """Keep the current stream busy for about this long."""
+    if not REHEARSAL:
+        torch.cuda._sleep(int(milliseconds * 1.5e6))
+
+
+def on_new_stream() -> AbstractContextManager[object]:
+    return nullcontext() if REHEARSAL else torch.cuda.stream(torch.cuda.Stream())
+
+
+def report(line: str) -> None:
+    if FIRST_RANK == 0:
+        print(f"RESULT        {line}")

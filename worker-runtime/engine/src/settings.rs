@@ -1,0 +1,59 @@
+//! What the environment asks of the engine.
+
+use crate::{Error, Result};
+
+/// How the engine works.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// Small allreduces that are ready together are fused up to this size. Which are ready
+    /// together depends on timing, so 0 gives the same bits on every run. Equal on all ranks.
+    pub fusion_bytes: usize,
+    /// Whether the ranks of a worker may share memory.
+    pub share_memory: bool,
+    /// Whether an allreduce on GPUs goes within each worker first. Equal on all ranks.
+    pub hierarchical: bool,
+    /// How many ranks each worker has, if all have equally many.
+    pub slots: Option<usize>,
+    /// Whether to fail rather than take GPU tensors through host memory.
+    pub require_nccl: bool,
+    /// Whether a collective on the GPU is handed back once it is queued, and not once it has run.
+    pub async_completion: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            fusion_bytes: usize::MAX,
+            share_memory: true,
+            hierarchical: false,
+            slots: None,
+            require_nccl: false,
+            async_completion: false,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn from_environment() -> Result<Self> {
+        let switch = |variable| Ok::<_, Error>(number(variable)?.map(|value| value != 0));
+        let defaults = Self::default();
+        Ok(Self {
+            fusion_bytes: number("HOROVOD_FUSION_THRESHOLD")?.unwrap_or(defaults.fusion_bytes),
+            share_memory: switch("ROUNDEL_SHARED_MEMORY")?.unwrap_or(defaults.share_memory),
+            hierarchical: switch("HOROVOD_HIERARCHICAL_ALLREDUCE")?.unwrap_or(defaults.hierarchical),
+            require_nccl: switch("ROUNDEL_REQUIRE_NCCL")?.unwrap_or(defaults.require_nccl),
+            async_completion: switch("HOROVOD_ENABLE_ASYNC_COMPLETION")?.unwrap_or(defaults.async_completion),
+            slots: None,
+        })
+    }
+}
+
+fn number(variable: &str) -> Result<Option<usize>> {
+    match std::env::var(variable).as_deref().map(str::trim) {
+        Ok("") | Err(_) => Ok(None),
+        Ok(text) => text
+            .parse()
+            .map(Some)
+            .map_err(|_| Error::Invalid(format!("{variable} must be a whole number, not {text:?}"))),
+    }
+}

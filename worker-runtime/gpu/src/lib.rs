@@ -1,0 +1,39 @@
+//! Collectives on GPU memory. CUDA and NCCL are loaded at run time, so a machine needs neither.
+//!
+//! One thread makes every NCCL call of the process, on one stream, in the order in which it is given
+//! tasks. All ranks must give it the same order. This crate knows no tensor names and no framework.
+
+mod backend;
+mod cuda;
+mod kernels;
+mod launch;
+pub mod nccl;
+mod staging;
+mod task;
+mod worker;
+
+pub use backend::{Backend, Observer};
+pub use cuda::{Buffer, Device, Event, Stream, driver_version};
+pub use kernels::ptx;
+pub use staging::{Pinned, Staging};
+pub use task::{Collective, Finished, Part, Seat, Task, Team};
+
+/// Why work on the GPU failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The call cannot work here. Nothing has been harmed.
+    #[error("{0}")]
+    Unsupported(String),
+    /// This process can no longer use its GPU.
+    #[error("{0}")]
+    Fatal(String),
+    /// NCCL lost a peer, or the way to it. New communicators may work.
+    #[error("{0}")]
+    Network(String),
+    /// The back end was told to stop.
+    #[error("the GPU's collectives were aborted")]
+    Stopped,
+}
+
+/// The result of work on the GPU.
+pub type Result<T> = std::result::Result<T, Error>;

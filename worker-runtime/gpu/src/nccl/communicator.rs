@@ -1,0 +1,160 @@
+//! A non-blocking communicator. Only the thread that made it uses it, which makes aborting safe.
+#![expect(unsafe_code, reason = "calls into NCCL")]
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use super::Library;
+use super::abi::{Comm, Config, CudaStream, UINT8};
+use crate::{Device, Result, Seat};
+
+/// One call of a group. Reductions are in place, and all else moves bytes. Roots are positions.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Call {
+    AllReduce {
+        at: u64,
+        count: usize,
+        kind: c_uint,
+        op: c_uint,
+    },
+    Reduce {
+        at: u64,
+        count: usize,
+        kind: c_uint,
+        op: c_uint,
+        root: usize,
+    },
+    /// `count` is each rank's.
+    ReduceScatter {
+        from: u64,
+        to: u64,
+        count: usize,
+        kind: c_uint,
+        op: c_uint,
+    },
+    AllGather {
+        from: u64,
+        to: u64,
+        bytes: usize,
+    },
+    Broadcast {
+        from: u64,
+        to: u64,
+        bytes: usize,
+        root: usize,
+    },
+    Send {
+        from: u64,
+        bytes: usize,
+        peer: usize,
+    },
+    Receive {
+        to: u64,
+        bytes: usize,
+        peer: usize,
+    },
+}
+
+impl Call {
+    pub(crate) fn is_empty(&self) -> bool {
+        match *self {
+            Self::AllReduce { count, .. }
+            | Self::Reduce { count, .. }
+            | Self::ReduceScatter { count, .. } => count == 0,
+            Self::AllGather { bytes, .. } | Self::Broadcast { bytes, .. } => bytes == 0,
+            Self::Send { bytes, .. } | Self::Receive { bytes, .. } => bytes == 0,
+        }
+    }
+}
+
+/// Dropping it aborts whatever it is doing.
+pub(crate) struct Communicator {
+    nccl: &'static Library,
+    comm: Comm,
+    pub(crate) position: usize,
+    pub(crate) size: usize,
+}
+
+impl Communicator {
+    /// It is usable once it [`is_idle`](Self::is_idle). The device must be current on this thread.
+    pub(crate) fn start(nccl: &'static Library, seat: &Seat) -> Result<Self> {
+        let Seat { id, position, size } = *seat;
+        let mut communicator = Self { nccl, comm: Comm(std::ptr::null_mut()), position, size };
+        let mut config = Config::NON_BLOCKING;
+        // SAFETY: NCCL copies the id and the configuration before it returns.
+        let code = unsafe {
+            (nccl.functions.init)(&mut communicator.comm, size as c_int, id, position as c_int, &mut config)
+        };
+        nccl.check("setting up NCCL", code).map(|_| communicator)
+    }
+
+    /// Whether its last call has been queued on the stream. It fails if the communicator has.
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        let mut state = 0;
+        // SAFETY: the communicator is alive, and this is allowed at any time.
+        self.nccl.check("ncclCommGetAsyncError", unsafe {
+            (self.nccl.functions.get_async_error)(self.comm, &mut state)
+        })?;
+        self.nccl.check("NCCL", state)
+    }
+
+    /// Issues `calls` as one group. The caller vouches for their memory, and waits for
+    /// [`is_idle`](Self::is_idle) before it makes another call or queues anything on the stream.
+    pub(crate) fn issue(&self, device: &Device, calls: &[Call]) -> Result<()> {
+        let (nccl, comm, stream) =
+            (&self.nccl.functions, self.comm, CudaStream(device.collectives.0 as *mut c_void));
+        let pointer = |address: u64| address as *mut c_void;
+        // SAFETY: the communicator is alive and idle, and the caller vouches for the memory.
+        let issue = |call: &Call| unsafe {
+            match *call {
+                Call::AllReduce { at, count, kind, op } => {
+                    (nccl.all_reduce)(pointer(at), pointer(at), count, kind, op, comm, stream)
+                }
+                Call::Reduce { at, count, kind, op, root } => {
+                    (nccl.reduce)(pointer(at), pointer(at), count, kind, op, root as c_int, comm, stream)
+                }
+                Call::ReduceScatter { from, to, count, kind, op } => {
+                    (nccl.reduce_scatter)(pointer(from), pointer(to), count, kind, op, comm, stream)
+                }
+                Call::AllGather { from, to, bytes } => {
+                    (nccl.all_gather)(pointer(from), pointer(to), bytes, UINT8, comm, stream)
+                }
+                Call::Broadcast { from, to, bytes, root } => {
+                    (nccl.broadcast)(pointer(from), pointer(to), bytes, UINT8, root as c_int, comm, stream)
+                }
+                Call::Send { from, bytes, peer } => {
+                    (nccl.send)(pointer(from), bytes, UINT8, peer as c_int, comm, stream)
+                }
+                Call::Receive { to, bytes, peer } => {
+                    (nccl.receive)(pointer(to), bytes, UINT8, peer as c_int, comm, stream)
+                }
+            }
+        };
+        // SAFETY: the group is ended below, whatever fails in it.
+        self.nccl.check("ncclGroupStart", unsafe { (nccl.group_start)() })?;
+        let issued =
+            calls.iter().try_for_each(|call| self.nccl.check("an NCCL collective", issue(call)).map(drop));
+        // SAFETY: it ends the group above.
+        issued.and(self.nccl.check("an NCCL collective", unsafe { (nccl.group_end)() }).map(drop))
+    }
+
+    /// Starts sending what peers still need. Once it is idle again, [`destroy`](Self::destroy) it.
+    pub(crate) fn finalize(&self) -> Result<()> {
+        // SAFETY: the communicator is alive and idle.
+        self.nccl.check("ncclCommFinalize", unsafe { (self.nccl.functions.finalize)(self.comm) }).map(drop)
+    }
+
+    pub(crate) fn destroy(self) {
+        // SAFETY: it has been finalized, so this does not block. It is not used or dropped afterwards.
+        unsafe { (self.nccl.functions.destroy)(self.comm) };
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if !self.comm.0.is_null() {
+            // SAFETY: it is non-blocking, and no other thread can be in a call on it.
+            unsafe { (self.nccl.functions.abort)(self.comm) };
+        }
+    }
+}

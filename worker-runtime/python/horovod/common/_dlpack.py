@@ -1,0 +1,62 @@
+"""Reads where a DLPack tensor's memory is."""
+
+import ctypes
+import math
+from typing import Protocol
+
+from horovod._roundel import DATA_TYPES
+
+# The owner, the address, an index into DATA_TYPES, the shape, and for a GPU tensor its device and stream.
+Described = tuple[object, int, int, list[int], tuple[int, int] | None]
+
+_CPU, _CUDA, _PINNED = 1, 2, 3
+# DLPack calls the default stream 1, and CUDA's driver calls it 0.
+_DEFAULT_STREAM_IN_DLPACK, _DEFAULT_STREAM = 1, 0
+_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+
+
+class Tensor(Protocol):
+    def __dlpack__(self, *, stream: int | None = None) -> object: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def describe(tensor: Tensor) -> Described:
+    """The capsule is never marked as consumed, so it frees the tensor when the engine lets go of it."""
+    if not hasattr(tensor, "__dlpack__"):
+        raise TypeError(f"Expected a tensor with __dlpack__, not {type(tensor).__name__}.")
+    kind, ordinal = tensor.__dlpack_device__()
+    if kind not in (_CPU, _CUDA, _PINNED):
+        raise ValueError(f"Tensors of DLPack device type {int(kind)} are not supported.")
+    capsule = tensor.__dlpack__(stream=_DEFAULT_STREAM_IN_DLPACK if kind == _CUDA else None)
+    view = _capsule_pointer(capsule, b"dltensor").contents
+    family = _TYPE_CODES.get(view.code, f"code {view.code} with bits ")
+    dtype = family if family == "bool" else f"{family}{view.bits}"
+    if dtype not in DATA_TYPES or view.lanes != 1:
+        raise ValueError(f"Tensors of type {dtype} are not supported.")
+    shape = [view.shape[axis] for axis in range(view.ndim)]
+    if view.strides and math.prod(shape) > 0:
+        for axis, extent in enumerate(shape):
+            if extent > 1 and view.strides[axis] != math.prod(shape[axis + 1 :]):
+                raise ValueError("The tensor must be contiguous.")
+    place = (ordinal, _DEFAULT_STREAM) if kind == _CUDA else None
+    return capsule, (view.data or 0) + view.byte_offset, DATA_TYPES.index(dtype), shape, place

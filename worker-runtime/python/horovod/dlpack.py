@@ -1,0 +1,134 @@
+"""Collectives on the tensors of any framework that offers DLPack, on the CPU or a GPU.
+
+Tensors must be contiguous. DLPack cannot hand a result to a framework's stream, so each call returns
+only when the GPU is done.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from horovod._roundel import Gathered
+from horovod.common._basics import init, local_rank, local_size, rank, session, shutdown, size
+from horovod.common._dlpack import Described, Tensor, describe
+from horovod.common._reduce_ops import Average, Max, Min, Product, Sum
+from horovod.common.exceptions import HorovodInternalError
+from horovod.common.process_sets import ProcessSet, _label, add_process_set, global_process_set
+
+__all__ = [
+    "Average",
+    "HorovodInternalError",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "allgather",
+    "allreduce_",
+    "alltoall",
+    "broadcast_",
+    "global_process_set",
+    "grouped_allreduce_",
+    "init",
+    "local_rank",
+    "local_size",
+    "rank",
+    "reducescatter_",
+    "shutdown",
+    "size",
+]
+
+T = TypeVar("T", bound=Tensor)
+
+
+def allreduce_(
+    tensor: T,
+    *,
+    name: str | None = None,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> T:
+    """Overwrite `tensor` with its reduction over all ranks, and return it."""
+    label = _label("allreduce", name, process_set)
+    session().allreduce([describe(tensor)], label, (op, prescale_factor, postscale_factor), True)
+    session().settle()
+    return tensor
+
+
+def grouped_allreduce_(
+    tensors: Sequence[T],
+    *,
+    name: str | None = None,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Sequence[T]:
+    """`allreduce_` of several tensors at once."""
+    label = _label("grouped_allreduce", name, process_set)
+    session().allreduce([*map(describe, tensors)], label, (op, prescale_factor, postscale_factor), True)
+    session().settle()
+    return tensors
+
+
+def reducescatter_(
+    tensor: Tensor,
+    *,
+    name: str | None = None,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> slice:
+    """Reduce this rank's share of the rows in place, and return which they are. The others are spoilt."""
+    label = _label("reducescatter", name, process_set)
+    (rows,) = session().reducescatter(
+        [describe(tensor)], label, (op, prescale_factor, postscale_factor), True
+    )
+    session().settle()
+    return slice(*rows)
+
+
+def broadcast_(
+    tensor: T, root_rank: int, *, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> T:
+    """Overwrite `tensor` with that of `root_rank`, and return it."""
+    session().broadcast([describe(tensor)], _label("broadcast", name, process_set), root_rank, True)
+    session().settle()
+    return tensor
+
+
+def _collect(source: Described, gathered: Gathered, empty: Callable[[tuple[int, ...]], T]) -> T:
+    session().settle()
+    result = empty((sum(gathered.rows), *source[3][1:]))
+    gathered.move_to(describe(result), True)
+    return result
+
+
+def allgather(
+    tensor: Tensor,
+    empty: Callable[[tuple[int, ...]], T],
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> T:
+    """Join all ranks' tensors along the first dimension. `empty(shape)` makes a tensor for the result."""
+    source = describe(tensor)
+    (gathered,) = session().allgather([source], _label("allgather", name, process_set), True)
+    return _collect(source, gathered, empty)
+
+
+def alltoall(
+    tensor: Tensor,
+    empty: Callable[[tuple[int, ...]], T],
+    splits: Sequence[int] | None = None,
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> tuple[T, list[int]]:
+    """Send `splits[i]` rows to rank i. Return what arrives, and how many rows came from each rank."""
+    source = describe(tensor)
+    (gathered,) = session().alltoall([source], _label("alltoall", name, process_set), splits, True)
+    return _collect(source, gathered, empty), gathered.rows

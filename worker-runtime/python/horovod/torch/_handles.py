@@ -1,0 +1,36 @@
+"""The integers that stand for collectives in flight."""
+
+import itertools
+from typing import Any
+
+from horovod.torch._calls import Started
+
+_in_flight: dict[int, Started[Any]] = {}
+_handles = itertools.count(1)
+
+
+def register(started: Started[Any]) -> int:
+    handle = next(_handles)
+    _in_flight[handle] = started
+    return handle
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize` would return at once."""
+    started = _in_flight.get(handle)
+    if started is None:
+        raise ValueError(f"Handle {handle} was never made, or has been synchronized already.")
+    return started.is_done()
+
+
+def synchronize(handle: int) -> Any:
+    """Wait for an async call, free its handle and return its result. An unknown handle gives None."""
+    started = _in_flight.get(handle)
+    if started is None:
+        return None
+    try:
+        return started.wait()
+    finally:
+        # After Ctrl-C the call is still in flight, and may be waited for again.
+        if started.is_done():
+            del _in_flight[handle]

@@ -5,7 +5,7 @@ export PYTHONPATH := $(CURDIR)/e2e
 # The lab, unless CLUSTER names a kubeconfig. The current context is never used.
 ON_CLUSTER := $(if $(CLUSTER),env KUBECONFIG=$(abspath $(CLUSTER)) ROUNDEL_CLUSTER=own,e2e/lab run)
 CLUSTER_NEEDS := $(if $(CLUSTER),own-cluster-tools)
-SCRIPTS := .ci/run e2e/lab e2e/tools $(wildcard e2e/lab.d/* packaging/*)
+SCRIPTS := .ci/run e2e/lab e2e/test-cluster e2e/tools $(wildcard e2e/lab.d/* packaging/*)
 
 .PHONY: help demo test lint test-rust test-python test-cluster wheel image-root installed own-cluster-tools bench bench-elastic storm crds format
 .NOTPARALLEL:
@@ -37,7 +37,7 @@ test-python: installed ## Test the wheel: horovod.torch, horovodrun, installing 
 	pytest worker-runtime/python/tests e2e/install e2e/gpu
 
 test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
-	$(ON_CLUSTER) $(ROUNDEL_TOOLS)/venv/bin/pytest e2e/cluster --durations 5 $(PYTEST)
+	$(ON_CLUSTER) e2e/test-cluster $(PYTEST)
 	$(if $(CLUSTER),,pytest e2e/test_lab.py)
 
 bench: installed ## Measure allreduce and a training step beside gloo, Open MPI and DDP

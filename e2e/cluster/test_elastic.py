@@ -41,6 +41,7 @@ def test_rank_0_is_evicted_and_no_step_is_lost(namespace, elastic, replicas):
     assert any(f"Rank 0 is now pod {job.pod_name(heir)}" in event for event in job.events())
 
 
+@pytest.mark.alone
 def test_a_spot_taint_is_notice_and_a_cordon_is_not(namespace, elastic):
     job = elastic(2, least=1)
     doomed = job.pod_name(1)
@@ -127,6 +128,7 @@ def test_a_script_that_is_not_elastic_starts_short_and_says_that_a_resize_restar
     )
 
 
+@pytest.mark.alone
 def test_a_drain_a_preemption_and_a_bare_sigterm_lose_no_step(namespace, elastic):
     # A host port spreads the workers, and lets another pod preempt exactly one of them.
     ports = [{"containerPort": 20999, "hostPort": 20999}]
@@ -216,6 +218,7 @@ def test_a_worker_cut_off_from_the_operator_trains_on_until_it_is_needed_and_can
     assert incidents(job.finish(0)) == [("WorkerLost", 1)] and job.repeated_steps(0) == 0
 
 
+@pytest.mark.alone
 def test_a_node_on_which_workers_keep_failing_is_avoided(namespace, submit):
     bad = namespace.get("nodes", "--selector=!node-role.kubernetes.io/control-plane")["items"][0]["metadata"][
         "name"

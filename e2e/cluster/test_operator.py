@@ -25,6 +25,7 @@ def steps(job):
     return [int(step) for step in re.findall(r"step (\d+)", job.log(0))]
 
 
+@pytest.mark.alone
 def test_killing_the_operator_mid_training_costs_the_job_nothing(operator, submit, trainer):
     broken = manifests.job("broken", ["true"])
     manifests.pod_spec(broken)["volumes"] = "data"
@@ -41,6 +42,7 @@ def test_killing_the_operator_mid_training_costs_the_job_nothing(operator, submi
     assert steps(job) == list(range(1, len(steps(job)) + 1))
 
 
+@pytest.mark.alone
 def test_the_retry_count_survives_the_operator_and_so_does_a_failure_in_its_absence(operator, submit):
     # Kubernetes turns $$ into $.
     script = "until rm /dev/shm/doomed 2>/dev/null; do sleep 0.1; done; echo out of memory; kill -9 $$$$"

@@ -108,6 +108,26 @@ def test_a_peer_that_leaves_aborts_nccl_and_raises(script, moment):
     assert code == 0 and re.search(r"lost rank 1.* aborts: 1 left: 0", output), output
 
 
+def test_communicators_whose_kernels_wait_behind_each_other_are_aborted_together(script):
+    source = """
+        hvd.init()
+        sets = [hvd.global_process_set, hvd.add_process_set([0, 1])][: 2 - RANK // 2]
+        [hvd.allreduce_(Array([0]), process_set=each) for each in sets]
+        slow_by = 60_000 * (RANK == 1)
+        labels = [(None, each.process_set_id) for each in sets]
+        calls = [session().allreduce(Array([1], slow_by=slow_by).on_own_stream(), label, SUM, False) for label in labels]
+        if RANK == 1:
+            time.sleep(1)
+            os._exit(0)
+        try:
+            calls[-1].wait()
+        except hvd.HorovodInternalError:
+            print("aborts:", driver.count("aborts"))
+    """
+    code, output = script("-np 3", source)
+    assert code == 0 and "[0]<stdout>:aborts: 2" in output, output
+
+
 ELASTIC = """
     from horovod.common._elastic_loop import run
     from horovod.common.elastic import ObjectState

@@ -17,7 +17,7 @@ from storm.plot import Sample, draw
 LONGEST_RUN = 3600
 # The faults that a process meets before its usage counts, since its first recovery allocates.
 WARM_UP_FAULTS = 3
-MOST_GROWTH = usage.Usage(mebibytes=24, threads=2, descriptors=4)
+MOST_GROWTH = usage.Usage(mebibytes=24, threads=2, descriptors=3)
 
 
 def submit(namespace: Namespace, epochs: int) -> Job:
@@ -42,6 +42,8 @@ class Storm:
         self.job = job
         self.samples: list[Sample] = []
         self.faults: list[tuple[float, str]] = []
+        self.longest_drops: dict[str, float] = {}
+        self.recoveries: list[float] = []
         # One list for each stretch between total losses.
         self.usages: list[list[dict[str, usage.Usage]]] = [[]]
         self._random = random.Random(seed)
@@ -51,6 +53,9 @@ class Storm:
         while (status := self.job.status())["phase"] not in ("Complete", "Failed"):
             step = status.get("progress", {}).get("step", 0)
             self.samples.append(Sample(time.monotonic() - self._started, len(training_members(status)), step))
+            recovery = status.get("progress", {}).get("lastRecoverySeconds")
+            if recovery is not None and [recovery] != self.recoveries[-1:]:
+                self.recoveries.append(recovery)
             time.sleep(0.5)
 
     def rage(self, count: int) -> None:
@@ -79,6 +84,8 @@ class Storm:
             else:
                 fault(self.job, victim["pod"])
             self._await_loss(victim)
+            took = time.monotonic() - self._started - self.faults[-1][0]
+            self.longest_drops[name] = max(took, self.longest_drops.get(name, 0))
 
     def _await_loss(self, member: Manifest) -> None:
         self.job.until(
@@ -96,7 +103,7 @@ class Storm:
                         statistics.median(each[process][index] for each in part)
                         for part in (stretch[:third], stretch[-third:])
                     )
-                    print(f"{process} {measure}: from {early:.0f} to {late:.0f}")
+                    print(f"{process} {measure}: from {early:.4g} to {late:.4g}")
                     if late - early > MOST_GROWTH[index]:
                         found.append(f"The {measure} of the {process} grew from {early:.0f} to {late:.0f}.")
         return found
@@ -117,6 +124,9 @@ def main() -> None:
         stormy = examples.final_accuracy(storm.job)
     draw(storm.samples, storm.faults, options.plot)
     problems = storm.leaks()
+    for name, seconds in sorted(storm.longest_drops.items()):
+        print(f"{name}: the worker was out of the membership within {seconds:.1f} s")
+    print(f"The median of {len(storm.recoveries)} recoveries is {statistics.median(storm.recoveries):.2f} s.")
     print(f"In the storm: {stormy}% test accuracy. Restarts: {status['restarts']}. {status['progress']}")
     with scratch_namespace("roundel-calm") as namespace:
         job = submit(namespace, options.epochs)

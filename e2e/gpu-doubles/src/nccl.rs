@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_uint};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use roundel_collectives::{DataType, ReduceOp};
@@ -41,6 +41,7 @@ struct Communicator {
     thread: std::thread::ThreadId,
 }
 
+static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 static COMMUNICATORS: Mutex<BTreeMap<usize, Communicator>> = Mutex::new(BTreeMap::new());
 
 /// Each call with its communicator and its stream.
@@ -136,6 +137,7 @@ fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
     let touches: Vec<_> = calls.iter().flat_map(|call| call.touches(&post)).collect();
     let mut machine = MACHINE.lock();
     machine.count("NCCL groups", 1);
+    UNFINISHED.fetch_add(1, Ordering::SeqCst);
     machine.count(
         "reduce-scatters",
         calls.iter().filter(|call| matches!(call.kind, Kind::ReduceScatter(_))).count() as i64,
@@ -148,6 +150,7 @@ fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
         }
         calls.iter().for_each(|call| call.send(&post));
         calls.iter().for_each(|call| call.receive(&post));
+        UNFINISHED.fetch_sub(1, Ordering::SeqCst);
     });
 }
 
@@ -259,7 +262,12 @@ exports! {
     }
 
     fn ncclCommAbort(comm: usize) {
-        communicator(comm).post.aborted.store(true, Ordering::SeqCst);
+        let post = COMMUNICATORS.lock().get(&comm).unwrap_or_else(|| violation("use after abort or destroy")).post.clone();
+        post.aborted.store(true, Ordering::SeqCst);
+        // The real call frees device memory, which waits for every communicator's kernels.
+        while UNFINISHED.load(Ordering::SeqCst) > 0 {
+            std::thread::sleep(crate::machine::NAP);
+        }
         MACHINE.lock().count("aborts", 1);
         remove(comm)
     }

@@ -9,13 +9,16 @@ use parking_lot::Mutex;
 use crate::machine::NAP;
 use crate::violation;
 
+/// A channel's name, its sender, its receiver, and whether this is the sending end.
+type End = (&'static str, usize, usize, bool);
+
 /// One rank's end of a communicator. Each channel between two ranks keeps its order.
 pub struct Post {
     pub id: String,
     pub rank: usize,
     pub size: usize,
     pub aborted: AtomicBool,
-    numbers: Mutex<HashMap<(&'static str, usize, usize, bool), u64>>,
+    numbers: Mutex<HashMap<End, u64>>,
 }
 
 impl Post {

@@ -4,6 +4,7 @@
 
 use std::ffi::{CString, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::result::{self, DriverError, stream::StreamKind};
 use cudarc::driver::sys::{self, CUresult};
@@ -58,6 +59,8 @@ pub struct Device {
     pub(crate) collectives: Stream,
     pub(crate) copies: Stream,
     kernels: Mutex<Option<usize>>,
+    /// Aborted work has not ended, so nothing more would run on its stream.
+    pub(crate) is_wedged: AtomicBool,
 }
 
 impl Device {
@@ -65,6 +68,9 @@ impl Device {
     pub fn get(ordinal: u32) -> Result<&'static Self> {
         static DEVICE: OnceLock<Result<Device>> = OnceLock::new();
         let device = DEVICE.get_or_init(|| Self::open(ordinal)).as_ref().map_err(Clone::clone)?;
+        if device.is_wedged.load(Ordering::SeqCst) {
+            return Err(Error::Fatal("an earlier collective could not be brought to an end".into()));
+        }
         if device.ordinal != ordinal {
             return Err(Error::Unsupported(format!(
                 "the tensor is on GPU {ordinal}, but this process's collectives run on GPU {}. Use one GPU in each process.",
@@ -86,8 +92,15 @@ impl Device {
             result::primary_ctx::retain(handle)? as usize
         };
         let (uuid, none) = (uuid.bytes.map(|byte| byte as u8), Stream(0));
-        let mut device =
-            Self { ordinal, context, uuid, collectives: none, copies: none, kernels: Mutex::new(None) };
+        let mut device = Self {
+            ordinal,
+            context,
+            uuid,
+            collectives: none,
+            copies: none,
+            kernels: Mutex::new(None),
+            is_wedged: AtomicBool::new(false),
+        };
         let urgent_stream = || {
             let (_, greatest) = result::stream::get_priority_range()?;
             Ok(Stream(result::stream::create_with_priority(StreamKind::NonBlocking, greatest)? as usize))

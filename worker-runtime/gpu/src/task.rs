@@ -28,6 +28,16 @@ pub struct Team<T> {
     pub levels: Option<[T; 2]>,
 }
 
+impl<T> Team<T> {
+    pub(crate) fn each(&self) -> impl Iterator<Item = &T> {
+        [&self.all].into_iter().chain(self.levels.iter().flatten())
+    }
+
+    pub(crate) fn into_each(self) -> impl Iterator<Item = T> {
+        [self.all].into_iter().chain(self.levels.into_iter().flatten())
+    }
+}
+
 /// What to do with each of a task's tensors.
 #[derive(Clone, Debug)]
 pub enum Collective {

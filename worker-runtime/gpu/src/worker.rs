@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::backend::{Command, Shared};
@@ -76,6 +77,8 @@ pub(crate) struct Worker {
     finish_early: bool,
     watch: Watch,
     teams: BTreeMap<usize, Team<Communicator>>,
+    /// Those of a team that is being set up. If that fails, they are aborted with the others.
+    opening: Vec<Communicator>,
     flights: VecDeque<Flight>,
 }
 
@@ -87,7 +90,16 @@ impl Worker {
         finish_early: bool,
     ) -> Self {
         let watch = Watch { shared: shared.clone(), since: Instant::now(), peers_are_watched: false };
-        Self { device, nccl, shared, finish_early, watch, teams: BTreeMap::new(), flights: VecDeque::new() }
+        Self {
+            device,
+            nccl,
+            shared,
+            finish_early,
+            watch,
+            teams: BTreeMap::new(),
+            opening: Vec::new(),
+            flights: VecDeque::new(),
+        }
     }
 
     pub(crate) fn run(mut self) {
@@ -138,14 +150,13 @@ impl Worker {
     }
 
     fn connect(&mut self, team: usize, seats: Team<Seat>) -> Result<()> {
-        let mut open = |seat: Seat| {
-            let communicator = Communicator::start(self.nccl, &seat)?;
-            self.watch.until(|| communicator.is_idle()).map(|()| communicator)
-        };
-        let all = open(seats.all)?;
-        let levels =
-            seats.levels.map(|[local, cross]| Ok::<_, Error>([open(local)?, open(cross)?])).transpose()?;
-        self.teams.insert(team, Team { all, levels });
+        for seat in seats.each() {
+            let communicator = self.opening.push_mut(Communicator::start(self.nccl, seat)?);
+            self.watch.until(|| communicator.is_idle())?;
+        }
+        let mut opened = self.opening.drain(..);
+        let (all, levels) = (opened.next(), opened.next().zip(opened.next()).map(Into::into));
+        self.teams.extend(all.map(|all| (team, Team { all, levels })));
         Ok(())
     }
 
@@ -171,16 +182,15 @@ impl Worker {
         Ok(())
     }
 
-    fn communicators(&self) -> impl Iterator<Item = &Communicator> {
-        self.teams.values().flat_map(|team| [&team.all].into_iter().chain(team.levels.iter().flatten()))
-    }
-
     /// Finishes the tasks that the GPU has run.
     fn land(&mut self) -> Result<()> {
         while let Some(done) = self.flights.front().and_then(|flight| flight.done.as_ref()) {
             // In this order, because a kernel also ends when its communicator fails.
             let has_passed = done.has_passed()?;
-            self.communicators().try_for_each(|communicator| communicator.is_idle().map(drop))?;
+            self.teams
+                .values()
+                .flat_map(Team::each)
+                .try_for_each(|communicator| communicator.is_idle().map(drop))?;
             let Some(Flight { buffers, owners, finish, .. }) = self.flights.pop_front_if(|_| has_passed)
             else {
                 break;
@@ -199,10 +209,7 @@ impl Worker {
 
     /// Peers may still need data that is on its way, so this does not simply abort.
     fn close(&mut self) {
-        let teams = std::mem::take(&mut self.teams).into_values();
-        for communicator in
-            teams.flat_map(|team| [team.all].into_iter().chain(team.levels.into_iter().flatten()))
-        {
+        for communicator in std::mem::take(&mut self.teams).into_values().flat_map(Team::into_each) {
             if communicator.finalize().and_then(|()| self.watch.until(|| communicator.is_idle())).is_ok() {
                 communicator.destroy();
             }
@@ -225,8 +232,8 @@ impl Worker {
         let commands = std::mem::take(&mut inbox.commands);
         drop(inbox);
         self.shared.observer.failed(&error);
-        self.teams.clear();
-        let has_drained = self.drain();
+        let has_drained = self.abort_communicators();
+        self.device.is_wedged.fetch_or(!has_drained, Ordering::SeqCst);
         for Flight { buffers, owners, finish, .. } in self.flights.drain(..) {
             if has_drained {
                 drop((buffers, owners));
@@ -242,14 +249,33 @@ impl Worker {
         }
     }
 
-    /// Whether the stream has come to rest, so that its tensors' memory may be used again.
-    fn drain(&self) -> bool {
-        let (Ok(end), started) = (self.device.record(self.device.collectives), Instant::now()) else {
-            return false;
+    /// Returns whether the stream has come to rest, so that its tensors' memory may be used again.
+    fn abort_communicators(&mut self) -> bool {
+        // An abort waits for the whole GPU, and so for the kernels of the other communicators. So all
+        // are aborted at once. On a thread of its own, one that hangs can also be given up.
+        let (device, started) = (self.device, Instant::now());
+        let all = std::mem::take(&mut self.teams)
+            .into_values()
+            .flat_map(Team::into_each)
+            .chain(self.opening.drain(..));
+        let abort = |communicator: Communicator| {
+            std::thread::Builder::new().spawn(move || {
+                device.within(|| {
+                    drop(communicator);
+                    Ok(())
+                })
+            })
         };
-        while end.has_passed() == Ok(false) && started.elapsed() < DRAIN_WITHIN {
-            std::thread::sleep(LONGEST_NAP);
-        }
-        end.has_passed() == Ok(true)
+        let aborts: Vec<_> = all.flat_map(abort).collect();
+        let in_time = |is_over: &dyn Fn() -> bool| {
+            while !is_over() && started.elapsed() < DRAIN_WITHIN {
+                std::thread::sleep(LONGEST_NAP);
+            }
+            is_over()
+        };
+        in_time(&|| aborts.iter().all(JoinHandle::is_finished))
+            && device
+                .record(device.collectives)
+                .is_ok_and(|end| in_time(&|| end.has_passed() != Ok(false)) && end.has_passed() == Ok(true))
     }
 }

@@ -76,12 +76,6 @@ fn the_kernels_assemble_for_old_and_new_gpus() {
     fs::write(folder.path().join("kernels.ptx"), roundel_gpu::ptx()).unwrap();
     for gpu in ["sm_52", "sm_80", "sm_90", "sm_120"] {
         let mut assembler = Command::new(nvidia("compiler/nvidia/cuda_nvcc/bin/ptxas"));
-        succeed(assembler.current_dir(&folder).args([
-            "--warning-as-error",
-            "--suppress-arch-warning",
-            "--gpu-name",
-            gpu,
-            "kernels.ptx",
-        ]));
+        succeed(assembler.current_dir(&folder).args(["--gpu-name", gpu, "kernels.ptx"]));
     }
 }

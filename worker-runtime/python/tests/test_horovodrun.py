@@ -128,7 +128,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(launch):
         ("-np 0 true", "1..=256"),
         ("-np -1 true", "1..=256"),
         ("-np two true", "invalid value 'two'"),
-        ("-np 2 -H elsewhere:2 true", "unexpected argument '-H'"),
+        ("-np 2 -H elsewhere:2 true", "elsewhere is not this machine"),
         ("-np 2 no-such-program", 'cannot start "no-such-program": No such file'),
     ],
 )

@@ -55,6 +55,8 @@ pub(crate) struct Config {
     max_ctas: c_int,
     net_name: *const c_char,
     split_share: c_int,
+    /// Padding in the oldest version, and an option in later ones.
+    next_option: c_int,
 }
 
 const MAGIC: c_uint = 0xcafe_beef;
@@ -71,6 +73,7 @@ impl Config {
         max_ctas: UNSET,
         net_name: std::ptr::null(),
         split_share: UNSET,
+        next_option: UNSET,
     };
 }
 

@@ -1,4 +1,4 @@
-//! A non-blocking communicator. Only the thread that made it uses it, which makes aborting safe.
+//! A non-blocking communicator. One thread at a time holds it, which makes aborting safe.
 #![expect(unsafe_code, reason = "calls into NCCL")]
 
 use std::ffi::{c_int, c_uint, c_void};
@@ -73,6 +73,9 @@ pub(crate) struct Communicator {
     pub(crate) position: usize,
     pub(crate) size: usize,
 }
+
+// SAFETY: NCCL lets any thread use a communicator, as long as no two do at once.
+unsafe impl Send for Communicator {}
 
 impl Communicator {
     /// It is usable once it [`is_idle`](Self::is_idle). The device must be current on this thread.

@@ -175,3 +175,20 @@ def test_a_pod_failure_policy_fails_the_job_at_once(submit):
     rule = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}}
     status = submit(sh("exit 42", podFailurePolicy={"rules": [rule]})).until_phase("Failed")
     assert (status["restarts"], status["conditions"][0]["reason"]) == (0, "PodFailurePolicy")
+
+
+def test_a_deadline_fails_the_job_and_its_time_to_live_removes_it(namespace, submit):
+    job = submit(manifests.job("net", ["sleep", "600"], activeDeadlineSeconds=5, ttlSecondsAfterFinished=5))
+    assert "activeDeadlineSeconds of 5" in job.until_reason("DeadlineExceeded")
+    eventually("the job and its pods to go", lambda: not namespace.get("hvd,pods")["items"])
+
+
+def test_pods_are_cleaned_up_while_the_job_keeps_the_last_words_of_rank_0(submit):
+    command = ["sh", "-c", "echo result of $HOROVOD_RANK >/dev/termination-log; sleep 2"]
+    job = submit(manifests.job("net", command, replicas=2, podTtlSecondsAfterFinished=0))
+    metadata = eventually("a pod", job.pods)[0]["metadata"]
+    assert metadata["labels"]["sidecar.istio.io/inject"] == "false"
+    assert metadata["annotations"]["linkerd.io/inject"] == "disabled"
+    job.until_phase("Complete")
+    eventually("the pods to go", lambda: not job.pods())
+    assert job.status()["terminationMessage"] == "result of 0\n"

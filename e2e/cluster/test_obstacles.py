@@ -22,7 +22,7 @@ def test_each_broken_job_shows_its_cause_while_a_healthy_one_completes(submit):
             "InvalidTemplate",
             "spec.template.spec.volumes must be a list",
         ),
-        (job_with("kind", pod={"tolerations": "all"}), "PodRejected", "spec.tolerations"),
+        (job_with("kind", pod={"nodeSelector": "all"}), "PodRejected", "spec.nodeSelector"),
         (
             job_with("typo", container={"resource": {}}),
             "PodRejected",

@@ -113,9 +113,10 @@ def test_communicators_whose_kernels_wait_behind_each_other_are_aborted_together
         hvd.init()
         sets = [hvd.global_process_set, hvd.add_process_set([0, 1])][: 2 - RANK // 2]
         [hvd.allreduce_(Array([0]), process_set=each) for each in sets]
-        slow_by = 60_000 * (RANK == 1)
+        slow = 60_000 * (RANK == 1)
         labels = [(None, each.process_set_id) for each in sets]
-        calls = [session().allreduce(Array([1], slow_by=slow_by).on_own_stream(), label, SUM, False) for label in labels]
+        start = lambda label: session().allreduce(Array([1], slow_by=slow).on_own_stream(), label, SUM, False)
+        calls = [*map(start, labels)]
         if RANK == 1:
             time.sleep(1)
             os._exit(0)

@@ -45,6 +45,14 @@ spec:
           spec:
             description: What to run, and on how many workers.
             properties:
+              activeDeadlineSeconds:
+                description: >-
+                  The job fails this long after its start, or after it was last resumed. Waiting
+                  for nodes counts.
+                maximum: 2147483647.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               backoffLimit:
                 default: 6
                 description: >-
@@ -165,6 +173,14 @@ spec:
                 required:
                 - rules
                 type: object
+              podTtlSecondsAfterFinished:
+                description: >-
+                  The job's pods, and so its logs, are deleted this long after it has finished.
+                  The job stays.
+                maximum: 2147483647.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               replicas:
                 default: 1
                 description: >-
@@ -184,6 +200,27 @@ spec:
                       Whether an init container brings the runtime, so that a stock image works. If
                       false, the image must have the roundel wheel installed. Defaults to true.
                     type: boolean
+                type: object
+              scheduling:
+                description: How the job's pods are placed as a gang.
+                nullable: true
+                properties:
+                  placementTimeoutSeconds:
+                    default: 900
+                    description: >-
+                      How long the job may hold nodes without having enough of them, before it gives
+                      way to others. Make it longer than a new node takes to start. Defaults to 900.
+                    maximum: 2147483647.0
+                    minimum: 1.0
+                    type: integer
+                  topologyKey:
+                    description: >-
+                      A node label, such as topology.kubernetes.io/zone. All workers go to nodes with
+                      one value of it. Changing this replaces the workers.
+                    maxLength: 317
+                    minLength: 1
+                    nullable: true
+                    type: string
                 type: object
               slotsPerWorker:
                 description: >-
@@ -266,6 +303,14 @@ spec:
                 - spec
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              ttlSecondsAfterFinished:
+                description: >-
+                  The job is deleted this long after it has finished. Under GitOps it would then
+                  be made again, and train again, so use podTtlSecondsAfterFinished there.
+                maximum: 2147483647.0
+                minimum: 0.0
+                nullable: true
+                type: integer
             required:
             - template
             type: object
@@ -360,6 +405,43 @@ spec:
                 description: How often the program has failed. This is what backoffLimit limits.
                 minimum: 0.0
                 type: integer
+              gang:
+                description: The job's place among the gangs that want the same nodes.
+                nullable: true
+                properties:
+                  priority:
+                    description: The priority of its pods.
+                    format: int32
+                    type: integer
+                  releaseCause:
+                    description: Why it last did so.
+                    nullable: true
+                    type: string
+                  releases:
+                    description: How often in a row it has given up its pods.
+                    minimum: 0.0
+                    type: integer
+                  state:
+                    description: Where it stands.
+                    enum:
+                    - Forming
+                    - Waiting
+                    - Placing
+                    - Placed
+                    - BackingOff
+                    type: string
+                  time:
+                    description: >-
+                      In Placing, when its turn began. In BackingOff, when that ends. In Forming,
+                      since when its quota has held it back.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - priority
+                - releases
+                - state
+                type: object
               incidents:
                 description: The last ten failures and lost workers, oldest first.
                 items:
@@ -742,8 +824,16 @@ spec:
                 description: The label selector of the job's pods.
                 type: string
               startTime:
-                description: When the operator first saw the job.
+                description: >-
+                  When the operator first saw the job, or when it was last resumed after being
+                  suspended.
                 format: date-time
+                nullable: true
+                type: string
+              terminationMessage:
+                description: >-
+                  What rank 0 of a finished job wrote to its termination message file,
+                  /dev/termination-log.
                 nullable: true
                 type: string
               workers:

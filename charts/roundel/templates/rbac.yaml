@@ -8,9 +8,10 @@ kind: ClusterRole
 metadata:
   {{- include "roundel.clusterMetadata" . | nindent 2 }}
 rules:
+  # Delete, for ttlSecondsAfterFinished.
   - apiGroups: [roundel.dev]
     resources: [horovodjobs]
-    verbs: [list, watch]
+    verbs: [list, watch, delete]
   # Finalizers, because a job's pods block its foreground deletion.
   - apiGroups: [roundel.dev]
     resources: [horovodjobs/status, horovodjobs/finalizers]

@@ -6,6 +6,7 @@ mod checkpoint;
 mod failure_policy;
 mod manifest;
 mod progress;
+mod scheduling;
 mod spec;
 mod status;
 mod template;
@@ -14,6 +15,7 @@ pub use checkpoint::{Checkpoint, CheckpointStatus};
 pub use failure_policy::{ExitCodeOperator, ExitCodes, FailureAction, FailureRule, PodFailurePolicy};
 pub use manifest::{crd, generated_files};
 pub use progress::Progress;
+pub use scheduling::{Gang, GangState, Scheduling};
 pub use spec::{HorovodJob, HorovodJobSpec, MOST_SLOTS, Runtime};
 pub use status::{
     Condition, Elasticity, HorovodJobStatus, Incident, Member, Phase, Rendezvous, Stage, WorkerPod,

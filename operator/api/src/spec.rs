@@ -2,7 +2,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Checkpoint, HorovodJobStatus, PodFailurePolicy};
+use crate::{Checkpoint, HorovodJobStatus, PodFailurePolicy, Scheduling};
 
 /// The most processes in one worker.
 pub const MOST_SLOTS: u32 = 256;
@@ -77,6 +77,26 @@ pub struct HorovodJobSpec {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspend: bool,
 
+    /// The job fails this long after its start, or after it was last resumed. Waiting for nodes counts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = i32::MAX))]
+    pub active_deadline_seconds: Option<u32>,
+
+    /// The job is deleted this long after it has finished. Under GitOps it would then be made again, and
+    /// train again, so use podTtlSecondsAfterFinished there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = i32::MAX))]
+    pub ttl_seconds_after_finished: Option<u32>,
+
+    /// The job's pods, and so its logs, are deleted this long after it has finished. The job stays.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = i32::MAX))]
+    pub pod_ttl_seconds_after_finished: Option<u32>,
+
+    /// How the job's pods are placed as a gang.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduling: Option<Scheduling>,
+
     /// Where the state of a script that uses hvd.elastic.run is saved. A job that has lost all its
     /// pods resumes from there. Changing this replaces the workers.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -115,6 +135,16 @@ fn default_backoff_limit() -> u32 {
 }
 
 impl HorovodJobSpec {
+    /// How many workers it takes to start.
+    pub fn least_workers(&self) -> u32 {
+        self.wanted_workers().min(self.min_replicas.unwrap_or(u32::MAX))
+    }
+
+    /// `scheduling.placementTimeoutSeconds`, or its default.
+    pub fn placement_timeout_seconds(&self) -> u32 {
+        self.scheduling.as_ref().unwrap_or(&Scheduling::default()).placement_timeout_seconds
+    }
+
     /// `replicas`, clamped, or 0 if the job is suspended.
     pub fn wanted_workers(&self) -> u32 {
         match self.replicas {

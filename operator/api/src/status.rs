@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckpointStatus, Progress};
+use crate::{CheckpointStatus, Gang, Progress};
 
 /// How the job is doing. Only the operator writes this.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,13 +54,21 @@ pub struct HorovodJobStatus {
     #[serde(default)]
     pub failures: u32,
 
-    /// When the operator first saw the job.
+    /// When the operator first saw the job, or when it was last resumed after being suspended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
 
     /// When the job became Complete or Failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<Time>,
+
+    /// What rank 0 of a finished job wrote to its termination message file, /dev/termination-log.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub termination_message: Option<String>,
+
+    /// The job's place among the gangs that want the same nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gang: Option<Gang>,
 
     /// The last ten failures and lost workers, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

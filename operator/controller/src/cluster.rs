@@ -20,6 +20,7 @@ use roundel_rendezvous::{Moment, Switchboard};
 use serde::de::DeserializeOwned;
 
 use crate::creation::Creations;
+use crate::line::Line;
 use crate::metrics::Metrics;
 use crate::objects::Installation;
 use crate::plan::Observed;
@@ -80,6 +81,7 @@ pub struct Cluster {
     nodes: Store<Node>,
     pub switchboard: Arc<Switchboard<JobKey>>,
     pub creations: Creations,
+    pub line: Line,
     /// For Events that recur unchanged, which it folds into one.
     pub repeats: Recorder,
     pub metrics: Metrics,
@@ -104,6 +106,7 @@ impl Cluster {
                 drop(on_report.unbounded_send(job.reference()))
             })),
             creations: Creations::default(),
+            line: Line::default(),
             metrics: Metrics::new()?,
             started: Moment::now(),
             client,
@@ -154,6 +157,7 @@ impl Cluster {
             refusal: self.creations.refusal(job),
             listening_since: self.started,
             now: Moment::now(),
+            ..Observed::default()
         }
     }
 
@@ -234,9 +238,10 @@ impl Cluster {
     /// Tells the agents of a deleted job that no further order will come.
     pub fn abandon(&self, job: &JobKey) {
         self.switchboard.retain(|other| other != job);
+        self.line.retain(self, |other| other != job);
     }
 
-    fn wake(&self, job: &JobKey) {
+    pub fn wake(&self, job: &JobKey) {
         let _ = self.trigger.unbounded_send(job.reference());
     }
 
@@ -248,6 +253,7 @@ impl Cluster {
             let existing: HashSet<_> = self.jobs.state().iter().map(|job| JobKey::of(&**job)).collect();
             self.switchboard.retain(|job| existing.contains(job));
             self.creations.retain(|job| existing.contains(job));
+            self.line.retain(&self, |job| existing.contains(job));
         }
     }
 }
@@ -256,10 +262,12 @@ pub fn recorder(client: &Client) -> Recorder {
     Recorder::new(client.clone(), "roundel-operator".into())
 }
 
-/// Most of a pod's size is its spec, of which the planner reads two fields.
+/// Most of a pod's size is its spec, of which the planner reads a few fields.
 fn trim_pod(pod: &mut Pod) {
     pod.spec = pod.spec.take().map(|spec| PodSpec {
         node_name: spec.node_name,
+        priority: spec.priority,
+        scheduling_gates: spec.scheduling_gates,
         active_deadline_seconds: spec.active_deadline_seconds,
         ..PodSpec::default()
     });

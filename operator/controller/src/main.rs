@@ -5,6 +5,7 @@ mod authority;
 mod cluster;
 mod creation;
 mod gate;
+mod line;
 mod metrics;
 mod objects;
 mod plan;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{Pod, Service};
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::runtime::controller::{Action, Config, Controller};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Resource};
@@ -63,11 +63,16 @@ async fn guarded_reconcile(guarded: Arc<GuardedJob>, cluster: Arc<Cluster>) -> k
 
 async fn reconcile(job: &HorovodJob, cluster: &Cluster) -> kube::Result<Action> {
     let key = JobKey::of(job);
-    let observed = cluster.observe(&key);
-    let plan = plan(job, &observed, &cluster.installation);
+    let mut observed = cluster.observe(&key);
+    let plan =
+        cluster.line.plan(cluster, job, &mut observed, |observed| plan(job, observed, &cluster.installation));
+    if plan.delete_job {
+        return delete(job, &key, cluster).await.map(|()| Action::await_change());
+    }
     store_and_announce(job, &key, &plan, cluster).await?;
     create(job, &key, &plan, cluster).await;
     end_pods(&key, &plan, cluster).await?;
+    ungate(&key, &plan, cluster).await?;
 
     let creating = !plan.create.is_empty() || plan.create_service;
     let waits = [
@@ -91,6 +96,7 @@ async fn store_and_announce(
         let jobs = Api::<HorovodJob>::namespaced(cluster.client.clone(), &key.namespace);
         jobs.replace_status(&key.name, &PostParams::default(), &updated).await?;
     }
+    cluster.line.record(cluster, job, &plan.status);
     let epoch_key = EpochKey::derive(cluster.epoch_secret.as_bytes(), &key.uid, plan.ledger.epoch);
     cluster.switchboard.announce(key, plan.ledger.clone(), epoch_key);
     for event in &plan.events {
@@ -127,6 +133,23 @@ async fn end_pods(key: &JobKey, plan: &Plan, cluster: &Cluster) -> kube::Result<
     let release =
         |name: String| async move { pods.patch(&name, &PatchParams::default(), expired).await.map(drop) };
     stream::iter(plan.release.clone()).map(Ok).try_for_each_concurrent(REQUESTS_AT_ONCE, release).await
+}
+
+async fn ungate(key: &JobKey, plan: &Plan, cluster: &Cluster) -> kube::Result<()> {
+    let pods = &Api::<Pod>::namespaced(cluster.client.clone(), &key.namespace);
+    let gates = serde_json::json!([{"$patch": "delete", "name": objects::GANG_GATE}]);
+    let opened = &Patch::Strategic(serde_json::json!({"spec": {"schedulingGates": gates}}));
+    let open =
+        |name: String| async move { pods.patch(&name, &PatchParams::default(), opened).await.map(drop) };
+    stream::iter(plan.ungate.clone()).map(Ok).try_for_each_concurrent(REQUESTS_AT_ONCE, open).await
+}
+
+/// Only the version that was planned on, in case its owner has just lengthened its life.
+async fn delete(job: &HorovodJob, key: &JobKey, cluster: &Cluster) -> kube::Result<()> {
+    let same =
+        Preconditions { uid: Some(key.uid.clone()), resource_version: job.metadata.resource_version.clone() };
+    let jobs = Api::<HorovodJob>::namespaced(cluster.client.clone(), &key.namespace);
+    jobs.delete(&key.name, &DeleteParams::background().preconditions(same)).await.map(drop)
 }
 
 async fn publish(recorder: &Recorder, job: &(impl Resource<DynamicType = ()> + Sync), event: &Event) {

@@ -4,11 +4,13 @@
 mod avoided;
 mod checkpoint;
 mod edit;
+mod placement;
 mod pod;
 
 pub use avoided::{AVOIDS_ANNOTATION, Avoided};
 pub use checkpoint::{checkpoint_folder, run_id};
 use kube::{Resource, ResourceExt};
+pub use placement::GANG_GATE;
 pub use pod::{
     BLUEPRINT_ANNOTATION, Blueprint, TOKEN_AUDIENCE, TRAINER_ANNOTATION, pod_generation, pod_name,
 };

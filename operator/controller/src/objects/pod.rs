@@ -4,7 +4,7 @@ use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, MOST_SLOTS, WorkerPod};
 use serde_json::{Value, json};
 
 use super::edit::{append, default, mount, take_list, variable};
-use super::{Avoided, Installation, checkpoint, owner_references};
+use super::{Avoided, Installation, checkpoint, owner_references, placement};
 
 /// Names the container that trains. Admission may put others before it.
 pub const TRAINER_ANNOTATION: &str = "roundel.dev/trainer";
@@ -50,6 +50,9 @@ impl Blueprint {
         let slots = job.spec.slots_per_worker.map_or_else(|| slots_by_gpus(&spec["containers"][0]), Ok)?;
         let mut source = json!([template, slots, job.spec.runtime.inject]);
         append(&mut source, job.spec.checkpoint.iter().map(|checkpoint| json!(checkpoint)));
+        let topology_key =
+            job.spec.scheduling.as_ref().and_then(|scheduling| scheduling.topology_key.as_ref());
+        append(&mut source, topology_key.map(|key| json!(key)));
         source.sort_all_objects();
         let hash = hash(&source.to_string(), 16);
 
@@ -59,6 +62,7 @@ impl Blueprint {
         }
         enlarge_shared_memory(&mut spec);
         tolerate_gpu_nodes(&mut spec);
+        topology_key.into_iter().for_each(|key| placement::pack(&mut spec, job, key));
         if let Some(checkpoint) = &job.spec.checkpoint {
             checkpoint::configure(&mut spec, job, checkpoint)?;
         }
@@ -73,6 +77,7 @@ impl Blueprint {
         }
 
         let mut metadata = template["metadata"].clone();
+        placement::opt_out_of_meshes(&mut metadata);
         let trainer = &spec["containers"][0]["name"];
         metadata["namespace"] = json!(job.namespace());
         metadata["ownerReferences"] = owner_references(job);
@@ -89,6 +94,13 @@ impl Blueprint {
 
     pub fn avoiding(mut self, avoided: &Avoided) -> Self {
         avoided.apply_to(&mut self.pod);
+        self
+    }
+
+    pub fn gated(mut self, is_gated: bool) -> Self {
+        if is_gated {
+            placement::gate(&mut self.pod);
+        }
         self
     }
 
@@ -116,6 +128,7 @@ fn check_shape(template: &Value) -> Result<(), String> {
     }
     let affinities = [
         "/spec/affinity",
+        "/spec/affinity/podAffinity",
         "/spec/affinity/nodeAffinity",
         "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution",
     ];
@@ -126,7 +139,7 @@ fn check_shape(template: &Value) -> Result<(), String> {
     }
     let trainers =
         ["command", "args", "env", "volumeMounts"].map(|field| format!("/spec/containers/0/{field}"));
-    for path in ["/spec/volumes", "/spec/initContainers", "/spec/tolerations"]
+    for path in ["/spec/volumes", "/spec/initContainers", "/spec/tolerations", "/spec/schedulingGates"]
         .into_iter()
         .chain(trainers.iter().map(String::as_str))
     {

@@ -20,7 +20,7 @@ pub struct Obstacle {
 }
 
 impl Obstacle {
-    fn new(reason: &'static str, message: String) -> Self {
+    pub fn new(reason: &'static str, message: String) -> Self {
         Self { reason, message: shortened(&message, LONGEST_CAUSE) }
     }
 }
@@ -62,7 +62,8 @@ pub fn diagnose(
 }
 
 fn cannot_start(name: &str, pod: &Pod) -> Option<Obstacle> {
-    if let Some(unplaced) = pod_state::condition(pod, "PodScheduled", "False") {
+    if let Some(unplaced) = pod_state::condition(pod, "PodScheduled", "False").filter(|_| !is_held_by_us(pod))
+    {
         let cause = unplaced.message.as_deref().unwrap_or_default();
         return Some(Obstacle::new(
             "Unschedulable",
@@ -90,6 +91,13 @@ fn cannot_start(name: &str, pod: &Pod) -> Option<Obstacle> {
             )),
         }
     })
+}
+
+/// A gate is news only if it is somebody else's. The condition also lags behind the gate's removal.
+fn is_held_by_us(pod: &Pod) -> bool {
+    let unplaced = pod_state::condition(pod, "PodScheduled", "False");
+    unplaced.is_some_and(|unplaced| unplaced.reason.as_deref() == Some("SchedulingGated"))
+        && pod_state::gates(pod).all(|gate| gate == crate::objects::GANG_GATE)
 }
 
 fn out_of_touch(name: &str) -> Obstacle {

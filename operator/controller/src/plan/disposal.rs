@@ -21,7 +21,14 @@ pub struct Disposal {
     pub recheck_at: Option<Moment>,
 }
 
-pub fn dispose(status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> Disposal {
+/// Pods that have `expired` are deleted, but while `awaits_message` holds, not before they are overdue.
+pub fn dispose(
+    status: &HorovodJobStatus,
+    ledger: &Ledger,
+    expired: bool,
+    awaits_message: bool,
+    observed: &Observed,
+) -> Disposal {
     let current: HashSet<_> = status.pods.iter().map(|entry| &entry.name).collect();
     let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker.0).collect();
     let exit_by = status.completion_time.as_ref().map(|time| clock::moment(time.0) + EXIT_WITHIN);
@@ -40,7 +47,10 @@ pub fn dispose(status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) 
         let overdue = exit_by.is_some_and(|exit_by| observed.now >= exit_by);
         // A placed pod's phase can lag behind a short job, and its logs should stay.
         let never_ran = pod_state::phase(pod) == "Pending" && (overdue || pod_state::node(pod).is_none());
-        if !(current.contains(name) || is_evidence) || (exit_by.is_some() && never_ran) {
+        if !(current.contains(name) || is_evidence)
+            || (exit_by.is_some() && never_ran)
+            || (expired && (overdue || !awaits_message))
+        {
             disposal.delete.push(name.clone());
         } else if pod_state::has_ended(pod) || is_released(pod) {
             continue;

@@ -22,6 +22,7 @@ pub struct Findings<'a> {
     pub workers: &'a [Worker],
     pub incidents: Vec<Incident>,
     pub obstacle: Option<Obstacle>,
+    pub timed_out: bool,
 }
 
 pub fn shortened(text: &str, bytes: usize) -> String {
@@ -91,7 +92,7 @@ pub fn update(
     findings: Findings<'_>,
     observed: &Observed,
 ) -> Vec<Event> {
-    let Findings { ledger, workers, incidents, obstacle } = findings;
+    let Findings { ledger, workers, incidents, obstacle, timed_out } = findings;
     let before = ledger::load(status);
     let mut events = Vec::new();
     status.observed_generation = job.metadata.generation.unwrap_or_default();
@@ -100,7 +101,7 @@ pub fn update(
         return events;
     }
     ledger::store(ledger, status, observed);
-    status.start_time.get_or_insert(clock::time(observed.now));
+
     status.completion_time = ledger.stage.is_final().then(|| clock::time(observed.now));
     status.phase = phase(job, ledger);
     for incident in incidents {
@@ -113,7 +114,13 @@ pub fn update(
     events.extend(goodput::update(status, &before, ledger, observed));
     events.extend(checkpoints::update(job, status, ledger.attempt, observed));
 
-    let (reason, message) = progress(job, status, ledger, observed);
+    let (reason, message) = match job.spec.active_deadline_seconds.filter(|_| timed_out) {
+        Some(seconds) => (
+            "DeadlineExceeded",
+            format!("The job ran for longer than its activeDeadlineSeconds of {seconds}."),
+        ),
+        None => progress(job, status, ledger, observed),
+    };
     if ledger.attempt != before.attempt {
         events.push(event(EventType::Normal, "Started", &message));
     } else if ledger.epoch != before.epoch {

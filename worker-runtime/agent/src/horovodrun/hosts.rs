@@ -62,7 +62,9 @@ pub(super) async fn discover(script: &OsStr, default_slots: u16) -> Result<Vec<O
     let output = tokio::time::timeout(SCRIPT_WITHIN, output_of(script)).await;
     let output = output.map_err(|_| format!("it did not end within {} s", SCRIPT_WITHIN.as_secs()));
     output
-        .and_then(|output| parse(output.map_err(|error| error.to_string())?.lines(), default_slots))
+        .and_then(|output| {
+            parse(output.map_err(|error| error.to_string())?.split(['\n', '\r']), default_slots)
+        })
         .map_err(|problem| format!("the host discovery script failed: {problem}"))
 }
 

@@ -40,13 +40,13 @@ test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	$(ON_CLUSTER) e2e/test-cluster $(PYTEST)
 	$(if $(CLUSTER),,pytest e2e/test_lab.py)
 
-bench: installed ## Measure allreduce and a training step beside gloo, Open MPI and DDP
-	@e2e/tools peers
-	python -m bench
-
 bench-elastic: installed ## Measure recovery beside torchrun, and joins, commits and checkpoints
 	@e2e/tools s3
 	python -m bench.elastic
+
+bench: bench-elastic ## Measure that, and allreduce and a training step beside gloo, Open MPI and DDP
+	@e2e/tools peers
+	python -m bench
 
 storm: ## Train on the lab through 50 seeded faults, and plot it in docs/storm.svg
 	e2e/lab run $(ROUNDEL_TOOLS)/venv/bin/python -u -m storm $(STORM)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from harness import manifests
-from harness.cluster import eventually
+from harness.cluster import eventually, two_worker_nodes
 
 
 def incidents(status):
@@ -68,7 +68,8 @@ def test_killed_and_frozen_processes_cost_the_survivor_a_step_each_at_most(elast
     # The second takes the job under its minimum, while it recovers from the first.
     job.signal(0, "KILL")
     job.signal(1, "STOP")
-    job.until_logged(1, r"(?s)frozen.*pid .*step")
+    status = job.until("three failures", lambda status: status["failures"] == 3)
+    assert "has been frozen" in status["incidents"][-1]["lastLines"]
     job.until_training(2, 3)
     status = job.finish(2)
     assert [incident["exitCode"] for incident in status["incidents"]] == [137] * 3
@@ -220,9 +221,7 @@ def test_a_worker_cut_off_from_the_operator_trains_on_until_it_is_needed_and_can
 
 @pytest.mark.alone
 def test_a_node_on_which_workers_keep_failing_is_avoided(namespace, submit):
-    bad = namespace.get("nodes", "--selector=!node-role.kubernetes.io/control-plane")["items"][0]["metadata"][
-        "name"
-    ]
+    bad = two_worker_nodes(namespace)[0]
     manifest = manifests.job(
         "net", ["sh", "-c", f'[ "$NODE" != {bad} ] && sleep 600'], replicas=2, minReplicas=1
     )

@@ -1,32 +1,20 @@
-"""Gangs on the default scheduler. Each test's nodes advertise a device of its own, so only its jobs compete."""
-
-import json
+"""Gangs on the default scheduler. Each test offers a device of its own, so only its jobs compete."""
 
 import pytest
 
 from harness import manifests
-from harness.cluster import eventually
+from harness.cluster import advertise, eventually, two_worker_nodes
 
 
 class Cluster:
     def __init__(self, namespace, submit):
         self.namespace, self.submit = namespace, submit
         self.device = f"roundel.dev/{namespace.name}"
-        workers = namespace.get("nodes", "--selector=!node-role.kubernetes.io/control-plane")["items"]
-        self.nodes = [node["metadata"]["name"] for node in workers][:2]
+        self.nodes = two_worker_nodes(namespace)
 
     def offer(self, *counts):
         for node, count in zip(self.nodes, counts, strict=True):
-            patch = json.dumps(
-                {
-                    "status": {
-                        kind: {self.device: count and str(count)} for kind in ("capacity", "allocatable")
-                    }
-                }
-            )
-            self.namespace.kubectl(
-                "patch", "node", node, "--subresource=status", "--type=merge", f"--patch={patch}"
-            )
+            advertise(self.namespace, node, self.device, count)
 
     def manifest(self, name, replicas, priority_class=None, **spec):
         job = manifests.job(

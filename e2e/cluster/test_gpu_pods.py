@@ -5,28 +5,21 @@ import json
 import pytest
 
 from harness import manifests
+from harness.cluster import advertise, two_worker_nodes
 
 GPU = "nvidia.com/gpu"
 
 
 @pytest.fixture
 def gpu_nodes(namespace):
-    workers = namespace.get("nodes", "--selector=!node-role.kubernetes.io/control-plane")["items"]
-    nodes = [node["metadata"]["name"] for node in workers][:2]
-
-    def advertise(node, count):
-        patch = {"status": {kind: {GPU: count} for kind in ("capacity", "allocatable")}}
-        namespace.kubectl(
-            "patch", "node", node, "--subresource=status", "--type=merge", f"--patch={json.dumps(patch)}"
-        )
-
+    nodes = two_worker_nodes(namespace)
     for node in nodes:
-        advertise(node, "2")
+        advertise(namespace, node, GPU, 2)
         namespace.kubectl("taint", "node", node, f"{GPU}=present:NoSchedule")
     yield nodes
     for node in nodes:
         namespace.kubectl("taint", "node", node, f"{GPU}-")
-        advertise(node, None)
+        advertise(namespace, node, GPU, None)
 
 
 @pytest.mark.alone

@@ -103,3 +103,18 @@ def test_the_operator_may_not(operator, action):
     assert operator.kubectl("auth", "can-i", account, "create", "pods") == "yes\n"
     with pytest.raises(CommandFailed, match=r": no\b"):
         operator.kubectl("auth", "can-i", account, *action.split())
+
+
+@pytest.mark.parametrize("role, may_write", [("view", False), ("edit", True), ("admin", True)])
+def test_the_built_in_roles_cover_jobs_but_not_their_status(namespace, role, may_write):
+    namespace.kubectl("create", "rolebinding", "user", f"--clusterrole={role}", "--user=someone")
+
+    def may(action):
+        try:
+            return namespace.kubectl("auth", "can-i", "--as=someone", *action.split()) == "yes\n"
+        except CommandFailed:
+            return False
+
+    eventually("the binding", lambda: may("watch horovodjobs"))
+    assert may("create horovodjobs") == may("patch horovodjobs --subresource=scale") == may_write
+    assert not may("update horovodjobs --subresource=status")

@@ -124,3 +124,15 @@ def operator_page(operator: Namespace, path: str) -> str:
     return operator.kubectl(
         "get", "--raw", f"/api/v1/namespaces/{operator.name}/services/roundel:metrics/proxy{path}"
     )
+
+
+def two_worker_nodes(namespace: Namespace) -> list[str]:
+    nodes = namespace.get("nodes", "--selector=!node-role.kubernetes.io/control-plane")["items"]
+    return [node["metadata"]["name"] for node in nodes][:2]
+
+
+def advertise(namespace: Namespace, node: str, resource: str, count: int | None) -> None:
+    """Make a node claim to have a device, or with None withdraw that."""
+    amounts = {resource: None if count is None else str(count)}
+    patch = json.dumps({"status": {"capacity": amounts, "allocatable": amounts}})
+    namespace.kubectl("patch", "node", node, "--subresource=status", "--type=merge", f"--patch={patch}")

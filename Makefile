@@ -5,6 +5,8 @@ export PYTHONPATH := $(CURDIR)/e2e
 # The lab, unless CLUSTER names a kubeconfig. The current context is never used.
 ON_CLUSTER := $(if $(CLUSTER),env KUBECONFIG=$(abspath $(CLUSTER)) ROUNDEL_CLUSTER=own,e2e/lab run)
 CLUSTER_NEEDS := $(if $(CLUSTER),own-cluster-tools)
+# These wait much of the time, and share nothing.
+SIDE_BY_SIDE := e2e/gpu $(addprefix worker-runtime/python/tests/,test_checkpoints.py test_elastic_launch.py)
 SCRIPTS := .ci/run e2e/lab e2e/test-cluster e2e/tools $(wildcard e2e/lab.d/* packaging/*)
 
 .PHONY: help demo test lint test-rust test-python test-cluster wheel image-root installed own-cluster-tools bench bench-elastic storm crds format
@@ -34,7 +36,8 @@ test-rust: ## Test the Rust crates
 
 test-python: installed ## Test the wheel: horovod.torch, horovodrun, installing and the benchmark
 	@e2e/tools data s3 nvidia checks peers
-	pytest worker-runtime/python/tests e2e/install e2e/gpu
+	pytest worker-runtime/python/tests e2e/install $(SIDE_BY_SIDE:%=--ignore=%)
+	pytest --numprocesses 2 --dist worksteal $(SIDE_BY_SIDE)
 
 test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	$(ON_CLUSTER) e2e/test-cluster $(PYTEST)

@@ -28,6 +28,8 @@ def test_pip_install_gives_a_horovodrun_that_trains_the_example(source, tmp_path
     # The base environment has PyTorch and no Roundel.
     run(TOOLS / "python/bin/python", "-m", "venv", "--system-site-packages", tmp_path / "venv")
     outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # Optimising would only double the time of this build.
+    outside["CARGO_PROFILE_RELEASE_OPT_LEVEL"] = "0"
     run(tmp_path / "venv/bin/pip", "install", "--quiet", source(), env=outside)
 
     example = REPOSITORY / "manifests/examples/fashion-mnist/train.py"

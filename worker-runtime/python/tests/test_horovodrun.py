@@ -170,3 +170,9 @@ def test_the_wheels_agent_says_why_it_cannot_start():
         ["roundel-agent", "run", *flags.split(), "--", "true"], capture_output=True, text=True
     )
     assert result.returncode == 1 and "cannot use the operator's certificate" in result.stderr
+
+
+@pytest.mark.parametrize("hosts, name", [([], os.uname().nodename), (["-H", "127.0.0.2:1"], "127.0.0.2")])
+def test_the_hostname_is_the_machines_unless_hosts_are_named(hosts, name):
+    command = ["horovodrun", "-np", "1", *hosts, "printenv", "HOROVOD_HOSTNAME"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == f"[0]<stdout>:{name}\n"

@@ -33,6 +33,8 @@ struct Ban {
 pub(super) struct Crew {
     program: Program,
     most_slots: u16,
+    /// Whether the user has named the hosts. If not, a process is told this machine's own name.
+    are_named: bool,
     hands: Vec<Hand>,
     hired: u64,
     bans: HashMap<String, Ban>,
@@ -41,10 +43,11 @@ pub(super) struct Crew {
 }
 
 impl Crew {
-    pub(super) fn new(program: Program, most_slots: u16) -> Self {
+    pub(super) fn new(program: Program, most_slots: u16, are_named: bool) -> Self {
         Self {
             program,
             most_slots,
+            are_named,
             hands: Vec::new(),
             hired: 0,
             bans: HashMap::new(),
@@ -81,7 +84,7 @@ impl Crew {
 
     fn hire(&mut self, offer: &Offer, slots: u16) -> io::Result<()> {
         let mut program = self.program.clone();
-        program.environment.push(("HOROVOD_HOSTNAME", offer.host.clone().into()));
+        program.environment.extend(self.are_named.then(|| ("HOROVOD_HOSTNAME", offer.host.clone().into())));
         let (supervisor, uplink) =
             Supervisor::new(program, Ipv4Addr::LOCALHOST.into(), slots, Setting::Launcher)?;
         let (mut reports, changed) = (uplink.reports.clone(), self.changed.clone());

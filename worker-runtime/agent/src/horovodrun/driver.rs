@@ -43,7 +43,11 @@ pub(super) async fn run(options: Options) -> io::Result<u8> {
         announce_starts: false,
     };
     let mut driver = Driver {
-        crew: Crew::new(program, options.most()),
+        crew: Crew::new(
+            program,
+            options.most(),
+            options.hosts.is_some() || options.host_discovery_script.is_some(),
+        ),
         ledger: Ledger::default(),
         secret: local::secret()?,
         short_since: None,

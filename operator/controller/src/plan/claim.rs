@@ -93,7 +93,10 @@ pub struct Claim {
 
 impl Claim {
     pub fn of(job: &HorovodJob, gang: &Gang) -> Option<Self> {
-        matches!(gang.state, GangState::Waiting | GangState::Placing).then_some(Self {
+        if !matches!(gang.state, GangState::Waiting | GangState::Placing) {
+            return None;
+        }
+        Some(Self {
             namespace: job.namespace().unwrap_or_default(),
             name: job.name_any(),
             has_turn: gang.state == GangState::Placing,

@@ -77,7 +77,7 @@ pub fn advance(
     // A pod behind somebody else's gate could not use a turn.
     let willing = pods.iter().filter(|pod| gates(pod).all(|gate| gate == GANG_GATE)).count();
     gang.priority = pods.iter().find_map(|pod| pod.spec.as_ref()?.priority).unwrap_or(gang.priority);
-    let had_turn = observed.has_turn || gang.state == GangState::Placing || gated.len() < pods.len();
+    let had_turn = observed.has_turn || gated.len() < pods.len();
     (gang.state, gang.time) = match gang.state {
         _ if placed >= least || !ledger.members.is_empty() => (GangState::Placed, None),
         GangState::Placed if placed > 0 => (GangState::Placed, None),

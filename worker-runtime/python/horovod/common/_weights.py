@@ -41,6 +41,22 @@ def warn_if_different(fingerprints: Sequence[Mapping[str, int]], process_set: Pr
         )
 
 
+def require_same(fingerprints: Sequence[Mapping[str, int]], process_set: ProcessSet, fix: str) -> None:
+    """Takes each member's fingerprints, by the weights' names, and raises if they differ."""
+    require_same_on(dict(zip(process_set.ranks, fingerprints, strict=True)), fix)
+
+
+def require_same_on(fingerprints: Mapping[int, Mapping[str, int]], fix: str) -> None:
+    """Takes the fingerprints by rank."""
+    first_rank, first = next(iter(fingerprints.items()))
+    for other, own in fingerprints.items():
+        if odd := next((name for name in first if own.get(name) != first[name]), None):
+            raise _MismatchError(
+                f'Ranks {first_rank} and {other} have different weights, such as "{odd}", '
+                f"so they would train different models. {fix}"
+            )
+
+
 def check_same_names(names: list[str], root_rank: int) -> None:
     """A name that only some ranks have would be waited for without end."""
     expected = broadcast_object(names, root_rank, "broadcast_parameters.names")

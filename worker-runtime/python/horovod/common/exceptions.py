@@ -17,6 +17,18 @@ class _JoinedError(_MismatchError):
     """The collective needs every rank, and some have called `join`."""
 
 
+class _MisfitError(_MismatchError):
+    """Some ranks cannot take the form of rank 0's state."""
+
+    def __init__(self, obstacles: dict[int, str]) -> None:
+        super().__init__(obstacles)
+        self.obstacles = obstacles
+
+    def __str__(self) -> str:
+        rank, obstacle = next(iter(self.obstacles.items()))
+        return f"Rank {rank} cannot take over the state of rank 0: {obstacle}"
+
+
 class _DeviceError(_IncurableError):
     """The process can no longer use its GPU."""
 

@@ -133,6 +133,11 @@ def test_the_api_server_takes_a_converted_job_and_a_dry_run_with_their_text_inta
     assert (spec["replicas"], spec["slotsPerWorker"]) == (4, 2)
     assert spec["template"]["spec"]["containers"][0]["command"][-1] == "no"
 
+    largest = sample.replace("v2beta1", "v1alpha2").replace("replicas: 4", "replicas: 4096")
+    largest = largest.replace('"8"', '"8192"').replace("replicas: 1", "restartPolicy: ExitCode")
+    spec = accepted(cluster.run("kubectl", "horovod", "convert", stdin=largest))
+    assert (spec["replicas"], spec["podFailurePolicy"]["rules"][0]["action"]) == (4096, "FailJob")
+
     words = ["y", "off", "~", "010", "0o7", "1e3", "1_0", "1:30", "2030-01-01", "", " a\n b", "<<", "x " * 99]
     spec = accepted(run("true", "--dry-run=client", "--", *words))
     assert spec["template"]["spec"]["containers"][0]["command"][2:] == words

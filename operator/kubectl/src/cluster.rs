@@ -7,11 +7,12 @@ use clap::Args;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::KubeConfigOptions;
 use kube::{Api, Client, Config, Resource, ResourceExt};
 use roundel_api::{HorovodJob, JOB_LABEL};
 
 use crate::error::{Error, Result, refuse};
+use crate::kubeconfig;
 
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 
@@ -50,14 +51,19 @@ impl Connection {
         command
     }
 
-    async fn config(&self) -> std::result::Result<Config, KubeconfigError> {
+    async fn config(&self) -> Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        match (&self.kubeconfig, &self.context) {
-            (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await,
-            (None, Some(_)) => Config::from_kubeconfig(&options).await,
-            (None, None) => {
-                Config::from_kubeconfig(&options).await.or_else(|error| Config::incluster().or(Err(error)))
+        let config = match kubeconfig::read(self.kubeconfig.as_deref()) {
+            Ok(file) => Config::from_custom_kubeconfig(file, &options)
+                .await
+                .map_err(|error| Error::Refused(error.to_string())),
+            Err(error) => Err(error),
+        };
+        match config {
+            Err(error) if self.kubeconfig.is_none() && self.context.is_none() => {
+                Config::incluster().or(Err(error))
             }
+            config => config,
         }
     }
 }

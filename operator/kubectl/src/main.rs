@@ -4,10 +4,13 @@
 mod cluster;
 mod convert;
 mod error;
+mod input;
+mod kubeconfig;
 mod logs;
 mod members;
 mod names;
 mod run;
+mod schema;
 mod status;
 mod terminal;
 mod timeline;
@@ -44,7 +47,7 @@ enum Command {
     Logs(logs::Logs),
     /// Record a few seconds of a running job's collectives, as a trace that Perfetto opens
     Timeline(timeline::Timeline),
-    /// Turn Kubeflow MPIJobs into HorovodJobs, and list what is not carried over
+    /// Turn Kubeflow MPIJobs into HorovodJobs, or say what stands in the way
     Convert(convert::Convert),
 }
 

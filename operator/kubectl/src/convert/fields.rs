@@ -1,10 +1,11 @@
 //! A map whose fields are taken out as they are converted, so that none is dropped unnoticed.
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::Notes;
-use crate::error::{Error, Result};
+use super::report::Report;
+use crate::error::{Error, Result, refuse};
 
 #[derive(Clone, Default)]
 pub struct Fields {
@@ -17,6 +18,34 @@ impl Fields {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         serde_json::from_value(self.rest.remove(name).unwrap_or_default())
             .map_err(|error| Error::Refused(format!("{}{name}: {error}", self.path)))
+    }
+
+    /// For Kubernetes' own types, which would pass over a field that they do not know.
+    pub fn take_whole<T: DeserializeOwned + Serialize>(&mut self, name: &str) -> Result<Option<T>> {
+        let given = self.get(name).clone();
+        let taken = self.take(name)?;
+        if let Some(field) = lost_field(&given, &json!(taken)) {
+            refuse!("{}{name} has the unknown field {field}", self.path);
+        }
+        Ok(taken)
+    }
+
+    pub fn take_text(&mut self, name: &str) -> Result<Option<String>> {
+        self.take(name)?.map(|value| self.text(name, value)).transpose()
+    }
+
+    pub fn take_texts(&mut self, name: &str) -> Result<Vec<String>> {
+        let values: Vec<Value> = self.take(name)?.unwrap_or_default();
+        values.into_iter().map(|value| self.text(name, value)).collect()
+    }
+
+    /// A whole number may lack its quotes.
+    fn text(&self, name: &str, value: Value) -> Result<String> {
+        match value {
+            Value::String(text) => Ok(text),
+            Value::Number(count) if !count.is_f64() => Ok(count.to_string()),
+            other => refuse!("{}{name} holds {other}, which is not a string. Put it in quotes.", self.path),
+        }
     }
 
     /// A map that is absent is an empty one.
@@ -47,20 +76,41 @@ impl Fields {
         self.rest.retain(|name, _| !names.contains(&name.as_str()));
     }
 
-    pub fn report(self, notes: &mut Notes) {
-        self.report_beside(&Self::default(), notes);
+    /// The names of the fields that are left, unless `kept` has the same.
+    pub fn lost_beside<'a>(&'a self, kept: &'a Self) -> impl Iterator<Item = &'a str> {
+        let lost = self.rest.iter().filter(|(name, value)| !is_blank(value) && kept.get(name) != *value);
+        lost.map(|(name, _)| name.as_str())
     }
 
-    /// Notes the fields that are left, unless `kept` has the same.
-    pub fn report_beside(self, kept: &Self, notes: &mut Notes) {
-        let lost = self.rest.iter().filter(|(name, value)| !is_blank(value) && kept.get(name) != *value);
-        notes.extend(lost.map(|(name, _)| format!("Dropped {}{name}.", self.path)));
+    /// Drops those of `harmless` with a note. Any other field that is left might change how the job runs.
+    pub fn finish(self, harmless: &[&str], report: &mut Report) {
+        for name in self.lost_beside(&Self::default()) {
+            if harmless.contains(&name) {
+                report.note(format!("Dropped {}{name}.", self.path));
+            } else {
+                report.obstacle(format!(
+                    "{}{name} has no counterpart in a HorovodJob. Check its spelling and place, or remove it.",
+                    self.path
+                ));
+            }
+        }
     }
 }
 
 impl From<Fields> for Value {
     fn from(fields: Fields) -> Self {
         fields.rest.into()
+    }
+}
+
+fn lost_field<'a>(given: &'a Value, kept: &Value) -> Option<&'a str> {
+    match given {
+        Value::Array(items) => items.iter().enumerate().find_map(|(at, item)| lost_field(item, &kept[at])),
+        Value::Object(fields) => fields.iter().find_map(|(name, field)| match kept.get(name) {
+            Some(kept) => lost_field(field, kept),
+            None => (!field.is_null()).then_some(name.as_str()),
+        }),
+        _ => None,
     }
 }
 

@@ -1,223 +1,240 @@
 //! What a launcher's command line starts: the program, its environment and its number of processes.
 
-use super::Notes;
-use super::flags::{Launcher, Meaning};
-use super::shell::{self, Word};
+use std::collections::{BTreeSet, HashSet};
+
+use super::environment::Environment;
+use super::expansion::{self, DEFERRED};
+use super::flags::Launcher;
+use super::report::Report;
+use super::shell::{self, Word, assignment, base_name};
+use super::{options, script};
 use crate::error::{Error, Result, refuse};
 
-const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ash", "zsh"];
-/// Words after which a shell still expects a program.
-const PREFIXES: [&str; 11] = ["exec", "env", "time", "nohup", "if", "then", "else", "do", "until", "!", "{"];
+/// The variables in which `mpirun` tells each process its place.
+const RANK_PREFIXES: [&str; 5] = ["OMPI_COMM_WORLD_", "PMI_RANK", "PMI_SIZE", "PMIX_RANK", "MPI_LOCAL"];
 
+/// All text in it is [expanded](expansion).
 #[derive(Default)]
 pub struct Launch {
     /// What one rank runs.
     pub command: Vec<String>,
     pub variables: Vec<(String, String)>,
-    /// The launcher's own variables that reach the ranks.
+    /// The launcher's own variables that reach the ranks. A `*` at the end matches any rest.
     pub forwarded: Vec<String>,
     pub forwards_all: bool,
     pub folder: Option<String>,
     pub processes: Option<u32>,
     pub per_host: Option<u32>,
-    pub least: Option<u32>,
-    pub most: Option<u32>,
+    /// How many hosts the command names, and the slots of each.
+    pub hosts: Option<(u32, u32)>,
+    /// A flag that places ranks by a file or by the hardware.
+    pub unread_layout: Option<String>,
+    /// Whether ranks go to each host in turn, rather than fill one after the other.
+    pub spreads: bool,
+    pub spares_launcher: bool,
+    pub is_on_launcher_alone: bool,
+    pub min_processes: Option<u32>,
+    pub max_processes: Option<u32>,
     pub discovers_hosts: bool,
-    /// An `env` command, for the variables whose values only a shell can work out.
-    preamble: String,
+    /// Whether the script reads further commands from a file.
+    pub sources_files: bool,
+    /// `NAME=VALUE` in a shell's words, for the variables that only a shell can set.
+    pub(super) shell_assignments: Vec<String>,
+    /// It passes on all variables but the list of its own GPUs.
+    is_horovodrun: bool,
+    /// Where in `command` the launcher's script is, if its shell stays.
+    script_position: Option<usize>,
 }
 
 impl Launch {
-    pub fn parse(argv: &[String], notes: &mut Notes) -> Result<Self> {
-        let mut launch = Self::default();
+    /// `has_hydra` says that `mpirun` is not Open MPI's, which alone keeps its environment from the ranks.
+    pub fn parse(
+        argv: &[String],
+        has_hydra: bool,
+        environment: &Environment,
+        report: &mut Report,
+    ) -> Result<Self> {
+        let mut launch = Self { forwards_all: has_hydra, ..Self::default() };
         let launcher = argv.iter().enumerate().find_map(|(at, word)| Some((at, Launcher::named(word)?)));
-        let script = script_position(argv).filter(|script| launcher.is_none_or(|(at, _)| *script <= at));
+        let script = script::position(argv).filter(|script| launcher.is_none_or(|(at, _)| *script <= at));
         match (script, launcher) {
-            (Some(at), _) => launch.read_script(argv, at, notes)?,
+            (Some(at), _) => launch.read_script(argv, at, environment, report)?,
             (None, Some((at, launcher))) => {
-                for word in argv[..at].iter().filter(|word| !word.ends_with("env")) {
-                    match assignment(word) {
-                        Some((name, value)) => launch.variables.push((name.into(), value.into())),
-                        None => notes.push(format!("Dropped {word}, which came before {}.", argv[at])),
-                    }
-                }
-                let word = |text: &String| Word { text: text.clone(), span: 0..0, expands: false };
-                let words: Vec<_> = argv[at..].iter().map(word).collect();
-                launch.command = argv[at + launch.read_flags(launcher, &words, "", notes)?..].into();
+                let words: Vec<_> = argv.iter().map(|word| Word::literal(word)).collect();
+                launch.read_prefix(&words[..at], report);
+                let program = launch.read_launch(launcher, &words[at..], report)?;
+                launch.command = program.iter().map(|word| word.text.clone()).collect();
             }
             (None, None) => return Err(no_launcher(&argv.join(" "))),
+        }
+        launch.check_references(report);
+        for name in environment.names().filter(|name| name.contains("_MCA_") && options::is_decisive(name)) {
+            report
+                .obstacle(format!("{name} has no counterpart in a HorovodJob. Write its settings as flags."));
         }
         Ok(launch)
     }
 
+    pub fn forwards(&self, name: &str) -> bool {
+        let matches = |pattern: &String| match pattern.strip_suffix('*') {
+            Some(prefix) => name.starts_with(prefix),
+            None => pattern == name,
+        };
+        let is_withheld = self.is_horovodrun && name.ends_with("CUDA_VISIBLE_DEVICES");
+        (self.forwards_all && !is_withheld) || self.forwarded.iter().any(matches)
+    }
+
+    /// The launcher's variables that Kubernetes or the shell must still look up.
+    pub fn used_variables(&self) -> BTreeSet<&str> {
+        let texts = self.command.iter().chain(self.variables.iter().map(|(_, value)| value));
+        let in_script = self.script_position.into_iter().flat_map(|at| shell::variables(&self.command[at]));
+        texts.flat_map(|text| expansion::references(text)).chain(in_script).collect()
+    }
+
+    /// The words before the launcher, which go with it.
+    fn read_prefix(&mut self, words: &[Word], report: &mut Report) {
+        let mut lost = Vec::new();
+        for word in words.iter().filter(|word| !script::is_wrapper(&word.text)) {
+            match assignment(&word.text) {
+                Some((name, value)) => self.variables.push((name.into(), value.into())),
+                None => lost.push(word.clone()),
+            }
+        }
+        if !lost.is_empty() {
+            report.obstacle(format!(
+                "`{}` starts the launcher, and may set up what the ranks need. Remove it, or put it directly \
+                 before the program, where every rank runs it.",
+                shell::line(&lost)
+            ));
+        }
+    }
+
     /// Cuts the launcher and its flags out of `argv[at]`, and keeps the shell only if it has work left.
-    fn read_script(&mut self, argv: &[String], at: usize, notes: &mut Notes) -> Result<()> {
-        let script = &argv[at];
-        let commands = shell::commands(script)?;
-        let mut launches = commands.iter().filter_map(|words| {
-            let is_prefix =
-                |word: &Word| PREFIXES.contains(&word.text.as_str()) || assignment(&word.text).is_some();
-            let (before, words) = words.split_at(words.iter().position(|word| !is_prefix(word))?);
-            Some((before, words, Launcher::named(&words[0].text)?))
-        });
-        let Some((before, words, launcher)) = launches.next() else { return Err(no_launcher(script)) };
-        if launches.next().is_some() {
+    fn read_script(
+        &mut self,
+        argv: &[String],
+        at: usize,
+        environment: &Environment,
+        report: &mut Report,
+    ) -> Result<()> {
+        let text = &argv[at];
+        let commands = shell::commands(text)?;
+        let (launches, others): (Vec<_>, Vec<_>) =
+            commands.iter().partition(|words| Launcher::named(script::program(words)).is_some());
+        if launches.len() > 1 {
             refuse!("the launcher's script launches more than once. Make a job of each launch.");
         }
-        let program = &words[self.read_flags(launcher, words, script, notes)?..];
+        let Some((whole, launcher)) =
+            launches.first().and_then(|words| Some((words, Launcher::named(script::program(words))?)))
+        else {
+            return Err(no_launcher(text));
+        };
+        let (before, words) = script::split_at_program(whole);
+        let assigned = before.iter().filter_map(|word| assignment(&word.text));
+        self.variables.extend(assigned.map(|(name, value)| (name.into(), value.into())));
+        let assigned_count = self.variables.len();
+        let program = self.read_launch(launcher, words, report)?;
         // A login shell may be what puts the program on the PATH.
-        let is_bare =
-            argv[..at].iter().all(|word| SHELLS.contains(&base_name(word)) || is_option(word, "cex"));
-        let expands = before.iter().chain(program).any(|word| word.expands) || !self.preamble.is_empty();
-        if commands.len() == 1 && is_bare && !expands {
-            let assigned = before.iter().filter_map(|word| assignment(&word.text));
-            self.variables.splice(..0, assigned.map(|(name, value)| (name.into(), value.into())));
+        let is_bare = argv[..at].iter().all(|word| script::is_shell(word) || script::is_option(word, "cex"));
+        let expands =
+            before.iter().chain(program).any(|word| word.expands) || !self.shell_assignments.is_empty();
+        if others.is_empty() && is_bare && !expands {
             self.command = program.iter().map(|word| word.text.clone()).collect();
             return Ok(());
         }
-        let (head, tail) = (&script[..words[0].span.start], &script[program[0].span.start..]);
+
+        // The shell stays, and still makes the assignments before the launcher itself.
+        self.variables.drain(..assigned_count);
+        let (head, tail) = (&text[..words[0].span.start], &text[program[0].span.start..]);
+        self.assign_in_shell(&format!("{head} {tail} {}", self.shell_assignments.join(" ")));
+        let assignments = self.shell_assignments.join(" ");
+        let preamble = if assignments.is_empty() { String::new() } else { format!("env {assignments} ") };
         self.command = argv.into();
-        self.command[at] = format!("{head}{}{tail}", self.preamble);
-        if commands.len() > 1 {
-            notes.push(
-                "The rest of the launcher's script now runs in every rank. Check that it should.".into(),
-            );
+        self.command[at] = format!("{head}{preamble}{tail}");
+        self.script_position = Some(at);
+
+        for words in [before, program, &shell::commands(&assignments)?.concat()] {
+            script::check_values(words, environment, report);
         }
-        if ["/etc/mpi", "ssh"].iter().any(|trace| self.command[at].contains(trace)) {
-            notes.push("The script still mentions ssh or /etc/mpi, and workers have neither.".into());
+        for words in &others {
+            script::check_repeatable(words, environment, report);
+        }
+        let runs = |names: [&str; 2]| others.iter().any(|words| names.contains(&script::program(words)));
+        self.sources_files = runs(["source", "."]);
+        if let Some(folder) = self.folder.as_ref().filter(|_| runs(["cd", "pushd"])) {
+            report.obstacle(format!(
+                "The script changes its folder, and so does -wdir {folder}. Keep only one."
+            ));
+        }
+        if !others.is_empty() {
+            report.note("The rest of the launcher's script now sets up each rank.");
         }
         Ok(())
     }
 
-    /// `words` start with the launcher. Returns the position of the program.
-    fn read_flags(
+    /// A variable that the script reads or sets too must get the flag's value only after the script has run.
+    fn assign_in_shell(&mut self, script: &str) {
+        let mentioned: HashSet<_> = shell::identifiers(script).collect();
+        let moved = self.variables.extract_if(.., |(name, _)| mentioned.contains(name.as_str()));
+        self.shell_assignments
+            .extend(moved.map(|(name, value)| format!("{name}='{}'", value.replace('\'', r"'\''"))));
+    }
+
+    /// `words` start with the launcher. Returns the program and its arguments.
+    fn read_launch<'a>(
         &mut self,
         launcher: Launcher,
-        words: &[Word],
-        script: &str,
-        notes: &mut Notes,
-    ) -> Result<usize> {
-        let name = base_name(&words[0].text);
-        self.forwards_all = launcher == Launcher::Horovodrun;
-        let (mut at, mut dropped) = (1, Vec::new());
-        while let Some(word) = words.get(at).filter(|word| word.text.starts_with('-')) {
-            at += 1;
-            if word.text == "--" {
-                break;
-            }
-            let (flag, inline) =
-                word.text.split_once('=').map_or((&*word.text, None), |(flag, value)| (flag, Some(value)));
-            let Some(meaning) = launcher.meaning(flag).or(inline.map(|_| Meaning::Dropped(1))) else {
-                refuse!(
-                    "{name}'s flag {flag} is unknown, so the program's start is unclear. Remove it, or write {flag}=VALUE."
-                );
-            };
-            let next = inline.or(words.get(at).map(|word| &*word.text)).unwrap_or_default();
-            let count = meaning.values(next).saturating_sub(inline.iter().len());
-            let Some(following) = words.get(at..at + count) else {
-                refuse!("{name}'s flag {flag} lacks a value")
-            };
-            let values: Vec<_> = inline.into_iter().chain(following.iter().map(|word| &*word.text)).collect();
-            let whole = &words[at - 1..at + count];
-            at += count;
-            let is_carried = match (meaning, whole.iter().any(|word| word.expands)) {
-                (_, false) => self.apply(meaning, &values),
-                (Meaning::Export | Meaning::Set, true)
-                    if inline.is_none() && values.join("=").contains('=') =>
-                {
-                    let raw: Vec<_> = following.iter().map(|word| &script[word.span.clone()]).collect();
-                    self.preamble +=
-                        &format!("{}{} ", if self.preamble.is_empty() { "env " } else { "" }, raw.join("="));
-                    true
-                }
-                (_, true) => false,
-            };
-            if !is_carried {
-                dropped.push(whole.iter().map(|word| &*word.text).collect::<Vec<_>>().join(" "));
-            }
+        words: &'a [Word],
+        report: &mut Report,
+    ) -> Result<&'a [Word]> {
+        let (name, words) = (base_name(&words[0].text), &words[1..]);
+        self.is_horovodrun = launcher == Launcher::Horovodrun;
+        self.forwards_all |= launcher != Launcher::Mpirun;
+        let program = &words[self.read_flags(launcher, name, words, report)?..];
+        let Some(first) = program.first() else { refuse!("{name} is given no program") };
+        if !first.is_known() && first.text.starts_with(['$', '`', DEFERRED]) && !first.text.contains('/') {
+            let subject = format!("{} may hold flags of {name}, so where the program starts", first.raw);
+            report.obstacle(options::unknown(&subject, &program[..1]));
         }
-        if !dropped.is_empty() {
-            notes.push(format!("Dropped from {name}: {}", dropped.join(", ")));
-        }
-        let Some(program) = words.get(at) else { refuse!("{name} is given no program") };
-        if program.text.starts_with('$') {
-            notes.push(format!(
-                "Took {} for the program. If it holds flags of {name}, write them out.",
-                program.text
-            ));
-        }
-        if launcher == Launcher::Mpirun && words[at..].iter().any(|word| word.text == ":") {
+        if launcher != Launcher::Horovodrun && program.iter().any(|word| word.text == ":") {
             refuse!(
                 "{name} starts several programs, divided by \":\". Every rank of a HorovodJob runs the same one."
             );
         }
-        Ok(at)
+        script::check_files(program, report);
+        let names = program.iter().flat_map(|word| shell::identifiers(&word.text));
+        for variable in names.filter(|name| RANK_PREFIXES.iter().any(|prefix| name.starts_with(prefix))) {
+            report.obstacle(format!(
+                "The command reads {variable}, which only mpirun sets. Use HOROVOD_RANK, HOROVOD_SIZE, \
+                 HOROVOD_LOCAL_RANK or HOROVOD_LOCAL_SIZE."
+            ));
+        }
+        Ok(program)
     }
 
-    /// Returns whether the flag has been carried over.
-    fn apply(&mut self, meaning: Meaning, values: &[&str]) -> bool {
-        let value = values.first().copied().unwrap_or_default();
-        let count = |field: &mut Option<u32>, text: &str| {
-            text.parse().ok().filter(|count| *count > 0).map(|count| *field = Some(count)).is_some()
-        };
-        let mut set = |name: &str, value: &str| self.variables.push((name.into(), value.into()));
-        match meaning {
-            Meaning::Processes => return count(&mut self.processes, value),
-            Meaning::PerHost => return count(&mut self.per_host, value),
-            Meaning::Least => return count(&mut self.least, value),
-            Meaning::Most => return count(&mut self.most, value),
-            Meaning::OnePerHost => self.per_host = Some(1),
-            Meaning::MapBy => {
-                let per_node = value.strip_prefix("ppr:").and_then(|rest| rest.split_once(":node"));
-                return per_node.is_some_and(|(processes, more)| {
-                    count(&mut self.per_host, processes) && more.is_empty()
-                });
+    /// A flag's variable joins the container's, where it would replace the one that a reference means.
+    fn check_references(&self, report: &mut Report) {
+        let mut set = HashSet::new();
+        let values = self.variables.iter().map(|(name, value)| (Some(name.as_str()), value));
+        for (name, text) in values.chain(self.command.iter().map(|word| (None, word))) {
+            for reference in expansion::references(text).filter(|reference| set.contains(reference)) {
+                report.obstacle(format!(
+                    "The command refers to $({reference}), and also gives the ranks another value for it. \
+                     Rename one of the two."
+                ));
             }
-            Meaning::Discovery => self.discovers_hosts = true,
-            Meaning::Export | Meaning::Set => match values.join("=").split_once('=') {
-                Some((name, value)) => set(name, value),
-                None => self.forwarded.push(value.into()),
-            },
-            Meaning::ExportList => self.forwarded.extend(value.split(',').map(String::from)),
-            Meaning::Folder => self.folder = Some(value.into()),
-            Meaning::FusionMegabytes => match value.parse::<u32>() {
-                Ok(megabytes) => set("HOROVOD_FUSION_THRESHOLD", &(u64::from(megabytes) << 20).to_string()),
-                Err(_) => return false,
-            },
-            Meaning::Interfaces => set("NCCL_SOCKET_IFNAME", value),
-            Meaning::Variable(name) => set(name, value),
-            Meaning::NoInfiniBand => set("NCCL_IB_DISABLE", "1"),
-            Meaning::Dropped(_) => return false,
+            set.extend(name);
         }
-        true
     }
 }
 
 fn no_launcher(command: &str) -> Error {
+    let advice = match expansion::references(command).next() {
+        Some(name) => format!("If {name} or a file in the image holds one"),
+        None => "If a file in the image does".into(),
+    };
     Error::Refused(format!(
-        "the launcher's command runs no mpirun, mpiexec or horovodrun: {:?}. If a file in the image does, put its line in the command.",
-        command.trim()
+        "the launcher's command runs no mpirun, mpiexec or horovodrun: {:?}. {advice}, put its line in the command.",
+        expansion::show(command.trim())
     ))
-}
-
-/// Where the script of `bash -c SCRIPT` or the like is.
-fn script_position(argv: &[String]) -> Option<usize> {
-    let shell = argv.iter().position(|word| SHELLS.contains(&base_name(word)))?;
-    let flag = (shell..argv.len()).find(|at| is_option(&argv[*at], "ceilouvx") && argv[*at].contains('c'))?;
-    (flag..argv.len()).find(|at| !argv[*at].starts_with('-') && argv[*at] != "pipefail")
-}
-
-/// Whether `word` is a dash and some of these letters.
-fn is_option(word: &str, letters: &str) -> bool {
-    word.strip_prefix('-').is_some_and(|rest| rest.chars().all(|letter| letters.contains(letter)))
-}
-
-fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
-fn assignment(word: &str) -> Option<(&str, &str)> {
-    word.split_once('=').filter(|(name, _)| {
-        !name.is_empty() && name.chars().all(|each| each.is_ascii_alphanumeric() || each == '_')
-    })
 }

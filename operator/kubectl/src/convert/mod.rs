@@ -1,25 +1,32 @@
 //! `convert`: Kubeflow MPIJobs into HorovodJobs, with no cluster.
 
+mod environment;
+mod expansion;
 mod fields;
 mod flags;
 mod job;
 mod launch;
+mod options;
+mod report;
 mod scheduling;
+mod script;
 mod shell;
 mod size;
 mod template;
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Read};
+use std::collections::{BTreeSet, HashSet};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::Value;
 
-use crate::error::{Error, Result, refuse};
-use crate::{terminal, yaml};
+use self::expansion::Budget;
+use self::report::Report;
+use crate::error::{Result, refuse};
+use crate::{input, schema, terminal, yaml};
 
-const MOST_BYTES: usize = 2 << 20;
+const MAX_INPUT_BYTES: usize = 2 << 20;
 
 #[derive(Args)]
 pub struct Convert {
@@ -30,47 +37,65 @@ pub struct Convert {
     filename: Option<PathBuf>,
 }
 
-/// What was dropped or changed, a sentence each.
-type Notes = Vec<String>;
-
 impl Convert {
     pub fn execute(&self) -> Result<()> {
         let path = self.file.as_deref().or(self.filename.as_deref());
         let mut objects: Vec<_> = yaml::read(&read(path)?)?.into_iter().flat_map(items).collect();
         if !objects.iter().any(is_mpi_job) {
-            refuse!("the input holds no object of kind MPIJob");
+            let kinds: BTreeSet<_> = objects.iter().filter_map(|object| object["kind"].as_str()).collect();
+            let others = if kinds.is_empty() {
+                String::new()
+            } else {
+                format!(", only {}", Vec::from_iter(kinds).join(", "))
+            };
+            refuse!("the input holds no object of kind MPIJob{others}");
         }
-        let mut report = Vec::new();
-        for object in objects.iter_mut().filter(|object| is_mpi_job(object)) {
+        let (mut notes, mut failures) = (Vec::new(), Vec::new());
+        let (mut budget, mut names) = (Budget::default(), HashSet::new());
+        for object in objects.iter_mut().filter(|object| is_mpi_job(object) || is_horovod_job(object)) {
             let name = object["metadata"]["name"].as_str().or(object["metadata"]["generateName"].as_str());
-            let subject = format!("MPIJob {}", name.unwrap_or("without a name"));
-            let mut notes = Notes::new();
-            *object = job::convert(object.take(), &mut notes)
-                .map_err(|error| Error::Refused(format!("{subject}: {error}")))?;
-            if !notes.is_empty() {
-                report.push(format!("{subject}:\n  - {}", notes.join("\n  - ")));
+            let kind = object["kind"].as_str().unwrap_or_default();
+            let subject = format!("{kind} {}", name.unwrap_or("without a name"));
+            let mut report = Report::default();
+            if is_mpi_job(object) {
+                match job::convert(object.take(), &mut budget, &mut report) {
+                    Ok(job) => *object = job,
+                    Err(error) => {
+                        failures.push(format!("{subject}: {error}"));
+                        continue;
+                    }
+                }
+            }
+            for violation in schema::violations(object) {
+                report.obstacle(format!("The cluster would refuse the HorovodJob: {violation}"));
+            }
+            if let Some(name) = object["metadata"]["name"].as_str()
+                && !names.insert((object["metadata"]["namespace"].to_string(), name.to_owned()))
+            {
+                report.obstacle(format!("An earlier job is named {name} too. Rename one of them."));
+            }
+            match report.finish() {
+                Ok(list) if list.is_empty() => {}
+                Ok(list) => notes.push(format!("{subject}:{list}")),
+                Err(list) => failures.push(format!("{subject} cannot be converted:{list}")),
             }
         }
+        if !failures.is_empty() {
+            refuse!("{}", failures.join("\n"));
+        }
         terminal::print(&yaml::write(&objects)?)?;
-        report.iter().for_each(|notes| terminal::say(notes));
+        for list in notes {
+            terminal::say(&list);
+        }
         Ok(())
     }
 }
 
-fn read(path: Option<&Path>) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let mut load = |input: &mut dyn Read| input.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes);
-    let (name, outcome) = match path {
+fn read(path: Option<&Path>) -> Result<String> {
+    match path {
         None if io::stdin().is_terminal() => refuse!("name a file with an MPIJob, or pipe one in"),
-        Some(path) if path != Path::new("-") => {
-            (path.display().to_string(), File::open(path).and_then(|mut file| load(&mut file)))
-        }
-        _ => ("standard input".into(), load(&mut io::stdin())),
-    };
-    match outcome {
-        Err(error) => refuse!("cannot read {name}: {error}"),
-        Ok(size) if size > MOST_BYTES => refuse!("{name} is over the limit of {} MiB", MOST_BYTES >> 20),
-        Ok(_) => Ok(bytes),
+        Some(path) if path != Path::new("-") => input::read_file(path, MAX_INPUT_BYTES),
+        _ => input::read(io::stdin(), "standard input", MAX_INPUT_BYTES),
     }
 }
 
@@ -85,4 +110,8 @@ fn items(mut document: Value) -> Vec<Value> {
 
 fn is_mpi_job(object: &Value) -> bool {
     object["kind"] == "MPIJob"
+}
+
+fn is_horovod_job(object: &Value) -> bool {
+    object["kind"] == "HorovodJob" && object["apiVersion"] == job::API_VERSION
 }

@@ -1,17 +1,31 @@
 //! One pod template, from the workers' and the launcher's.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::Notes;
+use super::environment::Declared;
 use super::fields::Fields;
 use super::launch::Launch;
+use super::report::Report;
+use super::{expansion, script};
 use crate::error::{Result, refuse};
+
+/// Fields of the launcher's container that matter only to processes in it.
+const CONTAINER_OWN: &str = "image imagePullPolicy securityContext volumeMounts volumeDevices ports resizePolicy \
+    readinessProbe stdin stdinOnce tty terminationMessagePath terminationMessagePolicy";
+/// The same for its pod.
+const POD_OWN: &str = "affinity nodeName nodeSelector tolerations topologySpreadConstraints schedulerName priority \
+    priorityClassName preemptionPolicy runtimeClassName os overhead resources resourceClaims readinessGates \
+    serviceAccount serviceAccountName automountServiceAccountToken imagePullSecrets securityContext volumes \
+    hostNetwork hostIPC hostPID hostUsers hostAliases hostname subdomain setHostnameAsFQDN dnsPolicy dnsConfig \
+    enableServiceLinks shareProcessNamespace terminationGracePeriodSeconds";
 
 /// The launcher or the workers, with the template taken apart.
 pub struct Role {
     pub replicas: Option<u32>,
+    pub restart_policy: Option<String>,
     pub metadata: Fields,
     pub pod: Fields,
+    pub environment: Declared,
     main: Fields,
     sidecars: Vec<Fields>,
 }
@@ -21,7 +35,7 @@ impl Role {
         roles: &mut Fields,
         name: &str,
         main: Option<&str>,
-        notes: &mut Notes,
+        report: &mut Report,
     ) -> Result<Option<Self>> {
         let mut role = roles.child(name)?;
         if role.rest.is_empty() {
@@ -33,108 +47,120 @@ impl Role {
         if sidecars.is_empty() {
             refuse!("{}containers is missing", pod.path);
         }
-        let main =
+        let mut main =
             sidecars.remove(sidecars.iter().position(|each| each.get("name").as_str() == main).unwrap_or(0));
+        let environment = Declared::take(&mut main)?;
         metadata.ignore(&["creationTimestamp"]);
-        // Ranks restart together, as often as backoffLimit allows.
-        [&mut role, &mut pod].into_iter().for_each(|fields| fields.ignore(&["restartPolicy"]));
-        [role, template].into_iter().for_each(|fields| fields.report(notes));
-        Ok(Some(Self { replicas, metadata, pod, main, sidecars }))
+        // The role's policy replaces the pod's.
+        let restart_policy = role.take("restartPolicy")?;
+        pod.ignore(&["restartPolicy"]);
+        role.finish(&[], report);
+        template.finish(&[], report);
+        Ok(Some(Self { replicas, restart_policy, metadata, pod, environment, main, sidecars }))
     }
 
-    /// `command` and `args`, as one list.
-    pub fn take_command(&mut self) -> Result<Vec<String>> {
-        let mut words = Vec::new();
-        for field in ["command", "args"] {
-            for word in self.main.take::<Vec<Value>>(field)?.unwrap_or_default() {
-                words.push(match word {
-                    Value::String(word) => word,
-                    Value::Number(count) if !count.is_f64() => count.to_string(),
-                    other => refuse!(
-                        "{}{field} holds {other}, which is not a string. Put it in quotes.",
-                        self.main.path
-                    ),
-                });
-            }
+    /// The launcher's `command` and `args`, as one list.
+    pub fn take_command(&mut self, report: &mut Report) -> Result<Vec<String>> {
+        let command = self.main.take_texts("command")?;
+        if command.is_empty() {
+            report.note("The launcher's args became the command, so the image's entrypoint does not run.");
         }
-        Ok(words)
+        Ok([command, self.main.take_texts("args")?].concat())
     }
 
-    /// Takes over from the launcher what used to reach the ranks.
-    pub fn absorb(mut self, mut launcher: Self, launch: &Launch, notes: &mut Notes) -> Result<Self> {
-        let idling = self.take_command()?.join(" ");
-        if !idling.is_empty() {
-            notes.push(format!("Dropped the workers' own command: {}", idling.trim()));
-        }
+    /// Drops what served only ssh, and checks that the ranks lose nothing with the launcher's pod.
+    pub fn absorb(
+        mut self,
+        mut launcher: Self,
+        launcher_trains: bool,
+        launch: &Launch,
+        report: &mut Report,
+    ) -> Result<Self> {
+        let (command, args) = (self.main.take_texts("command")?, self.main.take_texts("args")?);
+        script::check_idling(&[command, args].concat(), report)?;
         for name in ["startupProbe", "readinessProbe", "livenessProbe"] {
             let probe = self.main.get(name);
             if probe.get("tcpSocket").is_some() || probe.to_string().contains("ssh") {
                 self.main.ignore(&[name]);
-                notes.push(format!("Dropped the workers' {name}, since no sshd runs."));
+                launcher.main.ignore(if launcher_trains { std::slice::from_ref(&name) } else { &[] });
+                report.note(format!("Dropped the workers' {name}, since no sshd runs."));
             }
         }
-        self.inherit_environment(&mut launcher.main, launch, notes)?;
         // Launchers start the ranks in their own working folder.
         self.main.put("workingDir", launcher.main.take::<String>("workingDir")?);
+        self.check_files(&launcher, launch, report);
 
-        launcher.main.ignore(&["name", "resources"]);
+        launcher.main.ignore(if launcher_trains { &["name"] } else { &["name", "resources"] });
+        let mut kept_pod = self.pod.clone();
+        kept_pod.put("containers[1:]", self.sidecars.clone());
         launcher.pod.put("containers[1:]", launcher.sidecars);
-        launcher.main.report_beside(&self.main, notes);
-        launcher.pod.report_beside(&self.pod, notes);
-        launcher.metadata.report_beside(&self.metadata, notes);
+        for (lost, kept, own) in
+            [(&launcher.main, &self.main, CONTAINER_OWN), (&launcher.pod, &kept_pod, POD_OWN)]
+        {
+            for name in lost.lost_beside(kept) {
+                let field = format!("{}{name}", lost.path);
+                if launcher_trains {
+                    report.obstacle(format!(
+                        "The launcher trains too, and {field} differs from the workers'. Make them the same."
+                    ));
+                } else if own.split(' ').any(|each| each == name) {
+                    report.note(format!("Dropped {field}."));
+                } else {
+                    report.obstacle(format!(
+                        "{field} would be lost, since a HorovodJob has no launcher. Move it to the workers' \
+                         template if it should apply to each of them, or else remove it."
+                    ));
+                }
+            }
+        }
+        for name in launcher.metadata.lost_beside(&self.metadata) {
+            report.note(format!("Dropped {}{name}.", launcher.metadata.path));
+        }
         Ok(self)
     }
 
-    /// The launcher's other variables stay behind, since one such as CUDA_VISIBLE_DEVICES would do harm.
-    fn inherit_environment(
-        &mut self,
-        launcher: &mut Fields,
-        launch: &Launch,
-        notes: &mut Notes,
-    ) -> Result<()> {
-        let own = self.main.children("env")?;
-        let mut users = json!([launch.command, launch.variables]).to_string();
-        let mut inherited = Vec::new();
-        // A variable can refer only to earlier ones.
-        for variable in launcher.children("env")?.into_iter().rev() {
-            let name = variable.get("name").as_str().unwrap_or_default();
-            if launch.forwards_all
-                || launch.forwarded.iter().any(|each| each == name)
-                || refers_to(&users, name)
-            {
-                users += &variable.get("value").to_string();
-                inherited.insert(0, variable);
-            } else if own.iter().all(|each| each.rest != variable.rest) {
-                notes.push(format!(
-                    "Dropped the launcher's variable {name}, which it did not pass to the ranks."
+    /// The launcher's command now runs in the workers, which must have the files that it reads.
+    fn check_files(&self, launcher: &Self, launch: &Launch, report: &mut Report) {
+        let own: Vec<_> = self.mount_paths().collect();
+        let folder = self.main.get("workingDir").as_str();
+        let text = launch.command.iter().map(String::as_str).chain(folder).collect::<Vec<_>>().join(" ");
+        for path in launcher.mount_paths().filter(|path| !own.contains(path)) {
+            if script::mentions_path(&text, path) {
+                report.obstacle(format!(
+                    "The command uses {path}, which only the launcher mounts. Mount it in the workers too."
                 ));
             }
         }
-        self.main.put("env", overlay(own, inherited));
-
-        let mut sources: Vec<Value> = self.main.take("envFrom")?.unwrap_or_default();
-        for source in launcher.take::<Vec<Value>>("envFrom")?.unwrap_or_default() {
-            if !sources.contains(&source) {
-                notes.push(format!("The workers now get all of the launcher's envFrom {source}."));
-                sources.push(source);
-            }
+        if launch.sources_files && launcher.main.get("image") != self.main.get("image") {
+            report.obstacle(
+                "The launcher's script sources a file of its own image, and the workers have another. \
+                 Give both the same image.",
+            );
         }
-        self.main.put("envFrom", sources);
-        Ok(())
+    }
+
+    fn mount_paths(&self) -> impl Iterator<Item = &str> {
+        let mounts = self.main.get("volumeMounts").as_array().into_iter().flatten();
+        mounts.filter_map(|mount| Some(mount["mountPath"].as_str()?.trim_end_matches('/')))
     }
 
     /// Makes the main container run what the launcher used to start.
-    pub fn run(&mut self, launch: Launch) -> Result<()> {
-        let variable = |(name, value): (String, String)| {
-            let mut variable = Fields::default();
-            variable.put("name", name);
-            variable.put("value", value);
-            variable
-        };
-        let env = overlay(self.main.children("env")?, launch.variables.into_iter().map(variable).collect());
-        self.main.put("env", env);
-        self.main.put("command", launch.command);
-        self.main.put("workingDir", launch.folder);
+    pub fn run(&mut self, launch: &Launch, report: &mut Report) -> Result<()> {
+        self.environment.clone().put(launch, &mut self.main);
+        self.main
+            .put("command", launch.command.iter().map(|word| expansion::escape(word)).collect::<Value>());
+        match (launch.folder.as_deref(), self.main.get("workingDir").as_str()) {
+            (None, _) => {}
+            (Some(folder), _) if folder.starts_with('/') => self.main.put("workingDir", folder),
+            (Some(folder), Some(parent)) => {
+                self.main.put("workingDir", format!("{}/{folder}", parent.trim_end_matches('/')));
+            }
+            (Some(folder), None) => {
+                report.obstacle(format!(
+                    "-wdir {folder} is relative to the image's folder. Give its whole path."
+                ));
+            }
+        }
         if !self.main.get("image").is_string() {
             refuse!("{}image is missing", self.main.path);
         }
@@ -150,26 +176,4 @@ impl Role {
         template.put("spec", self.pod);
         template
     }
-}
-
-/// A later variable replaces an earlier one in its place, where others may refer to it. One that
-/// refers to others must come last itself.
-fn overlay(mut variables: Vec<Fields>, later: Vec<Fields>) -> Vec<Fields> {
-    for variable in later {
-        let is_plain = !variable.get("value").to_string().contains("$(");
-        match variables.iter_mut().rfind(|earlier| earlier.get("name") == variable.get("name")) {
-            Some(earlier) if is_plain || earlier.rest == variable.rest => *earlier = variable,
-            _ => variables.push(variable),
-        }
-    }
-    variables
-}
-
-/// As Kubernetes or a shell would read `text`.
-fn refers_to(text: &str, name: &str) -> bool {
-    text.split('$').skip(1).any(|rest| {
-        let after = rest.trim_start_matches(['(', '{']).strip_prefix(name);
-        after
-            .is_some_and(|after| !after.starts_with(|next: char| next.is_ascii_alphanumeric() || next == '_'))
-    })
 }

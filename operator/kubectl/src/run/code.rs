@@ -15,11 +15,11 @@ use crate::error::{Error, Result, refuse};
 /// Where the workers find the files, and run.
 pub const FOLDER: &str = "/code";
 /// What the API server allows in a ConfigMap.
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 /// Each is listed in every pod, and may be a mount.
-const MOST_FILES: usize = 200;
+const MAX_FILES: usize = 200;
 /// Ends the walk through folders that link to each other.
-const MOST_FOLDERS: usize = 1000;
+const MAX_FOLDERS: usize = 1000;
 
 #[derive(Default)]
 pub struct Code {
@@ -74,14 +74,14 @@ impl Code {
             }
             None => {}
         }
-        let room = MOST_BYTES - self.files.values().map(Vec::len).sum::<usize>();
+        let room = MAX_BYTES - self.files.values().map(Vec::len).sum::<usize>();
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(room as u64 + 1).read_to_end(&mut bytes))
             .map_err(unreadable(path))?;
-        if bytes.len() > room || self.files.len() == MOST_FILES {
+        if bytes.len() > room || self.files.len() == MAX_FILES {
             refuse!(
-                "{} is over the limit of 1 MiB and {MOST_FILES} files in all. Put the rest in the image, or on a --volume.",
+                "{} is over the limit of 1 MiB and {MAX_FILES} files in all. Put the rest in the image, or on a --volume.",
                 path.display()
             );
         }
@@ -91,8 +91,8 @@ impl Code {
 
     fn add_folder(&mut self, path: &Path, place: &Path) -> Result<()> {
         self.folders += 1;
-        if self.folders > MOST_FOLDERS {
-            refuse!("{} is over the limit of {MOST_FOLDERS} folders in all", path.display());
+        if self.folders > MAX_FOLDERS {
+            refuse!("{} is over the limit of {MAX_FOLDERS} folders in all", path.display());
         }
         for entry in fs::read_dir(path).map_err(unreadable(path))? {
             let name = entry.map_err(unreadable(path))?.file_name();

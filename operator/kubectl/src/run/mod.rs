@@ -17,7 +17,7 @@ use self::code::Code;
 use crate::cluster::{Cluster, Connection, ask};
 use crate::error::{Result, refuse};
 use crate::logs::{Logs, Reach};
-use crate::{terminal, yaml};
+use crate::{schema, terminal, yaml};
 
 #[derive(Args)]
 pub struct Run {
@@ -97,6 +97,10 @@ impl Run {
         let (mut job, mut map) = (self.job(&name, &code, &map_name)?, code.config_map(&name, map_name));
         job.metadata.namespace.clone_from(&connection.namespace);
         map.metadata.namespace.clone_from(&connection.namespace);
+        let violations = schema::violations(&json!(job));
+        if !violations.is_empty() {
+            refuse!("the cluster would refuse this job: {}", violations.join(" "));
+        }
         if self.dry_run.is_some() {
             return terminal::print(&yaml::write(&[json!(map), json!(job)])?);
         }

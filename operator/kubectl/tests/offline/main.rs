@@ -47,3 +47,9 @@ fn a_missing_kubeconfig_is_named() {
     let error = horovod(Path::new("."), &["status", "net", "--kubeconfig", "nowhere.conf"], b"").unwrap_err();
     assert_mentions(&error, "nowhere.conf");
 }
+
+#[test]
+fn a_kubeconfig_with_no_end_is_refused() {
+    let error = horovod(Path::new("."), &["status", "net", "--kubeconfig", "/dev/zero"], b"").unwrap_err();
+    assert_mentions(&error, "/dev/zero is over the limit of 16 MiB");
+}

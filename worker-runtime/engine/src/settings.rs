@@ -40,19 +40,31 @@ impl Default for Settings {
 
 impl Settings {
     pub(crate) fn from_environment() -> Result<Self> {
-        let switch = |variable| Ok::<_, Error>(number(variable)?.map(|value| value != 0));
         let defaults = Self::default();
         Ok(Self {
             fusion_bytes: number("HOROVOD_FUSION_THRESHOLD")?.unwrap_or(defaults.fusion_bytes),
-            share_memory: switch("ROUNDEL_SHARED_MEMORY")?.unwrap_or(defaults.share_memory),
+            share_memory: flag("ROUNDEL_SHARED_MEMORY")?.unwrap_or(defaults.share_memory),
             choices: Choices {
                 algorithm: algorithm()?,
-                hierarchical: switch("HOROVOD_HIERARCHICAL_ALLREDUCE")?,
+                hierarchical: flag("HOROVOD_HIERARCHICAL_ALLREDUCE")?,
             },
-            require_nccl: switch("ROUNDEL_REQUIRE_NCCL")?.unwrap_or(defaults.require_nccl),
-            async_completion: switch("HOROVOD_ENABLE_ASYNC_COMPLETION")?.unwrap_or(defaults.async_completion),
+            require_nccl: flag("ROUNDEL_REQUIRE_NCCL")?.unwrap_or(defaults.require_nccl),
+            async_completion: flag("HOROVOD_ENABLE_ASYNC_COMPLETION")?.unwrap_or(defaults.async_completion),
             ..defaults
         })
+    }
+}
+
+/// `None` if the variable is not set. An empty one is false.
+pub(crate) fn flag(variable: &str) -> Result<Option<bool>> {
+    let Some(value) = std::env::var_os(variable) else { return Ok(None) };
+    let text = value.to_string_lossy();
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(Some(true)),
+        "0" | "false" | "no" | "off" | "" => Ok(Some(false)),
+        _ => Err(Error::Invalid(format!(
+            "{variable} must be 1, true, yes or on, or else 0, false, no or off, not {text:?}"
+        ))),
     }
 }
 

@@ -1,9 +1,10 @@
-"""`horovod.common.util` and `horovod.data`."""
+"""`horovod.common.util`, boolean variables and `horovod.data`."""
 
 import os
 
 import pytest
 from horovod.common import util
+from horovod.common._environment import flag
 from horovod.data import AsyncDataLoaderMixin, BaseDataLoader
 
 
@@ -22,6 +23,19 @@ def test_small_helpers(monkeypatch):
     with util.env(OLD="new", NEW="new", HOME=None):
         assert os.environ["OLD"] == os.environ["NEW"] == "new" and "HOME" in os.environ
     assert os.environ["OLD"] == "old" and "NEW" not in os.environ
+
+
+def test_a_boolean_variable_has_many_spellings_and_refuses_the_rest(monkeypatch):
+    def read(text, default):
+        monkeypatch.setenv("ROUNDEL_SAMPLE", text)
+        return flag("ROUNDEL_SAMPLE", default)
+
+    assert not flag("ROUNDEL_SAMPLE") and flag("ROUNDEL_SAMPLE", default=True)
+    assert all(read(text, False) for text in ["1", "true", "True", "YES", " on "])
+    assert not any(read(text, True) for text in ["0", "false", "FALSE", "No", "off", ""])
+    for text in ["2", "flase", "n"]:
+        with pytest.raises(ValueError, match=f"ROUNDEL_SAMPLE must be .*, not '{text}'"):
+            read(text, False)
 
 
 class Loader(BaseDataLoader):

@@ -1,6 +1,12 @@
 //! Reads lists of hosts: that of `-H`, a host file, and what a discovery script prints.
 
-pub(super) const MOST_SLOTS: u16 = 256;
+use std::collections::HashMap;
+
+pub(super) const MAX_SLOTS: u16 = 256;
+/// A job has no more processes than this.
+const MAX_HOSTS: usize = u16::MAX as usize;
+/// A wrong file may be one long line, which a message should not repeat.
+const MAX_QUOTED_CHARACTERS: usize = 100;
 
 /// A host and its slots. Two names for one machine are two hosts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +26,7 @@ fn entry(text: &str, default_slots: u16) -> Result<Option<Entry>, String> {
         [_, ":", slots]
         | [_, "slots", "=", slots]
         | [_, "slots", "=", slots, "max_slots" | "max-slots", "=", _] => {
-            slots.parse().ok().filter(|slots| *slots <= MOST_SLOTS)
+            slots.parse().ok().filter(|slots| *slots <= MAX_SLOTS)
         }
         _ => None,
     };
@@ -29,17 +35,33 @@ fn entry(text: &str, default_slots: u16) -> Result<Option<Entry>, String> {
     let is_name =
         !host.starts_with('-') && host.chars().all(|each| each.is_alphanumeric() || "._-@".contains(each));
     let slots = slots.filter(|_| is_name).ok_or_else(|| {
-        format!("{text:?} is not host:slots or host slots=N, with up to {MOST_SLOTS} slots")
+        let start: String = text.chars().take(MAX_QUOTED_CHARACTERS).collect();
+        format!("{start:?} is not host:slots or host slots=N, with up to {MAX_SLOTS} slots")
     })?;
     Ok(Some(Entry { host, slots }))
 }
 
-fn add(entries: &mut Vec<Entry>, new: Entry, merge: fn(u16, u16) -> Option<u16>) -> Result<(), (u16, Entry)> {
-    match entries.iter_mut().find(|known| known.host.eq_ignore_ascii_case(&new.host)) {
-        None => entries.push(new),
-        Some(known) => known.slots = merge(known.slots, new.slots).ok_or((known.slots, new))?,
+/// Hosts in the order in which they first appear.
+#[derive(Default)]
+struct List {
+    entries: Vec<Entry>,
+    /// By the name in lower case.
+    positions: HashMap<String, usize>,
+}
+
+impl List {
+    /// Adds a new host, or else returns the slots that it has so far.
+    fn add(&mut self, new: &Entry) -> Result<Option<&mut u16>, String> {
+        let position = *self.positions.entry(new.host.to_ascii_lowercase()).or_insert(self.entries.len());
+        if position < self.entries.len() {
+            return Ok(Some(&mut self.entries[position].slots));
+        }
+        if position == MAX_HOSTS {
+            return Err(format!("{} is over the limit of {MAX_HOSTS} hosts", new.host));
+        }
+        self.entries.push(new.clone());
+        Ok(None)
     }
-    Ok(())
 }
 
 /// Repeats collapse.
@@ -47,28 +69,33 @@ pub(super) fn parse_list<'a>(
     items: impl Iterator<Item = &'a str>,
     default_slots: u16,
 ) -> Result<Vec<Entry>, String> {
-    let mut entries = Vec::new();
-    for new in items.filter_map(|item| entry(item, default_slots).transpose()) {
-        add(&mut entries, new?, |known, new| (known == new).then_some(known)).map_err(
-            |(known, Entry { host, slots })| format!("{host} is given both {known} and {slots} slots"),
-        )?;
+    let mut list = List::default();
+    for item in items {
+        if let Some(new) = entry(item, default_slots)?
+            && let Some(known) = list.add(&new)?
+            && *known != new.slots
+        {
+            return Err(format!("{} is given both {known} and {} slots", new.host, new.slots));
+        }
     }
-    Ok(entries)
+    Ok(list.entries)
 }
 
 /// Repeats add up, because batch schedulers write a line for each slot.
 pub(super) fn parse_file(text: &str, default_slots: u16) -> Result<Vec<Entry>, String> {
-    let mut entries = Vec::new();
+    let mut list = List::default();
     for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
-        if let Some(new) =
-            entry(line, default_slots).map_err(|problem| format!("line {number}: {problem}"))?
+        let locate = |problem| format!("line {number}: {problem}");
+        if let Some(new) = entry(line, default_slots).map_err(locate)?
+            && let Some(known) = list.add(&new).map_err(locate)?
         {
-            add(&mut entries, new, |known, new| Some(known + new).filter(|sum| *sum <= MOST_SLOTS)).map_err(
-                |(_, new)| format!("line {number}: {} has more than {MOST_SLOTS} slots", new.host),
-            )?;
+            *known += new.slots;
+            if *known > MAX_SLOTS {
+                return Err(locate(format!("{} has more than {MAX_SLOTS} slots", new.host)));
+            }
         }
     }
-    Ok(entries)
+    Ok(list.entries)
 }
 
 #[cfg(test)]
@@ -95,6 +122,17 @@ mod tests {
         ] {
             assert_eq!(parse_file(text, 1).unwrap(), expected());
         }
+    }
+
+    #[test]
+    fn the_number_of_hosts_and_the_length_of_a_message_are_limited() {
+        let most: String = (0..MAX_HOSTS).map(|number| format!("h{number}\n")).collect();
+        assert_eq!(parse_file(&most, 1).unwrap().len(), 65_535);
+        assert_eq!(
+            parse_file(&(most + "x"), 1).unwrap_err(),
+            "line 65536: x is over the limit of 65535 hosts"
+        );
+        assert!(parse_file(&"/".repeat(10_000), 1).unwrap_err().len() < 200);
     }
 
     #[test]

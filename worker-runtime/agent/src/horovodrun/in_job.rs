@@ -7,6 +7,7 @@ use std::process::Command;
 use roundel_rendezvous::local::TICKET_VARIABLE;
 
 use super::options::Options;
+use super::variables;
 use crate::output::say;
 use crate::process::CANNOT_START;
 
@@ -16,10 +17,10 @@ fn job_size() -> Option<u16> {
 }
 
 /// A job of one rank may use its pod as a plain machine, and start more processes on it.
-pub(super) fn is_superfluous(options: &Options) -> bool {
+pub(super) fn is_superfluous(options: &Options) -> Result<bool, String> {
+    let Some(size) = job_size().filter(|_| options.call_folder.is_none()) else { return Ok(false) };
     let wants_more_here = options.at_start() > 1 && !options.names_hosts();
-    let is_elastic = env::var_os("HOROVOD_ELASTIC").is_some();
-    options.call_folder.is_none() && job_size().is_some_and(|size| size > 1 || is_elastic || !wants_more_here)
+    Ok(variables::flag("HOROVOD_ELASTIC")? || size > 1 || !wants_more_here)
 }
 
 /// Returns only if the command cannot start.

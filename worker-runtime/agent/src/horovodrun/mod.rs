@@ -2,6 +2,7 @@
 
 mod crew;
 mod driver;
+mod files;
 mod hosts;
 mod in_job;
 mod offers;
@@ -11,7 +12,6 @@ mod variables;
 
 use std::ffi::OsString;
 use std::io;
-use std::path::Path;
 
 use options::Options;
 
@@ -25,8 +25,10 @@ pub fn horovodrun(arguments: &[OsString], remote_command: Vec<String>) -> Option
         Ok(options) => options,
         Err(error) => return Some(crate::usage(&error)),
     };
-    if in_job::is_superfluous(&options) {
-        return Some(in_job::become_the_command(options));
+    match in_job::is_superfluous(&options) {
+        Ok(true) => return Some(in_job::become_the_command(options)),
+        Ok(false) => {}
+        Err(problem) => return Some(crate::usage(&options::invalid(problem))),
     }
     if let Err(problem) = options.check() {
         return Some(crate::usage(&options::invalid(problem)));
@@ -45,10 +47,4 @@ pub fn check_horovodrun(arguments: &[OsString]) -> Option<String> {
     let problem =
         Options::read(arguments).and_then(|options| options.check().map_err(options::invalid)).err()?;
     Some(problem.to_string().lines().next()?.trim_start_matches("error: ").into())
-}
-
-/// UTF-8, or whatever a byte order mark says.
-fn read_text(file: &Path) -> Result<String, String> {
-    let bytes = std::fs::read(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

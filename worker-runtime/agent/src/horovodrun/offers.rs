@@ -11,13 +11,15 @@ use roundel_rendezvous::network;
 use tokio::io::AsyncReadExt;
 use tokio::sync::watch;
 
-use super::hosts::{self, Entry, MOST_SLOTS};
+use super::files::read_text;
+use super::hosts::{self, Entry, MAX_SLOTS};
 use super::options::Options;
 use crate::output::say;
 
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(1);
-const SCRIPT_WITHIN: Duration = Duration::from_secs(60);
-const LONGEST_OUTPUT: u64 = 1 << 20;
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a host file and a discovery script's output. It leaves room for a line for each process of the largest job.
+const MAX_LIST_BYTES: usize = 4 << 20;
 /// Any will do, since nothing is sent to it.
 const SOME_PORT: u16 = 22;
 
@@ -78,12 +80,12 @@ async fn route_to(host: &str) -> Route {
 fn listed(options: &Options) -> Result<Vec<Entry>, String> {
     let (wanted, default_slots) = (options.at_start(), options.slots_per_host);
     let entries = if let Some(file) = &options.hostfile {
-        hosts::parse_file(&super::read_text(file)?, default_slots)
+        hosts::parse_file(&read_text(file, MAX_LIST_BYTES)?, default_slots)
             .map_err(|problem| format!("{}, {problem}", file.display()))?
     } else if let Some(list) = &options.hosts {
         hosts::parse_list(list.split(','), default_slots).map_err(|problem| format!("-H: {problem}"))?
-    } else if wanted > MOST_SLOTS {
-        return Err(format!("Requested more processes ({wanted}) than one host can run ({MOST_SLOTS})."));
+    } else if wanted > MAX_SLOTS {
+        return Err(format!("Requested more processes ({wanted}) than one host can run ({MAX_SLOTS})."));
     } else {
         vec![Entry { host: "localhost".into(), slots: wanted }]
     };
@@ -125,8 +127,8 @@ pub(super) async fn watch(options: &Options) -> io::Result<watch::Receiver<Vec<O
 }
 
 async fn discover(script: &OsStr, default_slots: u16) -> Result<Vec<Entry>, String> {
-    let output = tokio::time::timeout(SCRIPT_WITHIN, output_of(script)).await;
-    let output = output.map_err(|_| format!("it did not end within {} s", SCRIPT_WITHIN.as_secs()));
+    let output = tokio::time::timeout(SCRIPT_TIMEOUT, output_of(script)).await;
+    let output = output.map_err(|_| format!("it did not end within {} s", SCRIPT_TIMEOUT.as_secs()));
     output
         .and_then(|output| {
             hosts::parse_list(output.map_err(|error| error.to_string())?.split(['\n', '\r']), default_slots)
@@ -145,9 +147,12 @@ async fn output_of(script: &OsStr) -> io::Result<String> {
         .spawn()?;
     let mut output = String::new();
     if let Some(stdout) = child.stdout.take()
-        && stdout.take(LONGEST_OUTPUT).read_to_string(&mut output).await? as u64 == LONGEST_OUTPUT
+        && stdout.take(MAX_LIST_BYTES as u64 + 1).read_to_string(&mut output).await? > MAX_LIST_BYTES
     {
-        return Err(io::Error::other("it printed 1 MiB or more"));
+        return Err(io::Error::other(format!(
+            "its output is over the limit of {} MiB",
+            MAX_LIST_BYTES >> 20
+        )));
     }
     let status = child.wait().await?;
     if status.success() { Ok(output) } else { Err(io::Error::other(format!("it ended with {status}"))) }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::error::ErrorKind;
 use clap::{ArgAction, ArgGroup, CommandFactory, FromArgMatches, Parser, value_parser};
 
-use super::hosts::MOST_SLOTS;
+use super::hosts::MAX_SLOTS;
 use super::variables;
 use crate::program::Variables;
 
@@ -35,7 +35,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "FILE", group = "where")]
     pub(super) hostfile: Option<PathBuf>,
     /// The slots of a host for which none are given
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=MOST_SLOTS.into()))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=MAX_SLOTS.into()))]
     pub(super) slots_per_host: u16,
     /// The port of the other hosts' sshd
     #[arg(short = 'p', long, value_name = "PORT", value_parser = count())]

@@ -6,9 +6,13 @@ use std::path::Path;
 use clap::{Arg, ArgAction, ArgMatches};
 use serde_json::Value;
 
-use super::read_text;
+use super::files::read_text;
 use crate::program::Variables;
 
+const MAX_CONFIG_BYTES: usize = 1 << 20;
+const MAX_CONFIG_DEPTH: usize = 16;
+/// This counts what aliases repeat, as the limit on bytes does.
+const MAX_CONFIG_NODES: usize = 10_000;
 const LOG_LEVELS: [&str; 6] = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"];
 
 #[derive(Clone, Copy)]
@@ -60,11 +64,7 @@ impl Kind {
     /// The variable's value, or what was expected in place of `text`.
     fn convert(self, text: &str) -> Result<String, String> {
         let number = text.trim().parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
-        let truth = match text.trim().to_lowercase().as_str() {
-            "true" | "yes" | "on" | "1" => Some(true),
-            "false" | "no" | "off" | "0" => Some(false),
-            _ => None,
-        };
+        let truth = boolean(text);
         let (value, expected) = match self {
             Self::Whole => {
                 (number.filter(|number| number.fract() == 0.0), "a whole number that is not negative")
@@ -84,6 +84,22 @@ impl Kind {
         };
         value.map(|value| value.to_string()).ok_or_else(|| format!("expected {expected}"))
     }
+}
+
+fn boolean(text: &str) -> Option<bool> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" | "" => Some(false),
+        _ => None,
+    }
+}
+
+/// A boolean in this process's own environment. One that is not set is false.
+pub(super) fn flag(variable: &str) -> Result<bool, String> {
+    let value = std::env::var_os(variable).unwrap_or_default();
+    boolean(&value.to_string_lossy()).ok_or_else(|| {
+        format!("{variable} must be 1, true, yes or on, or else 0, false, no or off, not {value:?}")
+    })
 }
 
 fn opposite(flag: &str) -> String {
@@ -125,9 +141,8 @@ pub(super) fn flags() -> Vec<Arg> {
 /// The file's variables come first, so that those of the flags win.
 pub(super) fn read(matches: &ArgMatches, config_file: Option<&Path>) -> Result<Variables, String> {
     let mut variables = match config_file {
-        Some(file) => {
-            from_config(&read_text(file)?).map_err(|problem| format!("{}: {problem}", file.display()))?
-        }
+        Some(file) => from_config(&read_text(file, MAX_CONFIG_BYTES)?)
+            .map_err(|problem| format!("{}: {problem}", file.display()))?,
         None => Vec::new(),
     };
     for (flag, _, variable, kind) in SETTINGS {
@@ -149,6 +164,21 @@ pub(super) fn read(matches: &ArgMatches, config_file: Option<&Path>) -> Result<V
     Ok(variables)
 }
 
+fn describe(error: &serde_saphyr::Error) -> String {
+    let mut cause = error.without_snippet();
+    while let serde_saphyr::Error::AliasError { error, .. } = cause {
+        cause = error.without_snippet();
+    }
+    match cause {
+        serde_saphyr::Error::Budget { .. } => format!(
+            "it is over a limit: {MAX_CONFIG_DEPTH} levels, and {MAX_CONFIG_NODES} values or {} MiB of text \
+             with its aliases written out",
+            MAX_CONFIG_BYTES >> 20
+        ),
+        _ => error.to_string(),
+    }
+}
+
 /// Horovod passes over keys that it does not know, so they get only a warning.
 fn from_config(text: &str) -> Result<Variables, String> {
     // YAML forbids tabs in an indent, but editors put them there.
@@ -157,8 +187,15 @@ fn from_config(text: &str) -> Result<Variables, String> {
         indent.replace('\t', "  ") + rest
     };
     let text: String = text.split_inclusive(['\n', '\r']).map(untabbed).collect();
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_CONFIG_DEPTH,
+            max_nodes: MAX_CONFIG_NODES,
+            max_total_scalar_bytes: MAX_CONFIG_BYTES,
+        },
+    };
     let sections: Option<BTreeMap<String, Value>> =
-        serde_saphyr::from_str(&text).map_err(|error| error.to_string())?;
+        serde_saphyr::from_str_with_options(&text, options).map_err(|error| describe(&error))?;
     let mut variables = Vec::new();
     for (section, content) in sections.unwrap_or_default() {
         let entries = match content {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::straggler::WINDOWS;
+use crate::settings::flag;
 use crate::{Error, Result};
 
 const WARN_AFTER: Duration = Duration::from_secs(60);
@@ -25,13 +26,12 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn from_environment() -> Result<Self> {
-        let switch = |variable| Ok::<_, Error>(number(variable)?.is_some_and(|value| !value.is_zero()));
         let warn_after = number("HOROVOD_STALL_CHECK_TIME_SECONDS")?.unwrap_or(WARN_AFTER).max(SHORTEST_TICK);
         let timeline = std::env::var_os("HOROVOD_TIMELINE");
         Ok(Self {
             timeline: timeline.filter(|path| !path.is_empty() && path != "DYNAMIC").map(Into::into),
-            mark_cycles: switch("HOROVOD_TIMELINE_MARK_CYCLES")?,
-            warn_after: (!switch("HOROVOD_STALL_CHECK_DISABLE")?).then_some(warn_after),
+            mark_cycles: flag("HOROVOD_TIMELINE_MARK_CYCLES")?.unwrap_or(false),
+            warn_after: (flag("HOROVOD_STALL_CHECK_DISABLE")? != Some(true)).then_some(warn_after),
             shut_down_after: number("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS")?
                 .filter(|time| *time >= warn_after),
             slow_after: Some(number("ROUNDEL_STRAGGLER_SECONDS")?.unwrap_or(SLOW_AFTER))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from horovod import _roundel
+from horovod.common._environment import flag
 from horovod.runner.launch import python_command
 
 _LENGTH_BYTES = 8
@@ -64,7 +65,7 @@ def answer() -> None:
     func, args, kwargs = pickle.loads(call)
     place = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
     result = func(*args, **kwargs)
-    if os.environ.get("HOROVOD_ELASTIC") == "1":
+    if flag("HOROVOD_ELASTIC"):
         place = _basics.last_rank_and_size() or place
     message = cloudpickle.dumps((*place, result))
     launcher.sendall(len(message).to_bytes(_LENGTH_BYTES, "little"))

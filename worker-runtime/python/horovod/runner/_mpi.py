@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from horovod import _roundel
+from horovod.common._environment import flag
 from horovod.runner import _environment
 from horovod.runner._environment import Launch, Launcher
 
@@ -60,7 +61,7 @@ def world_ranks(comm: Any) -> list[int]:
 
 def start(launch: Launch) -> None:
     global _user, _multithreaded
-    wanted = not _environment.number("HOROVOD_MPI_THREADS_DISABLE", 0)
+    wanted = not flag("HOROVOD_MPI_THREADS_DISABLE")
     with watched(launch.rank):
         rank, size, _multithreaded, library = _roundel.mpi_start(launch.launcher is Launcher.OPEN_MPI, wanted)
     if (rank, size) != (launch.rank, launch.size):

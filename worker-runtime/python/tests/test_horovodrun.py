@@ -255,6 +255,38 @@ def test_a_fault_in_a_file_is_named(tmp_path, flag, text, words):
     assert words in horovodrun("-np", "1", flag, tmp_path / "file", "true").stderr
 
 
+@pytest.mark.parametrize(("flag", "limit"), [("--hostfile", 4), ("--config-file", 1)])
+def test_a_file_is_read_only_up_to_a_limit(tmp_path, flag, limit):
+    file = tmp_path / "file"
+    file.write_text(("localhost" if flag == "--hostfile" else "params:").ljust(limit << 20))
+    assert horovodrun("-np", "1", flag, file, "true").returncode == 0
+    os.truncate(file, 3 << 30)
+    for path in [file, "/dev/zero"]:
+        result = horovodrun("-np", "1", flag, path, "true")
+        assert result.returncode != 0 and f"{path} is over the limit of {limit} MiB" in result.stderr
+
+
+def test_a_discovery_script_may_not_print_for_ever():
+    assert (
+        "over the limit of 4 MiB" in horovodrun("-np", "1", "--host-discovery-script", "yes", "true").stderr
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: " + "[" * 99 + "]" * 99,
+        "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+        f"a: &a {'x' * 500_000}\nb: [*a, *a]",
+    ],
+    ids=["nesting", "aliases", "long aliases"],
+)
+def test_a_config_file_may_not_grow_without_bound(tmp_path, text):
+    (tmp_path / "file").write_text(text)
+    result = horovodrun("-np", "1", "--config-file", tmp_path / "file", "true")
+    assert result.returncode == 2 and "is over a limit" in result.stderr
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_ranks_fill_the_hosts_of_a_file_in_order(tmp_path, encoding):
     text = "# rack 1\n127.0.0.2\tslots=2\n\nlocalhost slots=4  # spare\n"
@@ -281,6 +313,40 @@ def test_the_report_of_the_build_has_horovods_headings():
     report = horovodrun("--verbose", "-cb").stdout
     assert re.search(r"Available Frameworks:\s+\[.\] TensorFlow\s+\[X\] PyTorch\s+\[.\] MXNet", report)
     assert re.search(r"Available Controllers:\s+\[X\] MPI\s+\[X\] Gloo", report)
+    assert re.search(r"\[ \] DDL\s+\[ \] CCL\s+\[X\] MPI\s+\[X\] Gloo", report)
+
+
+def test_the_report_of_the_build_shows_what_is_missing_or_broken(tmp_path):
+    for name in ["torch", "tensorflow"]:
+        (tmp_path / f"{name}.py").write_text("raise RuntimeError('built for another NumPy')")
+    (tmp_path / "mxnet").mkdir()
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    report = horovodrun("-cb", PYTHONPATH=path, ROUNDEL_MPI_LIBRARY=str(tmp_path / "absent.so")).stdout
+    assert re.search(
+        r"\[ \] PyTorch: it is installed, but .* built for another NumPy\n +\[ \] MXNet\n", report
+    )
+    assert report.count("[ ] MPI") == 2
+
+
+def test_the_engines_boolean_variables_read_words_and_refuse_the_rest(run):
+    source = """
+        import os, pytest, horovod.numpy as hvd
+        for name in (
+            "ROUNDEL_SHARED_MEMORY ROUNDEL_REQUIRE_NCCL HOROVOD_HIERARCHICAL_ALLREDUCE "
+            "HOROVOD_ENABLE_ASYNC_COMPLETION HOROVOD_TIMELINE_MARK_CYCLES HOROVOD_STALL_CHECK_DISABLE"
+        ).split():
+            os.environ[name] = "2"
+            with pytest.raises(ValueError, match=f"{name} must be 1, true, yes or on"):
+                hvd.init()
+            os.environ[name] = "False"
+        # The ranks refuse to start unless they read the same value here.
+        for spellings in [["1", "TRUE", "Yes", "on"], ["0", "", "NO", "Off"]]:
+            os.environ["HOROVOD_HIERARCHICAL_ALLREDUCE"] = spellings[int(os.environ["HOROVOD_RANK"])]
+            hvd.init()
+            hvd.barrier()
+            hvd.shutdown()
+    """
+    assert run(4, source) == (0, "")
 
 
 def test_a_script_for_torch_distributed_runs_and_the_users_master_port_is_kept():
@@ -303,3 +369,10 @@ def test_in_a_job_it_starts_no_process_unless_the_job_has_one_rank(size, lines):
     inner = "horovodrun", "-np", "3", "--timeline-filename", "t.json", "printenv", "HOROVOD_TIMELINE"
     result = horovodrun("-np", size, *inner, ROUNDEL_JOB_UID="double")
     assert (result.stdout.count(":t.json\n"), result.stderr.count("-np 3 is ignored")) == (lines, size - 1)
+
+
+@pytest.mark.parametrize(("elastic", "lines"), [("off", 2), ("True", 1), ("maybe", 0)])
+def test_in_a_job_it_reads_whether_that_is_elastic_as_a_boolean(elastic, lines):
+    inner = "env", f"HOROVOD_ELASTIC={elastic}", "horovodrun", "-np", "2", "echo", "up"
+    result = horovodrun("-np", "1", *inner, ROUNDEL_JOB_UID="double")
+    assert (result.stdout.count(":up\n"), "HOROVOD_ELASTIC must be" in result.stderr) == (lines, not lines)

@@ -59,6 +59,27 @@ def test_mpi4py_may_come_first_and_lend_its_communicators(mpirun):
     assert (code, output.count("total")) == (0, 3), output
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "error"),
+    [
+        ("from mpi4py import MPI", "hvd.init()", "ValueError"),
+        ("hvd.init()", "from mpi4py import MPI", "ImportError"),
+    ],
+)
+def test_an_mpi4py_that_knows_of_no_other_rank_is_refused_unless_it_starts_no_mpi(first, second, error):
+    source = f"import horovod.numpy as hvd\n{first}\n{second}\nhvd.barrier()"
+    code, output = under(["horovodrun", "-np", "2"], source)
+    assert code == 1 and f"{error}: mpi4py takes this process for the only one" in output
+    assert under(["horovodrun", "-np", "2"], source, MPI4PY_RC_INITIALIZE="0") == (0, "")
+
+
+def test_mpi4py_of_another_mpi_than_the_launchers_is_refused():
+    code, output = under(
+        [MPICH[-1], "-np", "2"], f"from mpi4py import MPI\n{REPORT}", MPI4PY_LIBMPI="libmpi.so.40"
+    )
+    assert code != 0 and "mpi4py takes this process for the only one" in output
+
+
 def test_the_library_beside_mpirun_is_found_although_the_system_has_another():
     code, output = under([MPICH[-1], "-np", "2"], REPORT)
     assert (code, reports(output)) == (0, on_one_host(2)), output

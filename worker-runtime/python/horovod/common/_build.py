@@ -1,7 +1,9 @@
 """What this machine offers. Nothing is built against anything, so all is found at run time."""
 
 import importlib.util
+import subprocess
 import sys
+from pathlib import Path
 
 from horovod import _roundel
 from horovod.runner import _mpi
@@ -70,6 +72,25 @@ def rocm_built() -> bool:
     return False
 
 
+def is_installed(module: str) -> bool:
+    """A mere folder of that name, which Python takes for a namespace package, does not count."""
+    spec = importlib.util.find_spec(module)
+    return spec is not None and spec.origin is not None
+
+
+def _framework(name: str, module: str) -> str:
+    if not is_installed(module):
+        return f"[ ] {name}"
+    # Each framework gets a process of its own, since a broken one can crash, and some clash with others.
+    source = f"import sys; sys.path[:] = sys.argv[1:]; import horovod.{module}"
+    folders = [*sys.path, str(Path(__file__).parents[2])]
+    trial = subprocess.run([sys.executable, "-c", source, *folders], capture_output=True)
+    if trial.returncode == 0:
+        return f"[X] {name}"
+    lines = trial.stderr.decode(errors="replace").strip().splitlines() or [f"exit code {trial.returncode}"]
+    return f"[ ] {name}: it is installed, but horovod.{module} does not load: {lines[-1]}"
+
+
 def _box(present: object, name: str) -> str:
     return f"[{'X' if present else ' '}] {name}"
 
@@ -93,15 +114,13 @@ def _nccl() -> str:
 def report() -> str:
     """For `horovodrun --check-build`, under Horovod's headings."""
     sections = {
-        "Available Frameworks": [
-            _box(importlib.util.find_spec(module), name) for name, module in _FRAMEWORKS.items()
-        ],
+        "Available Frameworks": [_framework(name, module) for name, module in _FRAMEWORKS.items()],
         "Available Controllers": [_box(mpi_built(), "MPI"), "[X] Gloo (Roundel's own rendezvous)"],
         "Available Tensor Operations": [
             _nccl(),
-            "[ ] DDL",
-            "[ ] CCL",
-            "[ ] MPI",
+            _box(ddl_built(), "DDL"),
+            _box(ccl_built(), "CCL"),
+            _box(mpi_built(), "MPI"),
             "[X] Gloo (Roundel's own shared memory and TCP)",
             _cuda(),
         ],

@@ -1,6 +1,5 @@
 """Horovod's small helpers."""
 
-import importlib.util
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,10 +13,7 @@ T = TypeVar("T")
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
     """Whether Roundel has this framework, and the framework is installed."""
-    return (
-        ext_base_name in ("torch", "tensorflow", "mxnet")
-        and importlib.util.find_spec(ext_base_name) is not None
-    )
+    return ext_base_name in ("torch", "tensorflow", "mxnet") and _build.is_installed(ext_base_name)
 
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:

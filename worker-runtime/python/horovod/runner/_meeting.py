@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import time
-import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -13,8 +12,9 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from horovod import _roundel
+from horovod.common._environment import flag
 from horovod.common.exceptions import HorovodInternalError
-from horovod.runner import _environment, _mpi
+from horovod.runner import _environment, _mpi, _mpi4py_guard
 from horovod.runner._environment import Launch, Launcher
 
 # Under the ports that Linux hands out by itself, and Kubernetes' node ports.
@@ -43,12 +43,11 @@ class Entry(NamedTuple):
 
 def enter(comm: object) -> Entry:
     launch = _environment.current()
+    _mpi4py_guard.check(launch)
     if _mpi.is_communicator(comm):
         return _enter_communicator(launch, comm)
     if launch.is_mpi and (launch.size > 1 or _mpi.is_installed()):
         _mpi.start(launch)
-    elif _is_mpi4py_alone(launch):
-        warnings.warn(f"{_ALONE} Start the script with mpirun to use both.", stacklevel=4)
     ranks = _chosen(launch, comm)
     members = ranks or list(range(launch.size))
     if launch.launcher is Launcher.AGENT:
@@ -59,26 +58,14 @@ def enter(comm: object) -> Entry:
     elif launch.is_mpi:
         share = functools.partial(_roundel.mpi_share, launch.launcher is Launcher.OPEN_MPI, members)
         courier = _by_broadcast(launch.rank, share)
-    elif launch.launcher is Launcher.TORCH and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    elif launch.launcher is Launcher.TORCH and flag("TORCHELASTIC_USE_AGENT_STORE"):
         courier = _by_store(members)
     else:
         courier = _by_agreement(launch, members)
     return Entry(_meet(who, courier), ranks)
 
 
-_ALONE = "mpi4py takes this process for the only one, because its MPI did not start the job."
-
-
-def _is_mpi4py_alone(launch: Launch) -> bool:
-    mpi = _mpi.mpi4py()
-    return bool(
-        mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size == 1 < launch.size
-    )
-
-
 def _enter_communicator(launch: Launch, comm: Any) -> Entry:
-    if _is_mpi4py_alone(launch):
-        raise ValueError(f"{_ALONE} Start the script with that MPI's mpirun, or leave comm out.")
     ranks = _mpi.world_ranks(comm)
     if not ranks:
         raise ValueError("comm is MPI.COMM_NULL. Call hvd.init() only on the ranks that take part.")
@@ -100,7 +87,7 @@ def _chosen(launch: Launch, comm: object) -> list[int]:
         raise ValueError(f"comm must name distinct ranks from 0 to {launch.size - 1}, not {ranks}.")
     if launch.rank not in ranks:
         raise ValueError(f"Rank {launch.rank} is not in comm={ranks}. Give each rank a list that holds it.")
-    if launch.launcher is Launcher.AGENT and os.environ.get("HOROVOD_ELASTIC") == "1":
+    if launch.launcher is Launcher.AGENT and flag("HOROVOD_ELASTIC"):
         raise ValueError("An elastic job takes no comm, because its ranks change.")
     return ranks
 

@@ -109,6 +109,7 @@ mod tests {
     use roundel_collectives::{DataType, ReduceOp};
 
     use super::*;
+    use crate::caller::Caller;
     use crate::{Layout, Operation, SetId};
 
     proptest! {
@@ -122,6 +123,7 @@ mod tests {
                 operation: Operation::Allreduce(ReduceOp::Sum.into()),
                 layouts: vec![Layout { dtype: DataType::Uint8, shape: vec![3] }],
                 on_device: false,
+                caller: Caller::Any,
             };
             let (mut catalog, mut message) = (Catalog::default(), Vec::new());
             catalog.write(&mut message, &postcard::to_stdvec(&signature).unwrap(), Some(&[1, 2, 3])).unwrap();

@@ -11,10 +11,11 @@ use roundel_collectives::{Alarm, Bell, Patience, Rank};
 use roundel_gpu::{Backend, Device, Event, Observer, Task};
 use rustc_hash::FxHashSet;
 
+use crate::caller::{Caller, Turns};
 use crate::driver::{Driver, Job};
 use crate::express::{Express, Trip};
 use crate::journal::{self, Journal};
-use crate::{Error, Handle, Outcome, Output, Result, SetId, validate};
+use crate::{DeadlockHandler, Error, Handle, Outcome, Output, Result, SetId, validate};
 
 /// The engine's own thread competes with the backward pass.
 const BACKGROUND_SPIN: Duration = Duration::from_micros(30);
@@ -26,6 +27,7 @@ const GPU_GRACE: Duration = Duration::from_secs(5);
 struct State {
     submitted: VecDeque<Job>,
     names_in_use: FxHashSet<(SetId, String)>,
+    turns: Turns,
     sets: Vec<Arc<[Rank]>>,
     /// Here while no thread drives.
     driver: Option<Box<Driver>>,
@@ -39,6 +41,7 @@ pub(crate) struct Desk {
     work: Condvar,
     pub(crate) bell: Bell,
     pub(crate) journal: Journal,
+    pub(crate) deadlock_handler: OnceLock<DeadlockHandler>,
     alarm: Arc<Alarm>,
     gpu: OnceLock<Backend>,
     /// Whether the GPU's thread hands results back before the GPU has made them.
@@ -60,6 +63,7 @@ impl Desk {
             work: Condvar::new(),
             bell,
             journal,
+            deadlock_handler: OnceLock::new(),
             alarm,
             gpu: OnceLock::new(),
             gpu_finishes_early: AtomicBool::new(false),
@@ -84,7 +88,12 @@ impl Desk {
                 "it has the same name as another tensor that is still in flight. Give each its own name.",
             ));
         }
-        job.ticket = self.journal.open(signature, journal::now());
+        if state.turns.enter(signature.set, signature.caller) == Caller::Racing {
+            // It is still sent, so that every rank gets the error and later requests meet in order.
+            job.signature.caller = Caller::Racing;
+            job.encoded = job.signature.encode()?;
+        }
+        job.ticket = self.journal.open(&job.signature, journal::now());
         state.submitted.push_back(job);
         if std::mem::take(&mut state.wants_bell) {
             self.bell.ring();
@@ -122,6 +131,8 @@ impl Desk {
         self.journal.close(ticket, &signature.layouts, output.is_err());
         if let Some(name) = signature.name {
             self.state.lock().names_in_use.remove(&(signature.set, name));
+        } else {
+            self.state.lock().turns.leave(signature.set, signature.caller);
         }
         if let Some(handle) = handle {
             handle.resolve(output.map(|output| Outcome { tensors, output, pending }));
@@ -131,11 +142,19 @@ impl Desk {
     /// `Declined` also after a failure, so that the ordinary way reports it.
     pub(crate) fn express(&self, call: &mut Express<'_>, patience: Patience, shift: Duration) -> Trip {
         let mut state = self.state.lock();
-        let is_idle =
-            state.submitted.is_empty() && state.names_in_use.is_empty() && !self.journal.is_recording();
+        let is_idle = state.submitted.is_empty()
+            && state.names_in_use.is_empty()
+            && state.turns.is_empty()
+            && !self.journal.is_recording();
         let Some(driver) = state.driver.take_if(|_| is_idle) else { return Trip::Declined };
+        let caller = state.turns.enter(SetId::GLOBAL, call.caller());
         drop(state);
-        self.lend(driver, |driver| driver.express(self, call, patience, shift)).unwrap_or(Trip::Declined)
+        let trip = self.lend(driver, |driver| driver.express(self, call, patience, shift));
+        let trip = trip.unwrap_or(Trip::Declined);
+        if caller != Caller::Any && !matches!(trip, Trip::Diverted(_)) {
+            self.state.lock().turns.leave(SetId::GLOBAL, caller);
+        }
+        trip
     }
 
     pub(crate) fn note_name(&self, job: &Job) {
@@ -143,6 +162,10 @@ impl Desk {
             .lock()
             .names_in_use
             .extend(job.signature.name.clone().map(|name| (job.signature.set, name)));
+    }
+
+    pub(crate) fn is_in_flight(&self, set: SetId, name: &str) -> bool {
+        self.state.lock().names_in_use.contains(&(set, name.into()))
     }
 
     fn drive(

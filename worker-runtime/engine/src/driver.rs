@@ -65,6 +65,8 @@ pub(crate) struct Driver {
     in_round: bool,
     /// This rank's jobs in the matcher.
     waiting: usize,
+    /// Those of them whose waiters were told of a deadlock after the last round.
+    deadlocked: Vec<Handle>,
 }
 
 impl Driver {
@@ -81,6 +83,7 @@ impl Driver {
             announced: 0,
             in_round: false,
             waiting: 0,
+            deadlocked: Vec::new(),
         })
     }
 
@@ -108,6 +111,7 @@ impl Driver {
                 break;
             }
             self.end_round()?;
+            self.report_deadlocks(desk);
             self.run_ready(desk)?;
         }
         Ok(())
@@ -198,6 +202,19 @@ impl Driver {
         }
         self.catalog.trim();
         Ok(())
+    }
+
+    fn report_deadlocks(&mut self, desk: &Desk) {
+        let Some(handler) = desk.deadlock_handler.get() else { return };
+        for handle in self.deadlocked.drain(..) {
+            handle.set_deadlocks(Vec::new());
+        }
+        for (job, deadlocks) in self.matcher.deadlocks(self.mesh.rank(), &handler.names) {
+            if let Some(handle) = job.handle.as_ref().filter(|_| !deadlocks.is_empty()) {
+                handle.set_deadlocks(deadlocks);
+                self.deadlocked.push(handle.clone());
+            }
+        }
     }
 
     /// A meeting stays in the matcher until it has run, so that a failure finds its job there.

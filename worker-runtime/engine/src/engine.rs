@@ -8,20 +8,22 @@ use parking_lot::Mutex;
 use roundel_collectives::{Mesh, MeshConfig, Patience, Rank};
 use roundel_gpu::{Device, Event, Stream};
 
+use crate::caller::Caller;
 use crate::desk::Desk;
 use crate::driver::{Driver, Job};
 use crate::express::{Express, Trip};
 use crate::journal::Ticket;
 use crate::request::Signature;
-use crate::{Buffer, Error, Handle, Outcome, Request, Result, Settings, Tensor, introduction, validate};
+use crate::{
+    Buffer, DeadlockHandler, Error, Handle, Outcome, Request, Result, Settings, Tensor, introduction,
+    validate,
+};
 
 /// A caller that waits has nothing better to do with its core.
 const CALLER_SPIN: Duration = Duration::from_micros(500);
 /// A caller drives for this long while it waits for other ranks. Then the engine's thread takes
 /// over, and the caller is free to be interrupted.
 const CALLER_SHIFT: Duration = Duration::from_millis(100);
-/// A name and its shapes, encoded.
-const LONGEST_SIGNATURE: usize = 1 << 20;
 
 /// One rank's engine. Any thread may use it.
 pub struct Engine {
@@ -94,10 +96,33 @@ impl Engine {
             if let Some(outcome) = handle.take_within(CALLER_SHIFT) {
                 return outcome;
             }
+            self.resolve_deadlocks(handle)?;
             if self.interrupted.is_some_and(|interrupted| interrupted()) {
                 return Err(Error::Interrupted);
             }
         }
+    }
+
+    /// Whether waiting would return at once. A caller that polls in a loop waits too, so this also
+    /// resolves deadlocks.
+    pub fn poll(&self, handle: &Handle) -> Result<bool> {
+        self.resolve_deadlocks(handle).map(|()| handle.is_done())
+    }
+
+    /// Only the first handler counts. Set it before any request that it looks out for is submitted.
+    pub fn on_deadlock(&self, handler: DeadlockHandler) {
+        self.desk.deadlock_handler.get_or_init(|| handler);
+    }
+
+    fn resolve_deadlocks(&self, handle: &Handle) -> Result<()> {
+        let Some(handler) = self.desk.deadlock_handler.get() else { return Ok(()) };
+        while let Some(deadlock) = handle.take_deadlock() {
+            // This rank may have submitted it since the last round.
+            if !self.desk.is_in_flight(deadlock.set, &deadlock.name) && !(handler.resolve)(&deadlock) {
+                return Err(Error::Interrupted);
+            }
+        }
+        Ok(())
     }
 
     /// Waits for the GPU to run all that has been handed back early, and fails if any of it did.
@@ -125,13 +150,11 @@ impl Engine {
     fn enqueue(&self, request: Request, handle: Handle) -> Result<Handle> {
         let Request { set, name, operation, mut tensors } = request;
         let layouts = tensors.iter().map(|tensor| tensor.layout.clone()).collect();
-        let signature =
-            Signature { set, name, operation, layouts, on_device: tensors.iter().any(Tensor::is_on_device) };
+        let (on_device, caller) =
+            (tensors.iter().any(Tensor::is_on_device), Caller::current(name.as_deref(), &operation));
+        let signature = Signature { set, name, operation, layouts, on_device, caller };
         let invalid = |problem: &str| Error::Invalid(format!("{signature}: {problem}"));
-        let encoded = postcard::to_io(&signature, Vec::with_capacity(64))
-            .ok()
-            .filter(|encoded| encoded.len() <= LONGEST_SIGNATURE)
-            .ok_or_else(|| Error::Invalid("a request's name and shapes may take 1 MiB at most".into()))?;
+        let encoded = signature.encode()?;
         validate::tensors(&signature, &mut tensors).map_err(invalid)?;
 
         let ready = ready_events(&tensors).map_err(|error| match error {

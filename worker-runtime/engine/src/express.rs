@@ -5,6 +5,7 @@
 
 use roundel_collectives::{DataType, Reduction};
 
+use crate::caller::Caller;
 use crate::driver::Job;
 use crate::journal::Ticket;
 use crate::request::Signature;
@@ -25,11 +26,15 @@ pub struct Express<'a> {
 }
 
 impl Express<'_> {
+    pub(crate) fn caller(&self) -> Caller {
+        Caller::current(self.name, &Operation::Allreduce(self.reduction))
+    }
+
     /// The bytes of its [`Signature`], without making one.
     pub(crate) fn encode<'b>(&self, room: &'b mut [u8]) -> Option<&'b mut [u8]> {
         let layouts = &[(self.dtype, self.shape)][..];
         postcard::to_slice(
-            &(SetId::GLOBAL, self.name, Operation::Allreduce(self.reduction), layouts, false),
+            &(SetId::GLOBAL, self.name, Operation::Allreduce(self.reduction), layouts, false, self.caller()),
             room,
         )
         .ok()
@@ -44,6 +49,7 @@ impl Express<'_> {
             operation: Operation::Allreduce(self.reduction),
             layouts: vec![layout.clone()],
             on_device: false,
+            caller: self.caller(),
         };
         let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(self.data.to_vec())) }];
         Job {

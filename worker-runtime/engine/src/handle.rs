@@ -3,61 +3,96 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{Error, Outcome, Result};
+use crate::{Deadlock, Error, Outcome, Result};
 
 #[derive(Default)]
 enum State {
     #[default]
     Pending,
+    /// Still pending, and the waiter has yet to hear of these.
+    Deadlocked(Vec<Deadlock>),
     OnGpu,
     Ended(Result<Outcome>),
     Taken,
 }
 
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+    callback: Mutex<Option<Callback>>,
+}
+
 /// A submitted request. Dropping the handle does not cancel it.
 #[derive(Clone, Default)]
-pub struct Handle(Arc<(Mutex<State>, Condvar, Mutex<Option<Callback>>)>);
+pub struct Handle(Arc<Shared>);
 
 /// Gets a request's outcome in place of a waiter. It runs on a thread of the engine, and must not block.
 pub(crate) type Callback = Box<dyn FnOnce(Result<Outcome>) + Send>;
 
 impl Handle {
     pub(crate) fn calling(callback: Callback) -> Self {
-        Self(Arc::new((Mutex::default(), Condvar::new(), Mutex::new(Some(callback)))))
+        Self(Arc::new(Shared { callback: Mutex::new(Some(callback)), ..Shared::default() }))
     }
 
     /// Whether waiting would return at once.
     pub fn is_done(&self) -> bool {
-        !matches!(*self.0.0.lock(), State::Pending | State::OnGpu)
+        matches!(*self.0.state.lock(), State::Ended(_) | State::Taken)
     }
 
     /// Whether driving the engine brings it no further.
     pub(crate) fn has_left_the_driver(&self) -> bool {
-        !matches!(*self.0.0.lock(), State::Pending)
+        !matches!(*self.0.state.lock(), State::Pending)
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {
-        matches!(*self.0.0.lock(), State::OnGpu)
+        matches!(*self.0.state.lock(), State::OnGpu)
     }
 
     pub(crate) fn hand_to_gpu(&self) {
-        *self.0.0.lock() = State::OnGpu;
+        *self.0.state.lock() = State::OnGpu;
+    }
+
+    /// Replaces what a pending request's waiter has yet to hear.
+    pub(crate) fn set_deadlocks(&self, deadlocks: Vec<Deadlock>) {
+        let mut state = self.0.state.lock();
+        match *state {
+            State::Pending | State::Deadlocked(_) if deadlocks.is_empty() => *state = State::Pending,
+            State::Pending | State::Deadlocked(_) => {
+                *state = State::Deadlocked(deadlocks);
+                self.0.changed.notify_all();
+            }
+            State::OnGpu | State::Ended(_) | State::Taken => {}
+        }
+    }
+
+    /// Gives one at a time, because resolving it may end the others.
+    pub(crate) fn take_deadlock(&self) -> Option<Deadlock> {
+        let mut state = self.0.state.lock();
+        let State::Deadlocked(deadlocks) = &mut *state else { return None };
+        let deadlock = deadlocks.pop();
+        if deadlocks.is_empty() {
+            *state = State::Pending;
+        }
+        deadlock
     }
 
     pub(crate) fn resolve(&self, outcome: Result<Outcome>) {
-        if let Some(callback) = self.0.2.lock().take() {
-            *self.0.0.lock() = State::Taken;
+        if let Some(callback) = self.0.callback.lock().take() {
+            *self.0.state.lock() = State::Taken;
             return callback(outcome);
         }
-        *self.0.0.lock() = State::Ended(outcome);
-        self.0.1.notify_all();
+        *self.0.state.lock() = State::Ended(outcome);
+        self.0.changed.notify_all();
     }
 
+    /// Gives `None` after the timeout, or as soon as there is a deadlock to take.
     pub(crate) fn take_within(&self, timeout: Duration) -> Option<Result<Outcome>> {
-        let mut state = self.0.0.lock();
-        if matches!(*state, State::Pending | State::OnGpu)
-            && self.0.1.wait_for(&mut state, timeout).timed_out()
-        {
+        let mut state = self.0.state.lock();
+        if matches!(*state, State::Pending | State::OnGpu) {
+            self.0.changed.wait_for(&mut state, timeout);
+        }
+        if matches!(*state, State::Pending | State::Deadlocked(_) | State::OnGpu) {
             return None;
         }
         match std::mem::replace(&mut *state, State::Taken) {

@@ -5,9 +5,11 @@
 //! same matcher, so they agree with no coordinator. This crate knows no framework and no Python.
 
 mod agent;
+mod caller;
 mod catalog;
 mod census;
 mod cpu;
+mod deadlock;
 mod desk;
 mod driver;
 mod engine;
@@ -28,6 +30,8 @@ mod shares;
 mod validate;
 
 pub use agent::{Duty, Entry};
+pub use caller::ThreadRole;
+pub use deadlock::{Deadlock, DeadlockHandler};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use express::Express;

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use hashbrown::{Equivalent, HashMap};
 use roundel_collectives::Rank;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxBuildHasher;
 
 use crate::catalog::Submission;
 use crate::request::Signature;
-use crate::{Operation, SetId};
+use crate::{Deadlock, Operation, SetId};
 
 /// A signature, compared by what makes submissions meet.
 struct Key(Arc<Signature>);
@@ -32,6 +33,21 @@ impl Eq for Key {}
 impl Hash for Key {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.parts().hash(state);
+    }
+}
+
+/// Looks up the [`Key`] of a named request.
+struct Label<'a>(SetId, &'a str);
+
+impl Hash for Label<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.0, Some(self.1), false).hash(state);
+    }
+}
+
+impl Equivalent<Key> for Label<'_> {
+    fn equivalent(&self, key: &Key) -> bool {
+        key.parts() == (self.0, Some(self.1), false)
     }
 }
 
@@ -70,6 +86,10 @@ impl<Own> Meeting<Own> {
             .map(|(rank, _)| *rank)
     }
 
+    fn is_attended_by(&self, rank: Rank) -> bool {
+        self.members.binary_search(&rank).is_ok_and(|position| self.submissions[position].is_some())
+    }
+
     fn is_ready(&self, joined: &[Rank]) -> bool {
         let may_stand_in = !joined.is_empty()
             && self.signature.set == SetId::GLOBAL
@@ -83,7 +103,7 @@ pub(crate) struct Matcher<Own> {
     sets: Vec<Arc<[Rank]>>,
     /// A removed set keeps its members, for requests that were under way.
     in_use: Vec<SetId>,
-    waiting: FxHashMap<Key, VecDeque<Meeting<Own>>>,
+    waiting: HashMap<Key, VecDeque<Meeting<Own>>, FxBuildHasher>,
     joined: Vec<Rank>,
     opened: u64,
     /// In the order in which every rank runs them.
@@ -96,7 +116,7 @@ impl<Own> Matcher<Own> {
         Self {
             sets,
             in_use: vec![SetId::GLOBAL],
-            waiting: FxHashMap::default(),
+            waiting: HashMap::default(),
             joined: Vec::new(),
             opened: 0,
             ready: Vec::new(),
@@ -183,6 +203,33 @@ impl<Own> Matcher<Own> {
         if self.joined.len() == self.sets[0].len() {
             self.joined.clear();
         }
+    }
+
+    /// What `me` has in the matcher, each with the meetings called one of `names` that wait for `me`
+    /// and hold a rank that it lacks. Gives nothing if no such meeting waits.
+    pub(crate) fn deadlocks(&self, me: Rank, names: &[Arc<str>]) -> Vec<(&Own, Vec<Deadlock>)> {
+        let waiting_for_me = |set: SetId, name: &Arc<str>| {
+            let meeting = self.waiting.get(&Label(set, name))?.front()?;
+            let is_stood_in_for = set == SetId::GLOBAL && self.joined.contains(&me);
+            let lacks_me = meeting.absentees().any(|rank| rank == me) && !is_stood_in_for;
+            lacks_me.then(|| (meeting, Deadlock { set, name: name.clone() }))
+        };
+        let labels = self.in_use.iter().flat_map(|set| names.iter().map(|name| (*set, name)));
+        let blocked: Vec<_> = labels.filter_map(|(set, name)| waiting_for_me(set, name)).collect();
+        if blocked.is_empty() {
+            return Vec::new();
+        }
+        let deadlocks_of = |mine: &Meeting<Own>| {
+            let holds_absentee =
+                |other: &Meeting<Own>| mine.absentees().any(|rank| other.is_attended_by(rank));
+            blocked
+                .iter()
+                .filter(|(other, _)| holds_absentee(other))
+                .map(|(_, found)| found.clone())
+                .collect()
+        };
+        let meetings = self.waiting.values().flatten();
+        meetings.filter_map(|mine| Some((mine.own.as_ref()?, deadlocks_of(mine)))).collect()
     }
 
     /// Empties the matcher, and returns what this rank had in it.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use roundel_collectives::Rank;
 
+use crate::caller::Caller;
 use crate::matcher::Meeting;
 use crate::request::Signature;
 use crate::{Error, Layout, Operation};
@@ -11,16 +12,27 @@ use crate::{Error, Layout, Operation};
 /// More variants than this would bury the message.
 const MOST_VARIANTS: usize = 4;
 const SAME_CALLS: &str = "Make the same calls on every rank.";
+const NAME_THE_CALLS: &str = "calls with no name meet in the order in which they are made, and several \
+    threads are making them. Give each call its own name, as in name=\"loss\".";
 const SAME_MODEL: &str = "Build the same model on every rank.";
 
 /// The same text on every rank, or `None` if the operation can run.
 pub(crate) fn find<Own>(meeting: &Meeting<Own>) -> Option<Error> {
     let signature = &meeting.signature;
+    if comes_from_several_threads(meeting) {
+        return Some(Error::Rejected(format!("{signature}: {NAME_THE_CALLS}")));
+    }
     let identical = meeting.attendees().all(|(_, submission)| Arc::ptr_eq(&submission.signature, signature));
     match if identical { None } else { disagreement(meeting) } {
         Some(problem) => Some(Error::Rejected(format!("{signature}: {problem}"))),
         None => impossibility(meeting).map(|problem| Error::Joined(format!("{signature}: {problem}"))),
     }
+}
+
+fn comes_from_several_threads<Own>(meeting: &Meeting<Own>) -> bool {
+    let first = meeting.signature.caller;
+    let mut callers = meeting.attendees().map(|(_, submission)| submission.signature.caller);
+    meeting.members.len() > 1 && callers.any(|caller| caller == Caller::Racing || caller != first)
 }
 
 fn disagreement<Own>(meeting: &Meeting<Own>) -> Option<String> {

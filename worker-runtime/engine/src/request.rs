@@ -6,6 +6,12 @@ use std::sync::Arc;
 use roundel_collectives::{DataType, Rank, ReduceOp, Reduction};
 use serde::{Deserialize, Serialize};
 
+use crate::caller::Caller;
+use crate::{Error, Result};
+
+/// A name and its shapes, encoded.
+const MAX_SIGNATURE_BYTES: usize = 1 << 20;
+
 /// A process set: the ranks among which an operation runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SetId(pub usize);
@@ -224,6 +230,16 @@ pub(crate) struct Signature {
     pub(crate) operation: Operation,
     pub(crate) layouts: Vec<Layout>,
     pub(crate) on_device: bool,
+    pub(crate) caller: Caller,
+}
+
+impl Signature {
+    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
+        postcard::to_io(self, Vec::with_capacity(64))
+            .ok()
+            .filter(|encoded| encoded.len() <= MAX_SIGNATURE_BYTES)
+            .ok_or_else(|| Error::Invalid("a request's name and shapes may take 1 MiB at most".into()))
+    }
 }
 
 /// How messages name the request.

@@ -10,7 +10,7 @@ use roundel_rendezvous::{Activity, Epoch, Pace, Progress, Role};
 
 use crate::agent::Agent;
 use crate::monitor::{Monitor, Options, Station, Timeline};
-use crate::{Duty, Engine, Entry, Error, Handle, Outcome, Request, Result, Settings};
+use crate::{DeadlockHandler, Duty, Engine, Entry, Error, Handle, Outcome, Request, Result, Settings};
 
 /// What stays the same from `init` to `shutdown`.
 #[derive(Clone)]
@@ -206,6 +206,18 @@ impl Session {
     /// See [`Engine::wait`].
     pub fn wait(&self, handle: &Handle) -> Result<Outcome> {
         self.on_engine(|engine| engine.wait(handle))
+    }
+
+    /// See [`Engine::poll`].
+    pub fn poll(&self, handle: &Handle) -> Result<bool> {
+        self.on_engine(|engine| engine.poll(handle))
+    }
+
+    /// See [`Engine::on_deadlock`].
+    pub fn on_deadlock(&self, handler: DeadlockHandler) {
+        if let Some(engine) = &self.engine {
+            engine.on_deadlock(handler);
+        }
     }
 
     /// See [`Engine::settle`].

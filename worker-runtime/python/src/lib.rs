@@ -82,6 +82,7 @@ fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<checkpoint::Store>()?;
     module.add_class::<tensor::Gathered>()?;
     launch::add_to(module)?;
+    module.add_function(wrap_pyfunction!(session::identify_thread, module)?)?;
     module.add_function(wrap_pyfunction!(predict, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_version, module)?)?;
     module.add_function(wrap_pyfunction!(nccl_version, module)?)?;

@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use roundel_collectives::{DataType, Rank, ReduceOp};
 use roundel_engine::{
-    Buffer, Duty, Entry, Error, Express, Handle, HostMemory, Layout, Note, Operation, Outcome, Output,
-    Request, SetId, Tensor,
+    Buffer, Deadlock, DeadlockHandler, Duty, Entry, Error, Express, Handle, HostMemory, Layout, Note,
+    Operation, Outcome, Output, Request, SetId, Tensor, ThreadRole,
 };
 
 use roundel_gpu::Stream;
@@ -58,6 +58,15 @@ fn result(
         Output::Gathered(all) => all.into_iter().map(Gathered::from).collect::<Vec<_>>().into_py_any(py),
         Output::Joined(Rank(number)) | Output::ProcessSet(SetId(number)) => number.into_py_any(py),
     }
+}
+
+/// Gives the current thread its role, if this is its first call with no name.
+#[pyfunction]
+pub(crate) fn identify_thread(py: Python<'_>) -> PyResult<()> {
+    if ThreadRole::current().is_none() {
+        ThreadRole(py.import("horovod.common._threads")?.call_method0("current_role")?.extract()?).assume();
+    }
+    Ok(())
 }
 
 /// A request's name, and the id of its process set.
@@ -150,6 +159,9 @@ impl Session {
         prescale: f64,
         postscale: f64,
     ) -> PyResult<bool> {
+        if name.is_none() {
+            identify_thread(py)?;
+        }
         let mut extents = [0; 8];
         let (Some(extents), Ok(reduction), Some(&dtype)) = (
             extents.get_mut(..shape.len()),
@@ -247,13 +259,25 @@ impl Session {
         py.detach(|| self.0.settle()).map_err(|error| exception(py, error))
     }
 
-    /// A collective: the largest that any rank has of each number.
-    fn largest(&self, py: Python<'_>, name: String, numbers: Vec<i64>) -> PyResult<Vec<i64>> {
+    /// A waiting caller runs `resolve(set, name)` for each deadlock with a collective of one of `names`.
+    fn on_deadlock(&self, names: Vec<String>, resolve: Py<PyAny>) {
+        let resolve = move |Deadlock { set, name }: &Deadlock| {
+            Python::attach(|py| {
+                resolve.call1(py, (set.0, &**name)).map_err(|error| error.restore(py)).is_ok()
+            })
+        };
+        let names = names.into_iter().map(Arc::from).collect();
+        self.0.on_deadlock(DeadlockHandler { names, resolve: Arc::new(resolve) });
+    }
+
+    /// A collective: the largest that any member of `set` has of each number.
+    #[pyo3(signature = (name, numbers, set = 0))]
+    fn largest(&self, py: Python<'_>, name: String, numbers: Vec<i64>, set: usize) -> PyResult<Vec<i64>> {
         let layout = Layout { dtype: DataType::Int64, shape: vec![numbers.len()] };
         let bytes: Vec<_> = numbers.into_iter().flat_map(i64::to_ne_bytes).collect();
         let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
         let operation = Operation::Allreduce(ReduceOp::Max.into());
-        let request = Request { set: SetId::GLOBAL, name: Some(name), operation, tensors };
+        let request = Request { set: SetId(set), name: Some(name), operation, tensors };
         let mut outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
         Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
     }
@@ -348,6 +372,10 @@ pub(crate) struct Pending {
 impl Pending {
     fn is_done(&self) -> bool {
         self.handle.is_done()
+    }
+
+    fn poll(&self, py: Python<'_>) -> PyResult<bool> {
+        self.session.poll(&self.handle).map_err(|error| exception(py, error))
     }
 
     #[pyo3(signature = (stream = None))]

@@ -1,7 +1,8 @@
 """`DistributedOptimizer` and `DistributedTrainer`."""
 
 import copy
-import warnings
+import functools
+import weakref
 from typing import Any
 
 import mxnet
@@ -22,24 +23,24 @@ class _Averager:
     def __init__(self, compression: type[Compressor], predivide: float, process_set: ProcessSet) -> None:
         if predivide == 0:
             raise ValueError("gradient_predivide_factor must not be 0.")
-        self._compression, self._process_set = compression, process_set
+        self._compression, self.predivide, self.process_set = compression, predivide, process_set
         self._reduction = Average, 1 / predivide, predivide
         self._compared: set[str] = set()
 
     @mxnet_errors()
     def average(self, name: str, weights: dict[str, NDArray], gradients: list[NDArray]) -> None:
-        if not (gradients and self._process_set.included()):
+        if not (gradients and self.process_set.included()):
             return
         if name not in self._compared:
-            self._compared.add(name)
             self._compare(name, weights)
+            self._compared.add(name)
         results = compressed(
             self._compression,
             lambda tensors, request, reduction: calls.start_allreduce(
                 tensors, request, reduction, True
             ).wait(),
             gradients,
-            Request(name, self._process_set),
+            Request(name, self.process_set),
             self._reduction,
         )
         for gradient, result in zip(gradients, results, strict=True):
@@ -52,7 +53,7 @@ class _Averager:
             for key, each in weights.items()
         }
         fix = "Call hvd.broadcast_parameters(model.collect_params(), root_rank=0) before training."
-        _weights.warn_if_different(allgather_among(mine, name, self._process_set), self._process_set, fix)
+        _weights.require_same(allgather_among(mine, name, self.process_set), self.process_set, fix)
 
 
 class DistributedOptimizer(mxnet.optimizer.Optimizer):  # type: ignore[misc]
@@ -110,6 +111,26 @@ class DistributedOptimizer(mxnet.optimizer.Optimizer):  # type: ignore[misc]
         odometer.count_update(weights[0])
 
 
+# In the order in which they were made, which all ranks share.
+_trainers: "weakref.WeakKeyDictionary[DistributedTrainer, None]" = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _average_before_clipping() -> None:
+    """Scripts clip between `backward` and `step`. To average once more in `step` then changes nothing."""
+    clip = mxnet.gluon.utils.clip_global_norm
+
+    @functools.wraps(clip)
+    def average_and_clip(arrays: list[NDArray], *args: Any, **kwargs: Any) -> Any:
+        given = {*map(id, arrays)}
+        for trainer in list(_trainers):
+            if any(id(gradient) in given for each in trainer._params for gradient in each._grad or ()):
+                trainer._average()
+        return clip(arrays, *args, **kwargs)
+
+    mxnet.gluon.utils.clip_global_norm = average_and_clip
+
+
 class DistributedTrainer(mxnet.gluon.Trainer):  # type: ignore[misc]
     """A Gluon Trainer that averages gradients over all ranks, with no key-value store."""
 
@@ -125,18 +146,38 @@ class DistributedTrainer(mxnet.gluon.Trainer):  # type: ignore[misc]
         process_set: ProcessSet = global_process_set,
     ) -> None:
         if isinstance(optimizer, DistributedOptimizer):
-            warnings.warn(
-                "DistributedTrainer averages by itself, so this DistributedOptimizer is unwrapped.",
-                stacklevel=2,
-            )
+            # The trainer averages in its place, and so takes over its arguments.
+            theirs = optimizer._averager
+            if process_set is global_process_set:
+                process_set = theirs.process_set
+            elif theirs.process_set not in (global_process_set, process_set):
+                raise ValueError("The DistributedTrainer and its optimizer have different process sets.")
+            if gradient_predivide_factor == 1:
+                gradient_predivide_factor = theirs.predivide
             optimizer = optimizer._optimizer
         self._averager = _Averager(compression, gradient_predivide_factor, process_set)
         self._name = f"{prefix or ''}gradients"
         ordered = [params[name] for name in sorted(params.keys())] if hasattr(params, "keys") else params
         super().__init__(ordered, optimizer, optimizer_params, kvstore=None)
+        _trainers[self] = None
+        _average_before_clipping()
 
     def _allreduce_grads(self) -> None:
-        trained = [parameter for parameter in self._params if parameter.grad_req != "null"]
-        weights = {parameter.name: parameter.list_data()[0] for parameter in trained}
-        self._averager.average(self._name, weights, [parameter.list_grad()[0] for parameter in trained])
+        self._average()
         odometer.count_update(self)
+
+    def _average(self) -> None:
+        trained = [parameter for parameter in self._params if parameter.grad_req != "null"]
+        if not (trained and self._averager.process_set.included()):
+            return
+        weights = [parameter.list_data()[0] for parameter in trained]
+        gradients = [parameter.list_grad()[0] for parameter in trained]
+        # With `ignore_stale_grad`, a parameter that this rank has not used keeps an old gradient.
+        for weight, gradient in zip(weights, gradients, strict=True):
+            if not weight._fresh_grad:
+                calls.overwrite(gradient, mxnet.nd.zeros(gradient.shape, gradient.ctx, gradient.dtype))
+        used = mxnet.nd.array([weight._fresh_grad for weight in weights], gradients[0].ctx)
+        named = {parameter.name: weight for parameter, weight in zip(trained, weights, strict=True)}
+        self._averager.average(self._name, named, [*gradients, used])
+        for weight, share in zip(weights, used.asnumpy(), strict=True):
+            weight._fresh_grad = bool(share)

@@ -1,13 +1,11 @@
 """`test_mxnet.py` runs these under horovodrun, in MXNet's own environment."""
 
 import pickle
-import warnings
 
 import horovod.mxnet as hvd
 import mxnet as mx
 import numpy as np
 import pytest
-from horovod.common import _weights
 
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
@@ -116,10 +114,45 @@ def test_the_optimizer_is_a_front_for_the_users_own():
     assert type(pickle.loads(pickle.dumps(optimizer))) is mx.optimizer.Adam
 
 
-def test_a_forgotten_broadcast_is_named(monkeypatch):
-    monkeypatch.setattr(_weights, "_has_warned", False)
+def test_a_forgotten_broadcast_raises_on_every_rank():
     net = network(RANK)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.raises(mx.MXNetError, match=r"have different weights.*broadcast_parameters"):
         train(net, hvd.DistributedTrainer(net.collect_params(), "sgd"), OWN)
-    assert sum("broadcast_parameters" in str(each.message) for each in caught) == (RANK == 0)
+
+
+def descend(make, used_in_steps, clips=False):
+    """Returns two weights, which start at 0 and have a gradient of `RANK + 1` when they are used."""
+    heads = [mx.gluon.Parameter(name, shape=(1,), init=mx.init.Zero()) for name in "ab"]
+    for head in heads:
+        head.initialize()
+    trainer = make(heads)
+    for used in used_in_steps:
+        with mx.autograd.record():
+            loss = heads[used].data() * (RANK + 1)
+        loss.backward()
+        if clips:
+            mx.gluon.utils.clip_global_norm([head.grad() for head in heads], 1.5)
+        trainer.step(1, ignore_stale_grad=True)
+    return [head.data().asscalar() for head in heads]
+
+
+def test_a_head_that_some_ranks_used_gets_zeros_from_the_rest():
+    weights = descend(
+        lambda heads: hvd.DistributedTrainer(heads, "sgd", {"learning_rate": 1}), [0, RANK == 0]
+    )
+    np.testing.assert_allclose(weights, [-2 - 5 / 3, -1 / 3], 1e-6)
+
+
+def test_clipping_sees_the_average():
+    weights = descend(
+        lambda heads: hvd.DistributedTrainer(heads, "sgd", {"learning_rate": 1}), [0], clips=True
+    )
+    np.testing.assert_allclose(weights, [-1.5, 0], 1e-6)
+
+
+def test_a_trainer_takes_over_the_process_set_of_a_distributed_optimizer():
+    pair = hvd.add_process_set([0, 1])
+    optimizer = hvd.DistributedOptimizer(mx.optimizer.SGD(learning_rate=1), process_set=pair)
+    weights = descend(lambda heads: hvd.DistributedTrainer(heads, optimizer), [0])
+    assert weights == [-1.5 if pair.included() else -3, 0]
+    hvd.remove_process_set(pair)

@@ -5,14 +5,19 @@ from typing import Any
 
 import numpy
 import tensorflow as tf
+from horovod._keras import _building
 from horovod._keras.base import Callback, Logs
 from horovod._keras.functions import evaluate
-from horovod.tensorflow import _variables
-from horovod.tensorflow.functions import allgather_object, broadcast_variables
+from horovod.common import _basics
+from horovod.common.process_sets import global_process_set
+from horovod.tensorflow import _comparison, _model_form, _variables
+from horovod.tensorflow._description import Misfit
+from horovod.tensorflow._parts import Parts, Place, optimizers_within
+from horovod.tensorflow.functions import allgather_object, broadcast_object, broadcast_variables
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives all ranks the model and optimizer of `root_rank` after the first batch, when both are built."""
+    """Gives all ranks the model and optimizer of `root_rank` before the first batch, built or not."""
 
     def __init__(
         self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
@@ -21,23 +26,63 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.root_rank, self.device = root_rank, device
         self.broadcast_done = False
         self._local = list(local_variables or ())
+        # Kept until the first batch has ended.
+        self._broadcast_keys: set[int] | None = None
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable as it is on each rank."""
         self._local.append(var)
 
-    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
+        # A rank that has just joined is about to broadcast, and must find the others.
+        if _basics.current_session().is_elastic():
+            self.broadcast_done = False
+
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        # Not sooner, since other callbacks load weights when training begins.
         if self.broadcast_done:
             return
+        if _building.is_fitting(self.model) and not _model_form.is_built(self.model):
+            _building.build_on_next_batch(self.model, self._broadcast)
+        else:
+            self._broadcast()
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self.broadcast_done:
+            # A loop of the script's own may call only this hook.
+            self._broadcast()
+        elif self._broadcast_keys is not None:
+            self._check_late_weights(self._broadcast_keys)
+        self._broadcast_keys = None
+
+    def _shared(self, variables: Iterable[Any]) -> list[Any]:
         local = {*map(_variables.key, self._local)}
-        # Keras 3 counts each rank's metrics and random seeds among a model's `variables`.
-        variables = [*self.model.weights, *_variables.of_optimizer(self.model.optimizer)]
-        evaluate(
-            broadcast_variables(
-                [each for each in variables if _variables.key(each) not in local], self.root_rank
-            )
-        )
+        return [each for each in variables if _variables.key(each) not in local]
+
+    def _broadcast(self) -> None:
+        parts = Parts({"model": Place(self, "model")}, optimizers_within(self.model))
+        # The root may have loaded an optimizer with slots, which the others have yet to make.
+        form = broadcast_object(parts.describe_optimizers(), self.root_rank, name="callback.optimizers")
+        is_fitting = _building.is_fitting(self.model)
+        try:
+            parts.take(form)
+        except Misfit as misfit:
+            raise ValueError(
+                f"Rank {_basics.rank()} cannot take over the optimizer of rank {self.root_rank}: {misfit}"
+            ) from None
+        if is_fitting and self.model.train_function is None:
+            self.model.make_train_function()
+        variables = self._shared(parts.variables())
+        evaluate(broadcast_variables(variables, self.root_rank))
+        self._broadcast_keys = {*map(_variables.key, variables)}
         self.broadcast_done = True
+
+    def _check_late_weights(self, broadcast_keys: set[int]) -> None:
+        """An eager step may make weights that a forward pass alone does not."""
+        trained = self._shared(self.model.trainable_weights)
+        if late := [each for each in trained if _variables.key(each) not in broadcast_keys]:
+            fix = "They were made in the first step, after the broadcast. Build every layer before fit."
+            _comparison.require_same_weights(late, late, global_process_set, fix)
 
 
 class MetricAverageCallback(Callback):

@@ -14,7 +14,7 @@ def _read(variable: Any) -> float:
     return float(evaluate(variable))
 
 
-def _write(variable: Any, value: float) -> None:
+def _write(variable: Any, value: Any) -> None:
     if tf.executing_eagerly():
         variable.assign(value)
     else:
@@ -49,7 +49,6 @@ class LearningRateScheduleCallback(Callback):
         self.steps_per_epoch = steps_per_epoch
         self.current_epoch = 0
         self._steps = steps_per_epoch or 1
-        self._momentum_to_restore: float | None = None
 
     @property
     def _optimizer(self) -> Any:
@@ -88,20 +87,15 @@ class LearningRateScheduleCallback(Callback):
     def _correct_momentum(self, ratio: float) -> None:
         """Keras folds the rate into the velocity, which would otherwise lag behind a change."""
         optimizer = self._optimizer
-        momentum = getattr(optimizer, "momentum", None)
-        if isinstance(momentum, tf.Variable):
-            self._momentum_to_restore = _read(momentum)
-            _write(momentum, self._momentum_to_restore * ratio)
-        elif momentum:
-            # A plain number is fixed in the traced step, so scale what it multiplies.
-            for velocity in getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ()):
-                if velocity is not None:
-                    velocity.assign(velocity * ratio)
-
-    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if self._momentum_to_restore is not None:
-            _write(self._optimizer.momentum, self._momentum_to_restore)
-            self._momentum_to_restore = None
+        if not hasattr(optimizer, "momentum"):
+            return
+        # The momentum may be fixed in the traced step, so scale what it multiplies.
+        slots = [named.get("momentum") for named in getattr(optimizer, "_slots", {}).values()]
+        for velocity in (
+            slots or getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ())
+        ):
+            if velocity is not None:
+                _write(velocity, evaluate(velocity) * ratio)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:

@@ -25,7 +25,7 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: _Groups = None,
 ) -> _Any:
-    """Return an optimizer like this one that averages or sums gradients over all ranks."""
+    """Make this optimizer average or sum its gradients over all ranks, and return it."""
     return _hvd.DistributedOptimizer(
         optimizer,
         name,

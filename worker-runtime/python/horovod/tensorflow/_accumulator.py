@@ -7,18 +7,28 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.tensorflow import _variables
+from horovod.tensorflow._gradients import choose
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+_UNEVEN_PASSES = (
+    "The backward passes of this step reach other variables than its last traced function can update. "
+    "Make all passes in one tf.function and branch with tf.cond, or make them eagerly."
+)
 
 
 def _local_variable(shape: Any, dtype: Any) -> Any:
     """It differs between ranks, so no checkpoint or broadcast may find it."""
     with tf.init_scope():
+        if tf.executing_eagerly():
+            # A `tf.function` refuses `tf.Variable` in any trace but its first.
+            return ResourceVariable(tf.zeros(shape, dtype), trainable=False)
         variable = tf.compat.v1.Variable(
             lambda: tf.zeros(shape, dtype),
             trainable=False,
             collections=[tf.compat.v1.GraphKeys.LOCAL_VARIABLES],
             use_resource=True,
         )
-        if not tf.executing_eagerly() and "tf_keras" in sys.modules:
+        if "tf_keras" in sys.modules:
             # Its session initialises only the variables that it knows.
             sys.modules["tf_keras"].src.backend.track_variable(variable)
     return variable
@@ -33,17 +43,29 @@ def all_variables() -> list[Any]:
         variable
         for each in _accumulators
         if each.counter is not None
-        for variable in (each.counter, *each._sums.values())
+        for variable in (each.counter, *each._sums.values(), *each._is_used.values())
     ]
 
 
 class Accumulator:
     def __init__(self, passes: int, averages: bool) -> None:
         self._passes, self._divisor = passes, passes if averages else 1
+        # All by the variable's key, which stays its own while it is held here.
+        self._variables: dict[int, Any] = {}
         self._sums: dict[int, Any] = {}
+        self._is_used: dict[int, Any] = {}
+        # Those that had a gradient in an earlier trace, and none in the latest.
+        self._absent: set[int] = set()
         # The passes since the last reduction.
         self.counter: Any = None
         _accumulators.add(self)
+
+    def options(self) -> tuple[int, int]:
+        return self._passes, self._divisor
+
+    def fresh(self) -> "Accumulator":
+        """One with the same options, for another optimizer."""
+        return Accumulator(self._passes, self._divisor > 1)
 
     @classmethod
     def unless_single(cls, passes: int, averages: bool) -> "Accumulator | None":
@@ -51,11 +73,19 @@ class Accumulator:
             raise ValueError(f"backward_passes_per_step must be a whole number above 0, not {passes!r}.")
         return cls(passes, averages) if passes > 1 else None
 
-    def _sum_for(self, variable: Any) -> Any:
-        native = _variables.native(variable)
-        if id(native) not in self._sums:
-            self._sums[id(native)] = _local_variable(native.shape, native.dtype.base_dtype)
-        return self._sums[id(native)]
+    def _add_one(self, gradient: Any, variable: Any) -> list[Any]:
+        key, native = _variables.key(variable), _variables.native(variable)
+        if key not in self._variables:
+            self._variables[key] = native
+            self._is_used[key] = _local_variable([], tf.bool)
+        if gradient is None:
+            return []
+        if key not in self._sums:
+            self._sums[key] = _local_variable(native.shape, native.dtype.base_dtype)
+        return [
+            self._sums[key].assign_add(tf.convert_to_tensor(gradient), read_value=False),
+            self._is_used[key].assign(True, read_value=False),
+        ]
 
     def add(
         self, gradients: Sequence[Any], variables: Sequence[Any], reduce: Callable[[list[Any]], list[Any]]
@@ -63,48 +93,68 @@ class Accumulator:
         """Returns the reduced sums after the last pass, and zeros before."""
         if self.counter is None:
             self.counter = _local_variable([], tf.int32)
-        present = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        additions = [
-            self._sum_for(variables[index]).assign_add(
-                tf.convert_to_tensor(gradients[index]), read_value=False
-            )
-            for index in present
-        ]
+        additions = [op for pair in zip(gradients, variables, strict=True) for op in self._add_one(*pair)]
         with tf.control_dependencies(additions):
             passes = tf.identity(self.counter.assign((self.counter + 1) % self._passes))
-        sums = [self._sums.get(_variables.key(variable)) for variable in variables]
+        keys = [*map(_variables.key, variables)]
+        if tf.executing_eagerly():
+            sums = [self._sums[key] if self._is_used[key] else None for key in keys]
+            absent = []
+        else:
+            sums = [self._sums.get(key) for key in keys]
+            absent = [key for key, gradient in zip(keys, gradients, strict=True) if gradient is None]
+        self._absent = {key for key in absent if key in self._sums}
 
         def take() -> list[Any]:
-            reduced = reduce([None if each is None else each.read_value() / self._divisor for each in sums])
+            with tf.control_dependencies(self._check_absent(absent)):
+                means = [None if each is None else each.read_value() / self._divisor for each in sums]
+            reduced = reduce(means)
             with tf.control_dependencies([each for each in reduced if each is not None]):
-                cleared = [each.assign(tf.zeros_like(each)) for each in sums if each is not None]
+                spent = [each for each in (*sums, *map(self._is_used.get, keys)) if each is not None]
+                cleared = [each.assign(tf.zeros(each.shape, each.dtype.base_dtype)) for each in spent]
             with tf.control_dependencies(cleared):
                 return [None if each is None else tf.identity(each) for each in reduced]
 
         def wait() -> list[Any]:
             return [None if each is None else tf.zeros_like(each) for each in sums]
 
-        if tf.executing_eagerly():
-            return wait() if passes else take()
-        # A v1 branch cannot return None.
-        branches = _without_none(take), _without_none(wait)
-        results = iter(tf.compat.v1.cond(tf.equal(passes, 0), *branches, strict=True))
-        return [None if each is None else next(results) for each in sums]
+        return choose(tf.equal(passes, 0), take, wait)
+
+    def _check_absent(self, absent: list[int]) -> list[Any]:
+        """A graph can update all the absent variables that it has a sum for, or none."""
+        if not absent:
+            return []
+        is_used = tf.stack([self._is_used[key].read_value() for key in absent])
+        has_sum = [key in self._sums for key in absent]
+        return [
+            tf.Assert(~tf.reduce_any(is_used) | tf.reduce_all(tf.equal(is_used, has_sum)), [_UNEVEN_PASSES])
+        ]
 
     def if_due(
-        self, gradients: Sequence[Any], update: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None
+        self,
+        gradients: list[Any],
+        variables: Sequence[Any],
+        update: Callable[[list[Any]], Any],
+        otherwise: Callable[[], Any],
     ) -> Any:
         """Runs `update` if `add` has just given `gradients` from a reduction."""
-        if self.counter is None:
-            return update()
-        dense = [each for each in gradients if each is not None]
-        with tf.control_dependencies(dense):
+        absent = {
+            index
+            for index, variable in enumerate(variables)
+            if _variables.key(variable) in self._absent and gradients[index] is not None
+        }
+
+        def update_used() -> Any:
+            if not absent:
+                return update(gradients)
+            # Zeros would still move a variable, by momentum and weight decay.
+            is_used = tf.reduce_any([tf.reduce_any(tf.not_equal(gradients[index], 0)) for index in absent])
+            present = [None if index in absent else each for index, each in enumerate(gradients)]
+            return tf.cond(is_used, _after(lambda: update(gradients)), _after(lambda: update(present)))
+
+        with tf.control_dependencies([each for each in gradients if each is not None]):
             is_due = tf.equal(self.counter.read_value(), 0)
-        return tf.cond(is_due, _after(update), _after(otherwise))
-
-
-def _without_none(branch: Callable[[], list[Any]]) -> Callable[[], list[Any]]:
-    return lambda: [each for each in branch() if each is not None]
+        return tf.cond(is_due, _after(update_used), _after(otherwise))
 
 
 def _after(action: Callable[[], Any]) -> Callable[[], Any]:

@@ -9,31 +9,33 @@ from typing import Any
 
 import numpy
 import tensorflow as tf
-from horovod.common import _basics, _weights
+from horovod.common import _basics
 from horovod.common._odometer import odometer
 from horovod.common._reduce_ops import Max
 from horovod.common.process_sets import ProcessSet
-from horovod.tensorflow import _ops, _reduce, _variables
+from horovod.tensorflow import _comparison, _first_step, _ops, _reduce, _variables
 
 _MAX = Max, 1.0, 1.0
 _KINDS = ("no gradient", "a sparse gradient", "a dense gradient")
 _SPARSE, _DENSE = 1, 2
 # Tutorials broadcast after the first step, which may have two updates.
 _COMPARED_AT_STEP = 3
-_MOST_COMPARED = 8
-_FIX = "Call hvd.broadcast_variables, or use BroadcastGlobalVariablesCallback(0) or its hook."
+_FIX = "Call hvd.broadcast_variables before the first step, or use BroadcastGlobalVariablesCallback(0)."
 
 
 class _Steps:
     """Counts the updates of one model. A tape lasts for one step, so its first variable stands for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Sequence[Any]) -> None:
         self._count = 0
+        self._variables = [*map(weakref.ref, variables)]
 
     def advance(self) -> numpy.int32:
         """Returns whether the weights are due to be compared."""
         odometer.count_update(self)
         self._count += 1
+        if self._count == _COMPARED_AT_STEP:
+            _first_step.settle(each() for each in self._variables)
         return numpy.int32(self._count == _COMPARED_AT_STEP)
 
 
@@ -41,42 +43,19 @@ _steps: dict[int, _Steps] = {}
 
 
 def count_step(sources: Sequence[Any]) -> Any:
-    first = next((each for each in map(_variables.native, sources) if isinstance(each, tf.Variable)), None)
-    if first is None:
+    variables = [*filter(_variables.is_variable, map(_variables.native, sources))]
+    if not variables:
         return 0
+    first = variables[0]
     if id(first) not in _steps:
-        _steps[id(first)] = _Steps()
+        _steps[id(first)] = _Steps(variables)
         weakref.finalize(first, _steps.pop, id(first))
     advance = _steps[id(first)].advance
     return advance() if tf.executing_eagerly() else tf.reshape(tf.numpy_function(advance, [], tf.int32), [])
 
 
 def _compare_weights(sources: Sequence[Any], weights: Sequence[Any], process_set: ProcessSet) -> Any:
-    named = {
-        _variables.name(source, index): _variables.native(weights[index])
-        for index, source in enumerate(sources)
-        if isinstance(_variables.native(source), tf.Variable)
-    }
-    # The largest, since biases start at zero whatever the seed.
-    names = sorted(named, key=lambda name: -(named[name].shape.num_elements() or 0))[:_MOST_COMPARED]
-    if not names:
-        return tf.constant(True)
-
-    def warn(table: Any) -> bool:
-        prints = [dict(zip(names, table[member], strict=True)) for member in process_set.ranks]
-        if table[process_set.ranks].all():
-            _weights.warn_if_different(prints, process_set, _FIX)
-        return True
-
-    values = [
-        tf.reshape(tf.convert_to_tensor(named[name], named[name].dtype.base_dtype), [-1]) for name in names
-    ]
-    samples = [_weights.sample(each) if each.shape[0] else each for each in values]
-    prints = tf.bitcast(tf.concat([tf.fingerprint(each[None]) for each in samples], 0), tf.int64)
-    own_row = tf.one_hot(_ops.place(_ops.RANK), _ops.place(_ops.SIZE), dtype=tf.int64)[:, None]
-    label = _reduce.label("HorovodAllreduce_fingerprints", process_set)
-    (table,) = _ops.allreduce([own_row * (prints % 2**62 + 1)], label, _MAX)
-    return warn(table.numpy()) if tf.executing_eagerly() else tf.numpy_function(warn, [table], tf.bool)
+    return _comparison.require_same_weights(sources, weights, process_set, _FIX)
 
 
 def _kind(gradient: Any) -> int:

@@ -1,7 +1,7 @@
 """Reduces a step's gradients, for tapes and for every kind of optimizer."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,7 +10,17 @@ from horovod.common._compression import Compressor
 from horovod.common._reduce_ops import Average
 from horovod.common.process_sets import ProcessSet
 from horovod.common.util import split_list
-from horovod.tensorflow import _census, _kernels, _ops, _reduce, _variables
+from horovod.tensorflow import (
+    _census,
+    _comparison,
+    _first_step,
+    _kernels,
+    _ops,
+    _origins,
+    _reduce,
+    _variables,
+)
+from horovod.tensorflow._origins import Origin
 
 Groups = int | list[list[Any]] | None
 
@@ -39,6 +49,33 @@ def _divided(gradient: Any, count: Any) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(_divided(gradient.values, count), gradient.indices, gradient.dense_shape)
     return None if gradient is None else gradient / tf.cast(count, gradient.dtype)
+
+
+def _refuse_clipped(differs: Any, names: list[str]) -> bool:
+    if differs.any():
+        raise ValueError(
+            f'Each rank has clipped its own gradient of "{names[differs.argmax()]}", which is not the same '
+            "as clipping their average. Take the gradients from hvd.DistributedGradientTape(tape), or give "
+            "the optimizer clipnorm, global_clipnorm or clipvalue."
+        )
+    return True
+
+
+def choose(condition: Any, first: Callable[[], list[Any]], second: Callable[[], list[Any]]) -> list[Any]:
+    """`tf.cond` for lists of gradients that have None in the same places."""
+    if tf.executing_eagerly():
+        return first() if condition else second()
+    is_none: list[bool] = []
+
+    def without_none(branch: Callable[[], list[Any]]) -> list[Any]:
+        """A v1 branch cannot return None."""
+        gradients = branch()
+        is_none[:] = [each is None for each in gradients]
+        return [tf.constant(0), *(each for each in gradients if each is not None)]
+
+    branches = (lambda: without_none(first)), (lambda: without_none(second))
+    results = iter(tf.compat.v1.cond(condition, *branches, strict=True)[1:])
+    return [None if each else next(results) for each in is_none]
 
 
 class Reducer:
@@ -71,11 +108,84 @@ class Reducer:
     def is_local(self, source: Any) -> bool:
         return _variables.key(source) in self._local
 
+    def keep_local_as(self, other: "Reducer") -> None:
+        self._local.update(other._local)
+
+    def options(self) -> tuple[Any, ...]:
+        """What the ranks' reductions must have in common."""
+        return self.op, self._scales, self._compression.__name__, self._sparse_as_dense
+
+    @property
+    def _set_id(self) -> int:
+        return _reduce.label(None, self._process_set).process_set_id
+
+    def _is_idle(self) -> bool:
+        return is_alone() or not self._process_set.included()
+
+    def hand_out(self, gradients: Sequence[Any], sources: Sequence[Any]) -> None:
+        """Note that the script gets these reduced gradients, and may bring them to an optimizer."""
+        _origins.mark_reduced(gradients, self._set_id)
+        for source in sources:
+            _origins.remember(source, self._set_id, self.is_local(source))
+
+    def has_reduced(self, gradients: Sequence[Any]) -> bool:
+        return {_origins.is_reduced(each, self._set_id) for each in gradients if each is not None} == {True}
+
+    def unless_done(
+        self, gradients: Sequence[Any], sources: Sequence[Any]
+    ) -> Callable[[list[Any]], list[Any]]:
+        """Returns a `reduce`, for these gradients or their sums, that skips what is reduced already."""
+        if self.has_reduced(gradients):
+            return list
+        origins = [_origins.of(*pair, self._set_id) for pair in zip(gradients, sources, strict=True)]
+        own = [index for index, origin in enumerate(origins) if origin is Origin.OWN]
+        unsure = [index for index, origin in enumerate(origins) if origin is not Origin.OWN]
+        telling = [index for index in unsure if origins[index] is not Origin.KEPT_LOCAL]
+        clipped = [
+            index
+            for index in own + telling
+            if _origins.is_clipped(gradients[index]) and not self.is_local(sources[index])
+        ]
+
+        def reduce(values: list[Any]) -> list[Any]:
+            def reduced(indices: list[int]) -> list[Any]:
+                return self.reduce(*([each[index] for index in indices] for each in (values, sources)))
+
+            # XLA cannot compare, and could not have reduced either.
+            can_compare = not (self._is_idle() or _kernels.is_compiling())
+            results = dict(enumerate(values))
+            with tf.control_dependencies(
+                self._check_clipped(values, sources, clipped) if can_compare else []
+            ):
+                if own:
+                    results.update(zip(own, reduced(own), strict=True))
+                if telling and can_compare:
+                    same, _ = _comparison.compare_gradients([values[i] for i in telling], self._process_set)
+                    kept = self._prepared([values[index] for index in unsure])
+                    chosen = choose(tf.reduce_all(same), lambda: kept, lambda: reduced(unsure))
+                    results.update(zip(unsure, chosen, strict=True))
+            return list(results.values())
+
+        return reduce
+
+    def _check_clipped(self, gradients: list[Any], sources: Sequence[Any], clipped: list[int]) -> list[Any]:
+        """Clipped gradients that differ were not reduced first. Returns the ops that raise in a graph."""
+        if not clipped:
+            return []
+        # In eager mode, ranks may have None in different places.
+        compared = [index for index, each in enumerate(gradients) if each is None or index in clipped]
+        _, differs = _comparison.compare_gradients([gradients[i] for i in compared], self._process_set)
+        names = [_variables.name(sources[index], index) for index in compared]
+        if tf.executing_eagerly():
+            _refuse_clipped(differs.numpy(), names)
+            return []
+        return [tf.numpy_function(lambda each: _refuse_clipped(each, names), [differs], tf.bool)]
+
     def reduce(
         self, gradients: Sequence[Any], sources: Sequence[Any], weights: Sequence[Any] = ()
     ) -> list[Any]:
         """`weights` are the sources' values before this step, if it has changed them already."""
-        if is_alone() or not self._process_set.included():
+        if self._is_idle():
             if not _kernels.is_compiling():
                 _census.count_step(sources)
             return list(gradients)
@@ -95,20 +205,25 @@ class Reducer:
         is_global = self._process_set.process_set_id == 0
         return _divided(local, _ops.place(_ops.SIZE) if is_global else self._process_set.size())
 
+    def _prepared(self, gradients: list[Any]) -> list[Any]:
+        """In the form in which they come back from a reduction."""
+
+        def prepared(each: Any) -> Any:
+            if self._sparse_as_dense or not isinstance(each, tf.IndexedSlices):
+                return tf.convert_to_tensor(each)
+            # A rank that stands in for a sparse gradient cannot know the type of the others' indices.
+            return tf.IndexedSlices(each.values, tf.cast(each.indices, tf.int64), each.dense_shape)
+
+        return [None if each is None else prepared(each) for each in gradients]
+
     def _reduce(self, gradients: list[Any], sources: list[Any], weights: list[Any]) -> list[Any]:
         if not sources:
             return []
-        if self._sparse_as_dense:
-            gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
-        gradients, checks = _census.take(gradients, sources, weights, self._process_set)
+        if not _kernels.is_compiling():
+            _first_step.prepare(sources, self._process_set)
+        gradients, checks = _census.take(self._prepared(gradients), sources, weights, self._process_set)
         present = [index for index, gradient in enumerate(gradients) if gradient is not None]
         sparse = [index for index in present if isinstance(gradients[index], tf.IndexedSlices)]
-        for index in sparse:
-            # A rank that stands in for a sparse gradient cannot know the type of the others' indices.
-            each = gradients[index]
-            gradients[index] = tf.IndexedSlices(
-                each.values, tf.cast(each.indices, tf.int64), each.dense_shape
-            )
         dense = sorted(set(present) - set(sparse))
         with tf.control_dependencies(checks):
             for group in filter(None, [*self._grouped(dense, sources), *([index] for index in sparse)]):

@@ -3,63 +3,116 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
+import tensorflow as tf
 from horovod.common._reduce_ops import Average, Sum
 from horovod.tensorflow import _variables, _xla
 from horovod.tensorflow._accumulator import Accumulator
 from horovod.tensorflow._gradients import Reducer
 from horovod.tensorflow._kernels import unconverted
+from horovod.tensorflow._step import Step
 
-T = TypeVar("T")
-
-
-class _Step:
-    """A `LossScaleOptimizer` and its inner optimizer share one, and the outermost call does the work."""
-
-    def __init__(self, reducer: Reducer, passes: Accumulator | None) -> None:
-        self.reducer, self.passes = reducer, passes
-        self.is_nested = False
-
-    def nested(self, call: Callable[[], T]) -> T:
-        before, self.is_nested = self.is_nested, True
-        try:
-            return call()
-        finally:
-            self.is_nested = before
-
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        if self.is_nested:
-            return list(gradients)
-        if self.passes is None:
-            return self.reducer.reduce(gradients, variables)
-        return self.passes.add(gradients, variables, lambda sums: self.reducer.reduce(sums, variables))
-
-    def update(
-        self, optimizer: Any, gradients: Sequence[Any], variables: list[Any], apply: Callable[[], Any]
-    ) -> Any:
-        if self.is_nested or self.passes is None:
-            return self.nested(apply)
-        # A broadcast after the first pass must find the same variables on every rank.
-        _variables.build(optimizer, variables)
-        return self.passes.if_due(gradients, lambda: self.nested(apply))
-
-    def reduce_and_apply(self, optimizer: Any, apply: Callable[..., Any], grads: Any, variables: Any) -> None:
-        if variables is None and not optimizer.built:
-            raise ValueError("Pass the variables along with the gradients, or build the optimizer first.")
-        variables = list(optimizer._trainable_variables if variables is None else variables)
-        reduced = self.reduce(list(grads), variables)
-        self.update(optimizer, reduced, variables, lambda: apply(reduced, variables))
+# Takes the step, the optimizer, its own method, and that method's arguments.
+_Interceptor = Callable[..., Any]
 
 
-def _step_of(optimizer: Any) -> _Step | None:
-    inner = getattr(optimizer, "inner_optimizer", None)
-    step: _Step | None = getattr(optimizer, "_horovod_step", None) or getattr(inner, "_horovod_step", None)
+def step_of(optimizer: Any) -> Step | None:
+    """None unless the optimizer is distributed."""
+    step: Step | None = vars(_variables.unscaled(optimizer)).get("_horovod_step")
     return step
 
 
-def is_distributed(optimizer: Any) -> bool:
-    return _step_of(optimizer) is not None
+def plain_class(optimizer: Any) -> Any:
+    """Its class before it was converted."""
+    return vars(type(optimizer)).get("_horovod_plain_class", type(optimizer))
+
+
+def _update(
+    step: Step, optimizer: Any, gradients: Sequence[Any], variables: list[Any], update: Callable[..., Any]
+) -> Any:
+    if step.passes is not None and variables:
+        # A broadcast after the first pass must find the same variables on every rank.
+        _variables.build(optimizer, variables)
+    return step.apply(gradients, variables, update)
+
+
+def _apply(step: Step, optimizer: Any, apply: Any, grads: Any, trainable_variables: Any = None) -> None:
+    if trainable_variables is None and not optimizer.built:
+        raise ValueError("Pass the variables along with the gradients, or build the optimizer first.")
+    variables = list(optimizer._trainable_variables if trainable_variables is None else trainable_variables)
+    _update(step, optimizer, grads, variables, lambda reduced: apply(reduced, variables))
+
+
+def _apply_gradients(
+    step: Step, optimizer: Any, apply: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
+) -> Any:
+    pairs = list(grads_and_vars)
+    variables = [variable for _, variable in pairs]
+
+    def update(reduced: list[Any]) -> Any:
+        return apply(list(zip(reduced, variables, strict=True)), *args, **kwargs)
+
+    return _update(step, optimizer, [gradient for gradient, _ in pairs], variables, update)
+
+
+def _compute_gradients(step: Step, optimizer: Any, compute: Any, *args: Any, **kwargs: Any) -> Any:
+    return step.compute(lambda: compute(*args, **kwargs))
+
+
+def _get_gradients(step: Step, optimizer: Any, get: Any, loss: Any, params: Any) -> list[Any]:
+    pairs = step.compute(lambda: zip(get(loss, params), tf.nest.flatten(params), strict=True))
+    return [gradient for gradient, _ in pairs]
+
+
+def _minimize(step: Step, optimizer: Any, minimize: Any, *args: Any, **kwargs: Any) -> Any:
+    with step.minimizing():
+        return minimize(*args, **kwargs)
+
+
+def _interceptors(kind: Any, is_scaler: bool) -> dict[str, _Interceptor]:
+    if _variables.is_keras_3(kind):
+        # Every way to update ends here, and clipping comes after it.
+        return {"apply": _apply}
+    applying: dict[str, _Interceptor] = {"apply_gradients": _apply_gradients, "minimize": _minimize}
+    computing: dict[str, _Interceptor] = {
+        "compute_gradients": _compute_gradients,
+        "_compute_gradients": _compute_gradients,
+        "get_gradients": _get_gradients,
+    }
+    # A scaler has its inner optimizer compute.
+    return applying if is_scaler else applying | computing
+
+
+def _intercepted(method: Any, interceptor: _Interceptor) -> Any:
+    @unconverted
+    @functools.wraps(method)
+    def intercepted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (step := step_of(self)) is not None:
+            return interceptor(step, self, functools.partial(method, self), *args, **kwargs)
+        if plain_class(self) is not type(self):
+            raise ValueError(
+                f"This {type(self).__name__} was made anew from a distributed optimizer, and would not "
+                "reduce its gradients. Pass it to hvd.DistributedOptimizer."
+            )
+        return method(self, *args, **kwargs)
+
+    return intercepted
+
+
+def _intercept(kind: Any, is_scaler: bool) -> None:
+    for name, interceptor in _interceptors(kind, is_scaler).items():
+        if hasattr(kind, name):
+            setattr(kind, name, _intercepted(getattr(kind, name), interceptor))
+
+
+@functools.cache
+def _reduce_before_loss_scaling(package: Any) -> None:
+    """`compile` wraps an optimizer in a scaler by itself. A rank that overflows would skip the inner one."""
+    scaler = package.mixed_precision.LossScaleOptimizer
+    # In tf-keras it is the base of one class for each generation of optimizers.
+    for kind in [scaler] if _variables.is_keras_3(scaler) else scaler.__subclasses__():
+        _intercept(kind, is_scaler=True)
 
 
 class _CallableList(list[Any]):
@@ -67,8 +120,20 @@ class _CallableList(list[Any]):
         return self
 
 
-def _subclass(base: Any) -> Any:
+def _save_as(made: Any, base: Any) -> None:
+    """A saved model then names the plain optimizer, and loads without Horovod."""
+    made.__name__, made.__qualname__, made.__module__ = base.__name__, base.__qualname__, base.__module__
+    registry = vars(sys.modules[_variables.package_of(base).utils.get_registered_name.__module__])
+    names = registry.get("GLOBAL_CUSTOM_NAMES", registry.get("_GLOBAL_CUSTOM_NAMES", {}))
+    if base in names:
+        names[made] = names[base]
+
+
+@functools.cache
+def _distributed_class(base: Any) -> Any:
     class Distributed(base):
+        _horovod_plain_class = base
+
         @property
         def variables(self) -> _CallableList:
             """Scripts for older versions of Keras call it."""
@@ -85,86 +150,22 @@ def _subclass(base: Any) -> Any:
             self._horovod_step.reducer.register_local(var)
 
         def _allreduce(self, grads: Sequence[Any], vars: Sequence[Any]) -> list[Any]:
-            reduced: list[Any] = self._horovod_step.reduce(grads, vars)
-            return reduced
+            return [each for each, _ in self._horovod_step.compute(lambda: zip(grads, vars, strict=True))]
 
+    _intercept(Distributed, is_scaler=hasattr(base, "inner_optimizer"))
+    _save_as(Distributed, base)
     return Distributed
-
-
-def _for_keras_3(base: Any) -> Any:
-    class Distributed(_subclass(base)):  # type: ignore[misc]
-        # Every way to update ends here, and clipping comes after it.
-        @unconverted
-        def apply(self, grads: Any, trainable_variables: Any = None) -> None:
-            self._horovod_step.reduce_and_apply(self, super().apply, grads, trainable_variables)
-
-    return Distributed
-
-
-def _for_tf_keras(base: Any) -> Any:
-    def reducing(method: str) -> Callable[..., Any]:
-        @unconverted
-        def compute(self: Any, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
-            pairs = self._horovod_step.nested(lambda: getattr(base, method)(self, *args, **kwargs))
-            variables = [variable for _, variable in pairs]
-            return list(zip(self._allreduce([each for each, _ in pairs], variables), variables, strict=True))
-
-        return compute
-
-    class Distributed(_subclass(base)):  # type: ignore[misc]
-        @unconverted
-        def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-            pairs = list(grads_and_vars)
-            apply = functools.partial(super().apply_gradients, pairs, *args, **kwargs)
-            variables = [variable for _, variable in pairs]
-            return self._horovod_step.update(self, [each for each, _ in pairs], variables, apply)
-
-    def get_gradients(self: Any, loss: Any, params: Any) -> Any:
-        return self._allreduce(
-            self._horovod_step.nested(lambda: base.get_gradients(self, loss, params)), params
-        )
-
-    methods = {name: reducing(name) for name in ("compute_gradients", "_compute_gradients")}
-    for name, method in (methods | {"get_gradients": get_gradients}).items():
-        if hasattr(base, name):
-            setattr(Distributed, name, method)
-    return Distributed
-
-
-@functools.cache
-def _reduce_before_loss_scaling(scaler: Any) -> None:
-    """`compile` wraps an optimizer in one by itself. A rank that overflows would skip the inner one."""
-    apply = scaler.apply
-
-    @unconverted
-    @functools.wraps(apply)
-    def reduce_and_apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        if (step := _step_of(self)) is None:
-            return apply(self, grads, trainable_variables)
-        return step.reduce_and_apply(self, functools.partial(apply, self), grads, trainable_variables)
-
-    scaler.apply = reduce_and_apply
-
-
-@functools.cache
-def _distributed_class(base: Any) -> Any:
-    made = _for_keras_3(base) if hasattr(base, "stateless_apply") else _for_tf_keras(base)
-    # A saved model then names the plain optimizer, and loads without Horovod.
-    made.__name__, made.__qualname__, made.__module__ = base.__name__, base.__qualname__, base.__module__
-    return made
 
 
 def _check(optimizer: Any, reducer: Reducer) -> None:
-    if isinstance(optimizer, type) or not (
-        hasattr(optimizer, "apply_gradients") and hasattr(optimizer, "get_config")
-    ):
+    if not _variables.is_optimizer(optimizer):
         raise ValueError(
             f"DistributedOptimizer takes an optimizer of TensorFlow or Keras, not {optimizer!r}."
         )
     if reducer.op not in (Average, Sum):
         raise ValueError("With a Keras optimizer, op must be Average or Sum.")
     if (
-        hasattr(optimizer, "stateless_apply")
+        _variables.is_keras_3(optimizer)
         and (backend := sys.modules["keras"].backend.backend()) != "tensorflow"
     ):
         raise ValueError(
@@ -173,34 +174,14 @@ def _check(optimizer: Any, reducer: Reducer) -> None:
 
 
 def convert(optimizer: Any, reducer: Reducer, passes: Accumulator | None) -> Any:
-    """In place, so that it keeps its state."""
+    """In place, so that it keeps all that was set on it, and whatever holds it sees the change."""
     _check(optimizer, reducer)
-    if hasattr(optimizer, "stateless_apply"):
-        _reduce_before_loss_scaling(sys.modules["keras"].optimizers.LossScaleOptimizer)
+    _reduce_before_loss_scaling(_variables.package_of(optimizer))
     _xla.keep_out_of_fit()
-    step = _Step(reducer, passes)
-    for each in (optimizer, getattr(optimizer, "inner_optimizer", None)):
-        if each is not None:
-            if "_horovod_step" not in vars(each):
-                object.__setattr__(each, "__class__", _distributed_class(each.__class__))
-            vars(each)["_horovod_step"] = step
+    if (earlier := step_of(optimizer)) is not None:
+        reducer.keep_local_as(earlier.reducer)
+    step = Step(reducer, passes)
+    for each in (optimizer, _variables.unscaled(optimizer)):
+        object.__setattr__(each, "__class__", _distributed_class(plain_class(each)))
+        vars(each)["_horovod_step"] = step
     return optimizer
-
-
-def _fresh_copy(optimizer: Any) -> Any:
-    package = sys.modules["keras" if hasattr(optimizer, "stateless_apply") else "tf_keras"]
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    parts = (inner, getattr(inner, "_learning_rate", None), getattr(inner, "_hyper", {}).get("learning_rate"))
-    # Classes of the script's own need not be registered.
-    own = {type(part).__name__: type(part) for part in parts if hasattr(part, "get_config")}
-    with package.utils.custom_object_scope(own):
-        return type(optimizer).from_config(optimizer.get_config())
-
-
-def distributed(optimizer: Any, reducer: Reducer, passes: Accumulator | None) -> Any:
-    """A new optimizer, unless this one has state to lose."""
-    _check(optimizer, reducer)
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    has_state = any(getattr(inner, name, None) for name in ("built", "_built", "_slots"))
-    keeps = has_state or is_distributed(optimizer)
-    return convert(optimizer if keeps else _fresh_copy(optimizer), reducer, passes)

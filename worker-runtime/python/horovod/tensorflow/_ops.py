@@ -90,16 +90,20 @@ def _backward_label(op: Any, part: str = "grad") -> Label:
     return Label(f"{name}.{part}" if name else None, op.get_attr("process_set"), bare)
 
 
+def _dense_like(result: Any, upstream: Any) -> Any:
+    """`tf.gradients` passes `grad_ys` on in whatever floating-point type they have."""
+    if upstream is None:
+        return tf.zeros_like(result)
+    return tf.cast(tf.convert_to_tensor(upstream), result.dtype.base_dtype)
+
+
 def _gradient_of(verb: str) -> Callable[[Callable[[Any, list[Any], list[Any]], list[Any]]], None]:
     """The function gets the op, its floating-point inputs, and a dense gradient for each of their results."""
 
     def register(function: Callable[[Any, list[Any], list[Any]], list[Any]]) -> None:
         def gradient(op: Any, *upstream: Any) -> list[Any]:
             floats = [index for index, result in enumerate(op.outputs) if result.dtype.is_floating]
-            dense = [
-                tf.zeros_like(op.outputs[index]) if upstream[index] is None else upstream[index]
-                for index in floats
-            ]
+            dense = [_dense_like(op.outputs[index], upstream[index]) for index in floats]
             results = function(op, [op.inputs[index] for index in floats], dense) if floats else []
             found = dict(zip(floats, results, strict=True))
             return [found.get(index) for index in range(len(op.inputs))]

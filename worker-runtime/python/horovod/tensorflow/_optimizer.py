@@ -11,9 +11,12 @@ from horovod.tensorflow import _keras_optimizer
 from horovod.tensorflow._accumulator import Accumulator
 from horovod.tensorflow._gradients import Groups, Reducer
 from horovod.tensorflow._kernels import unconverted
+from horovod.tensorflow._step import Step
 
 
 class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
+    _reduces_gradients = True
+
     def __init__(
         self,
         optimizer: Any,
@@ -24,46 +27,43 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
     ) -> None:
         super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer, self._reducer, self._agg_helper = optimizer, reducer, passes
+        self._step = Step(reducer, passes, self._reduces_gradients)
 
     def register_local_var(self, var: Any) -> None:
         """Keep this variable's gradient on its rank."""
         self._reducer.register_local(var)
 
-    def _reduce(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
-        return self._reducer.reduce(gradients, variables)
-
     def _update(self, apply: Callable[[], Any], pairs: list[Any]) -> Any:
         return apply()
 
     @unconverted
+    def minimize(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step.minimizing():
+            return super().minimize(*args, **kwargs)
+
+    @unconverted
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
-        gradients, variables = map(
-            list, zip(*self._optimizer.compute_gradients(*args, **kwargs), strict=True)
-        )
-        if self._agg_helper is None:
-            gradients = self._reduce(gradients, variables)
-        else:
-            gradients = self._agg_helper.add(gradients, variables, lambda sums: self._reduce(sums, variables))
-        return list(zip(gradients, variables, strict=True))
+        return self._step.compute(lambda: self._optimizer.compute_gradients(*args, **kwargs))
 
     @unconverted
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None, **kwargs: Any
     ) -> Any:
-        pairs = list(grads_and_vars)
+        given = list(grads_and_vars)
+        variables = [variable for _, variable in given]
 
-        def update() -> Any:
+        def update(gradients: list[Any]) -> Any:
+            pairs = list(zip(gradients, variables, strict=True))
             return self._update(
                 lambda: self._optimizer.apply_gradients(pairs, global_step, name, **kwargs), pairs
             )
 
-        if self._agg_helper is None:
-            return update()
-        # Hooks that stop or save count the runs of the training op.
-        count = (
-            (lambda: None) if global_step is None else (lambda: global_step.assign_add(1, read_value=False))
-        )
-        return tf.group(self._agg_helper.if_due([gradient for gradient, _ in pairs], update, count))
+        def count() -> Any:
+            """Hooks that stop or save count the runs of the training op."""
+            return None if global_step is None else global_step.assign_add(1, read_value=False)
+
+        applied = self._step.apply([gradient for gradient, _ in given], variables, update, count)
+        return applied if self._agg_helper is None else tf.group(applied)
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.get_slot(*args, **kwargs)
@@ -78,8 +78,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 class _AdasumOptimizer(_DistributedOptimizer):
     """Each rank takes its own step, and the steps are combined."""
 
-    def _reduce(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
-        return gradients
+    _reduces_gradients = False
 
     def _update(self, apply: Callable[[], Any], pairs: list[Any]) -> Any:
         variables = [
@@ -114,7 +113,10 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return an optimizer that averages gradients over all ranks. It takes one of v1 or of Keras."""
+    """Return an optimizer that averages gradients over all ranks. It takes one of v1 or of Keras.
+
+    One of Keras is changed in place and returned.
+    """
     reducer = Reducer(
         compression=compression,
         sparse_as_dense=sparse_as_dense,
@@ -127,8 +129,11 @@ def DistributedOptimizer(
     )
     passes = Accumulator.unless_single(backward_passes_per_step, average_aggregated_gradients)
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
-        return _keras_optimizer.distributed(optimizer, reducer, passes)
+        return _keras_optimizer.convert(optimizer, reducer, passes)
     if passes is not None and tf.executing_eagerly():
         raise ValueError("With a v1 optimizer, backward_passes_per_step needs graph mode. Use one of Keras.")
+    if isinstance(optimizer, _DistributedOptimizer):
+        reducer.keep_local_as(optimizer._reducer)
+        optimizer = optimizer._optimizer
     kind = _AdasumOptimizer if op == Adasum else _DistributedOptimizer
     return kind(optimizer, name, use_locking, reducer, passes)

@@ -10,7 +10,7 @@ from horovod.common._compression import Compressor
 from horovod.common._reduce_ops import Adasum, Average, Sum
 from horovod.common.process_sets import ProcessSet, _label
 from horovod.common.util import num_rank_is_power_2
-from horovod.tensorflow import _ops
+from horovod.tensorflow import _ops, _origins
 from horovod.tensorflow._kernels import Label
 
 
@@ -42,8 +42,10 @@ def _gather_slices(slices: Sequence[Any], label: Label, reduction: Reduction) ->
     results = []
     for each, values, indices in zip(slices, gathered[::2], gathered[1::2], strict=True):
         if op == Average:
-            count = tf.cast(tf.size(members), values.dtype)
-            values = tf.truncatediv(values, count) if values.dtype.is_integer else values / count
+            if values.dtype.is_integer:
+                # To the type that `/` gives, since the count may not fit in that of the values.
+                values = tf.cast(values, tf.float32 if values.dtype.size <= 2 else tf.float64)
+            values = values / tf.cast(tf.size(members), values.dtype)
         results.append(tf.IndexedSlices(values, indices, each.dense_shape))
     return results
 
@@ -61,4 +63,6 @@ def allreduce(
     others = [value for value in values if not isinstance(value, tf.IndexedSlices)]
     sparse = iter(_gather_slices(slices, label, reduction) if slices else [])
     dense = iter(compressed(_ops.allreduce, others, label, reduction, compression))
-    return [next(sparse if isinstance(value, tf.IndexedSlices) else dense) for value in values]
+    results = [next(sparse if isinstance(value, tf.IndexedSlices) else dense) for value in values]
+    _origins.mark_reduced(results, label.process_set_id)
+    return results

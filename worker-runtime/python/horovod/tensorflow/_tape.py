@@ -17,9 +17,14 @@ class _DistributedTape(tf.GradientTape):
     __slots__ = ("_inner", "_reducer")
 
     def __init__(self, inner: Any, reducer: Reducer) -> None:
+        if isinstance(inner, _DistributedTape):
+            # A script may wrap a persistent tape again for each of its losses.
+            reducer.keep_local_as(inner._reducer)
+            inner = inner._inner
         # With one state between them, either tape can record, before or after the wrapping.
         self.__dict__ = inner.__dict__  # type: ignore[misc]
-        self._inner, self._reducer = inner, reducer
+        self._inner: Any = inner
+        self._reducer: Reducer = reducer
 
     def register_local_source(self, source: Any) -> None:
         """Keep this variable's gradient on its rank."""
@@ -39,6 +44,7 @@ class _DistributedTape(tf.GradientTape):
         gradients = self._reducer.reduce(
             self._inner.gradient(target, flat, output_gradients, **options), flat
         )
+        self._reducer.hand_out(gradients, flat)
         return tf.nest.pack_sequence_as(list(sources) if isinstance(sources, list) else sources, gradients)
 
     @unconverted

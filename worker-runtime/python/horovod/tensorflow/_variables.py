@@ -1,5 +1,6 @@
 """What TensorFlow's variables and those of Keras 3 have in common."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,15 @@ def native(variable: Any) -> Any:
     """Keras 3 wraps TensorFlow's variables."""
     inner = getattr(variable, "_value", None)
     return inner if isinstance(inner, tf.Variable) else variable
+
+
+def is_variable(source: Any) -> bool:
+    return isinstance(native(source), tf.Variable)
+
+
+def value(variable: Any) -> Any:
+    """In the type in which it is stored, whatever mixed precision would cast it to."""
+    return tf.convert_to_tensor(native(variable), native(variable).dtype.base_dtype)
 
 
 def key(variable: Any) -> int:
@@ -23,6 +33,26 @@ def name(variable: Any, index: int) -> str:
 
 def distinct(variables: Iterable[Any]) -> list[Any]:
     return list({key(variable): native(variable) for variable in variables}.values())
+
+
+def is_optimizer(value: Any) -> bool:
+    """Whether it is an optimizer of Keras."""
+    return hasattr(type(value), "apply_gradients") and hasattr(type(value), "get_config")
+
+
+def is_keras_3(part: Any) -> bool:
+    """Takes a layer or an optimizer, or the class of one."""
+    return hasattr(part, "stateless_apply") or hasattr(part, "stateless_call")
+
+
+def package_of(part: Any) -> Any:
+    """Keras 3 or tf-keras. Before TensorFlow 2.16 the latter was called `keras`."""
+    return sys.modules["keras" if is_keras_3(part) or "tf_keras" not in sys.modules else "tf_keras"]
+
+
+def unscaled(optimizer: Any) -> Any:
+    """The optimizer within a `LossScaleOptimizer`, or this one."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def of_optimizer(optimizer: Any) -> list[Any]:
@@ -44,11 +74,11 @@ def of_layers(layers: Any) -> list[Any]:
 def build(optimizer: Any, variables: list[Any]) -> None:
     """Have a Keras optimizer make its state now, and not at its first update."""
     with tf.init_scope():
-        if hasattr(optimizer, "stateless_apply"):
+        if is_keras_3(optimizer):
             if not optimizer.built:
                 optimizer.build(variables)
             return
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = unscaled(optimizer)
         if hasattr(inner, "_create_all_weights"):
             inner._create_all_weights(variables)
         elif hasattr(inner, "build"):

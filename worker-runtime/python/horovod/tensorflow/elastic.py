@@ -10,10 +10,13 @@ import tensorflow as tf
 from horovod.common import _elastic_loop
 from horovod.common._basics import rank
 from horovod.common._commits import last_commit
+from horovod.common._fit import require_fit
 from horovod.common._objects import broadcast_object
 from horovod.common.elastic import ObjectState, State
-from horovod.common.exceptions import HorovodInternalError, _MismatchError
-from horovod.tensorflow import _accumulator, _snapshot, _variables
+from horovod.common.exceptions import HorovodInternalError
+from horovod.tensorflow import _accumulator, _first_step, _parts, _snapshot, _variables
+from horovod.tensorflow._description import Misfit
+from horovod.tensorflow._parts import Parts, Place
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -21,8 +24,8 @@ _S = TypeVar("_S", bound=State)
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-# No keyword can have this name.
-_VARIABLES = "tensorflow.variables"
+# No keyword can have these names.
+_VARIABLES, _CHANGES = "tensorflow.variables", "tensorflow.changes"
 
 
 def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P], _T]:
@@ -43,73 +46,136 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
     return _elastic_loop.run(cast("Callable[Concatenate[_S, _P], _T]", translating))
 
 
+def _layout(variables: list[Any]) -> list[str]:
+    return [f"{each.dtype.base_dtype.name}{list(each.shape)}" for each in variables]
+
+
+def _check_layout(variables: list[Any], wanted: list[str]) -> None:
+    own = _layout(variables)
+    advice = "Build the same model and optimizer on every rank before making the state."
+    for index, (ours, theirs) in enumerate(zip(own, wanted, strict=False)):
+        if ours != theirs:
+            raise Misfit(f'its variable "{variables[index].name}" is {ours}, not {theirs}. {advice}')
+    if len(own) != len(wanted):
+        raise Misfit(f"it has {len(own)} variables, not {len(wanted)}. {advice}")
+
+
 class _VariablesState(ObjectState):
     _codec = _snapshot.ArrayCodec()
 
-    def __init__(self, session: Any, values: dict[str, Any]) -> None:
+    def __init__(
+        self, session: Any, values: dict[str, Any], models: dict[str, Place], optimizers: dict[str, Place]
+    ) -> None:
+        # A copy of a model or an optimizer would not be the one that the script trains.
+        for name in [name for name, value in values.items() if _parts.is_part(value)]:
+            setattr(self, name, values.pop(name))
+            (optimizers if _variables.is_optimizer(getattr(self, name)) else models)[name] = Place(self, name)
+        for name, model in models.items():
+            within = _parts.optimizers_within(model.get())
+            optimizers |= {f"{name}.{attribute}": place for attribute, place in within.items()}
         super().__init__(broadcast_object, rank, **values)
         self._session = session
-        self._saved_arrays = _snapshot.read(self._variables(), session)
+        self._parts = Parts(models, optimizers, self._loose_variables)
+        self._save_variables()
+        self._first_form = self._saved_form
 
-    def _variables(self) -> list[Any]:
-        raise NotImplementedError
+    def _loose_variables(self) -> list[Any]:
+        return []
+
+    def _save_variables(self) -> None:
+        self._saved_variables = self._parts.variables()
+        self._saved_arrays = _snapshot.read(self._saved_variables, self._session)
+        self._saved_form, self._restore_form = self._parts.describe(), self._parts.remember()
 
     def save(self) -> None:
         with last_commit.replaced():
-            self._saved_arrays = _snapshot.read(self._variables(), self._session)
+            self._save_variables()
             super().save()
 
     def restore(self) -> None:
-        # Variables that were made since the commit come last, and have nothing to go back to.
-        _snapshot.write(self._variables()[: len(self._saved_arrays)], self._saved_arrays, self._session)
+        self._restore_form()
+        _snapshot.write(self._saved_variables, self._saved_arrays, self._session)
+        try:
+            self._parts.reset_new_slots(self._saved_variables, self._session)
+        except Misfit as misfit:
+            raise ValueError(f"The state cannot go back to its last commit: {misfit}") from None
+        self._forget_passes()
         super().restore()
 
+    def _obstacle_to(self, form: _parts.Form, layout: list[str]) -> str | None:
+        """Takes the form of rank 0, or says why it cannot."""
+        try:
+            self._parts.take(form)
+            _check_layout(self._parts.variables(), layout)
+        except Misfit as misfit:
+            return str(misfit)
+        # Building runs the script's own code, and the other ranks wait for the answer whatever it does.
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
     def sync(self) -> None:
-        variables = self._variables()
-        shapes = [tuple(variable.shape) for variable in variables]
-        if (wanted := broadcast_object(shapes, name="elastic.shapes")) != shapes:
-            raise _MismatchError(
-                f"Mismatched tensor shapes in the state: {wanted} on rank 0, {shapes} on rank {rank()}. "
-                "Build the same model and optimizer on every rank before making the state."
-            )
+        own = self._parts.describe(), _layout(self._parts.variables())
+        form, layout = broadcast_object(own, name="elastic.form")
+        require_fit(None if rank() == 0 else self._obstacle_to(form, layout))
+        variables = self._parts.variables()
         arrays = _snapshot.read(variables, self._session)
         _snapshot.broadcast(arrays)
         if rank() != 0:
             _snapshot.write(variables, arrays, self._session)
+        _first_step.settle(variables)
         super().sync()
 
-    def on_reset(self) -> None:
-        # All ranks must agree on which backward pass ends a step.
+    def _save_synced(self) -> None:
+        self._save_variables()
+        super()._save_synced()
+
+    def _forget_passes(self) -> None:
         graph = self._session and self._session.graph
         sums = [each for each in _accumulator.all_variables() if getattr(each.handle, "graph", None) is graph]
         zeros = [numpy.zeros(each.shape, each.dtype.as_numpy_dtype) for each in sums]
         _snapshot.write(sums, zeros, self._session)
+
+    def on_reset(self) -> None:
+        # All ranks must agree on which backward pass ends a step.
+        self._forget_passes()
         super().on_reset()
 
     def export_commit(self) -> dict[str, Any]:
-        return super().export_commit() | {_VARIABLES: self._saved_arrays}
+        changes = _parts.changes(self._saved_form, self._first_form)
+        return super().export_commit() | {_VARIABLES: self._saved_arrays, _CHANGES: changes}
 
     def import_commit(self, values: dict[str, Any]) -> None:
-        _snapshot.write(self._variables(), values.get(_VARIABLES, []), self._session)
+        try:
+            self._parts.take_changes(values.get(_CHANGES, {}))
+        except Misfit as misfit:
+            raise ValueError(f"This script cannot take over the saved state: {misfit}") from None
+        _snapshot.write(self._parts.variables(), values.get(_VARIABLES, []), self._session)
         super().import_commit(values)
 
 
 class TensorFlowState(_VariablesState):
-    """Variables, by default the global ones of a v1 graph. Each other keyword becomes an attribute."""
+    """Variables, by default the global ones of a v1 graph. Each other keyword becomes an attribute.
+
+    A keyword that holds a Keras model or optimizer is saved, restored and synced in place.
+    """
 
     def __init__(self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any) -> None:
         self.variables = list(tf.compat.v1.global_variables() if variables is None else variables)
         self.session = session or tf.compat.v1.get_default_session()
         if self.session is None and not tf.executing_eagerly():
             raise ValueError("In graph mode TensorFlowState needs a session.")
-        super().__init__(self.session, kwargs)
+        super().__init__(self.session, kwargs, {}, {})
 
-    def _variables(self) -> list[Any]:
-        return _variables.distinct(self.variables)
+    def _loose_variables(self) -> list[Any]:
+        return self.variables
 
 
 class TensorFlowKerasState(_VariablesState):
-    """A Keras model and its optimizer. Each other keyword becomes an attribute."""
+    """A Keras model and its optimizer. Each other keyword becomes an attribute.
+
+    A keyword that holds a further model or optimizer is saved, restored and synced in place.
+    """
 
     def __init__(self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any) -> None:
         if not model.built:
@@ -117,18 +183,25 @@ class TensorFlowKerasState(_VariablesState):
                 "The model must be built before its state is made. Call model.build(input_shape)."
             )
         self.model, self.backend = model, backend
-        compiled = getattr(model, "optimizer", None)
-        # `compile` may have wrapped it for loss scaling, which has state too.
-        is_inside = optimizer is None or getattr(compiled, "inner_optimizer", None) is optimizer
-        self.optimizer = compiled if is_inside else optimizer
-        # A worker that joins must have the variables that the others have by then.
-        if self.optimizer is not None:
+        self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
+        # Among several parts, it may be meant for other variables than the model's.
+        if self.optimizer is not None and not any(map(_parts.is_part, kwargs.values())):
             _variables.build(self.optimizer, model.trainable_variables)
         session = None
         if not tf.executing_eagerly():
             session = (backend or sys.modules["tf_keras"].src.backend).get_session()
-        super().__init__(session, kwargs)
+        super().__init__(
+            session, kwargs, {"model": Place(self, "model")}, {"optimizer": Place(self, "optimizer")}
+        )
 
-    def _variables(self) -> list[Any]:
-        # Keras 3 counts each rank's metrics and random seeds among a model's `variables`.
-        return _variables.distinct([*self.model.weights, *_variables.of_optimizer(self.optimizer)])
+    @property
+    def optimizer(self) -> Any:
+        """If it is the one that the model was compiled with, it follows each later `compile`."""
+        return self.model.optimizer if self._follows_model else self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        compiled = getattr(self.model, "optimizer", None)
+        # `compile` may have wrapped it for loss scaling, which has state too.
+        is_compiled = optimizer is compiled or optimizer is _variables.unscaled(compiled)
+        self._optimizer, self._follows_model = optimizer, is_compiled and optimizer is not None

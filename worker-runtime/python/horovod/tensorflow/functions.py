@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from horovod.common import _objects
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.tensorflow import _ops, _reduce, _variables
+from horovod.tensorflow import _first_step, _ops, _reduce, _variables
 from horovod.tensorflow._kernels import unconverted
 
 __all__ = [
@@ -30,7 +30,9 @@ def broadcast_variables(
     # In tf-keras an optimizer's variables are a method or a list, depending on its age.
     listed = variables if isinstance(variables, Iterable) else variables()
     label = _reduce.label("HorovodBroadcast_variables", process_set)
-    values = _ops.overwrite(_variables.distinct(listed), label, root_rank)
+    natives = _variables.distinct(listed)
+    _first_step.note_broadcast(natives, root_rank)
+    values = _ops.overwrite(natives, label, root_rank)
     return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(values)
 
 

@@ -14,7 +14,7 @@ from horovod.common._compression import NoneCompressor as _NoneCompressor
 from horovod.common._interface import *
 from horovod.common._reduce_ops import Average
 from horovod.common.process_sets import ProcessSet, _ranks_of, global_process_set
-from horovod.tensorflow import _ops, _reduce, _variables
+from horovod.tensorflow import _first_step, _ops, _reduce, _variables
 from horovod.tensorflow._kernels import unconverted as _unconverted
 
 
@@ -105,6 +105,7 @@ def broadcast_(
         raise ValueError("broadcast_ takes a list of variables. Use broadcast for a tensor.")
     if len({hasattr(each, "handle") for each in natives}) > 1:
         raise ValueError("broadcast_ cannot mix resource variables and reference variables.")
+    _first_step.note_broadcast(natives, root_rank)
     return _ops.overwrite(natives, _reduce.label(name, process_set), root_rank)
 
 

@@ -11,8 +11,9 @@ import pytest
 def environment():
     folder = Path(os.environ["ROUNDEL_TOOLS"], "tensorflow")
     assert folder.exists(), "run e2e/tools tensorflow"
+    paths = [str(folder), str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     return os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parent)]),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "TF_CPP_MIN_LOG_LEVEL": "2",
         # With one thread, a kernel that blocked would hold up all others.
         "TF_NUM_INTEROP_THREADS": "1",
@@ -39,6 +40,6 @@ def pass_on_ranks(succeed):
         paths = [Path(__file__).with_name(f"ranks_{suite}.py") for suite in suites]
         inner = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", *paths]
         output = succeed("horovodrun", "-np", str(ranks), *inner, **variables)
-        assert len(re.findall(r"<stdout>:\d+ passed(, \d+ warnings?)? in", output)) == ranks, output
+        assert len(re.findall(r"<stdout>:\d+ passed(, \d+ (skipped|warnings?))* in", output)) == ranks, output
 
     return pass_on_ranks

@@ -1,5 +1,6 @@
 """Trains under `model.fit` while it changes its own job: a rank joins, and later one dies.
 
+The rank that joins has built a frozen model with another optimizer, and must take the form of the first.
 All ranks have the same batch, so the weights show how many updates were kept, whatever the size was.
 """
 
@@ -41,8 +42,11 @@ class Script(tf.keras.callbacks.Callback):
 
 hvd.init()
 options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
-model = build(hvd.DistributedOptimizer(tf.keras.optimizers.Adam(0.01), **options), start=hvd.rank())
-state = hvd.elastic.KerasState(model, epoch=0, batch=0)
+model = build(hvd.DistributedOptimizer(tf.keras.optimizers.SGD(), **options), start=hvd.rank())
+model.trainable = False
+state = hvd.elastic.KerasState(model, epoch=0, batch=0, is_frozen=True)
+# The same one on each entry, which the rank that joins must still meet.
+broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
 
 
 @tf.function
@@ -60,7 +64,11 @@ def train(state):
     if hvd.rank() == 0:
         Path("new").write_text("localhost\n127.0.0.1")
         Path("new").replace("hosts")
+    if state.is_frozen:
+        model.trainable, state.is_frozen = True, False
+        model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.Adam(0.01), **options), "mse")
     callbacks = [
+        broadcast,
         hvd.elastic.UpdateEpochStateCallback(state),
         hvd.elastic.UpdateBatchStateCallback(state),
         hvd.elastic.CommitStateCallback(state, batches_per_commit=2),

@@ -88,6 +88,36 @@ def test_sparse_and_dense_in_one_group(evaluate):
     assert [each.tolist() for each in evaluate(build)] == [[[2], [1], [0]], 1]
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_the_average_of_sparse_integers_is_a_true_division(evaluate, dtype):
+    def build():
+        values = tf.constant([[RANK + 1]], dtype)
+        average = hvd.allreduce(tf.IndexedSlices(values, tf.constant([RANK])))
+        return average.values, tf.constant([[1], [2], [3]], dtype) / SIZE
+
+    average, expected = evaluate(build)
+    assert_array_equal(average, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "collective, expected",
+    [
+        (hvd.allreduce, [2, 2, 2]),
+        (hvd.allgather, [2, 2, 2]),
+        (lambda x: hvd.broadcast(x, 0), [2 * (RANK == 0)] * 3),
+        (hvd.alltoall, [1, 2, 3]),
+        (hvd.reducescatter, [1, 2, 3]),
+    ],
+)
+def test_a_gradient_has_the_type_of_its_input_whatever_that_of_grad_ys(collective, expected):
+    def build():
+        x = tf.ones(3, tf.float64)
+        y = collective(x)
+        return tf.gradients(y, x, grad_ys=tf.fill(tf.shape(y), RANK + 1.0))[0]
+
+    assert_array_equal(in_session(build), np.float64(expected), strict=True)
+
+
 def test_gradients(evaluate):
     weight = RANK + 1.0
     cases = [

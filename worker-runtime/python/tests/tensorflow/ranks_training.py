@@ -1,12 +1,9 @@
 """Tapes and v1 optimizers. Runs on two ranks."""
 
-import warnings
-
 import horovod.tensorflow as hvd
 import numpy as np
 import pytest
 import tensorflow as tf
-from horovod.common import _weights
 from horovod.common._odometer import odometer
 from numpy.testing import assert_allclose
 from problem import OWN, RANK, SIZE, START, STEPS, assert_equal_on_all_ranks, assert_reaches, descend
@@ -128,34 +125,14 @@ def test_uneven_data_ends_with_join(wrap):
         assert hvd.join() == 1
 
 
-@in_both_modes
-@pytest.mark.parametrize("broadcasts", [True, False])
-def test_only_a_forgotten_broadcast_warns(wrap, broadcasts, monkeypatch):
-    monkeypatch.setattr(_weights, "_has_warned", False)
-    weights = tf.Variable(START + RANK, name="kernel")
-
-    @wrap
-    def step(x, y, is_first):
-        with tf.GradientTape() as tape:
-            loss = error(weights, x, y)
-        weights.assign_sub(0.1 * hvd.DistributedGradientTape(tape).gradient(loss, weights))
-        if is_first and broadcasts:
-            hvd.broadcast_variables([weights], root_rank=0)
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for index, (x, y) in enumerate(zip(*OWN, strict=True)):
-            step(x, y, index == 0)
-    words = 'Ranks 0 and 1 start from different weights, such as "kernel:0"'
-    assert sum(words in str(each.message) for each in caught) == (RANK == 0 and not broadcasts)
-
-
-def train_in_session(optimizer, resource=True):
+def train_in_session(
+    optimizer, resource=True, minimize=lambda optimizer, *arguments: optimizer.minimize(*arguments)
+):
     with tf.Graph().as_default():
         weights = v1.Variable(START + RANK, use_resource=resource)
         x, y = v1.placeholder(tf.float32), v1.placeholder(tf.float32)
         steps = v1.train.get_or_create_global_step()
-        train = optimizer().minimize(error(weights, x, y), steps)
+        train = minimize(optimizer(), error(weights, x, y), steps)
         with v1.train.MonitoredTrainingSession(hooks=[hvd.BroadcastGlobalVariablesHook(0)]) as session:
             for batch in zip(*OWN, strict=True):
                 session.run(train, dict(zip((x, y), batch, strict=True)))
@@ -179,6 +156,21 @@ def test_a_v1_optimizer_reaches_the_weights_of_one_process(passes, resource, req
     assert_reaches([train_in_session(optimizer, resource)], [descend(passes)])
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("computes", [False, True])
+def test_a_v1_optimizer_sums_edited_gradients_once(computes, passes):
+    def optimizer():
+        plain = v1.train.GradientDescentOptimizer(0.2 / SIZE / passes)
+        return hvd.DistributedOptimizer(plain, op=hvd.Sum, backward_passes_per_step=passes)
+
+    def minimize(optimizer, loss, steps):
+        (weights,) = v1.trainable_variables()
+        gradient = optimizer.compute_gradients(loss)[0][0] if computes else tf.gradients(loss, weights)[0]
+        return optimizer.apply_gradients([(gradient / 2, weights)], steps)
+
+    assert_reaches([train_in_session(optimizer, minimize=minimize)], [descend(passes)])
+
+
 def test_adasum_combines_the_ranks_steps():
     def optimizer():
         return hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(0.1), op=hvd.Adasum)
@@ -195,6 +187,7 @@ def test_a_state_saves_restores_and_syncs(is_v1):
     def check(read, add, **arguments):
         state = hvd.elastic.TensorFlowState(**arguments, batch=RANK)
         state.sync()
+        state.restore()
         assert_equal_on_all_ranks([read(), state.batch])
         state.commit()
         for _ in range(2):

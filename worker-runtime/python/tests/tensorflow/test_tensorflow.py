@@ -8,13 +8,14 @@ from harness.cluster import REPOSITORY
 from harness.launchers import OPEN_MPI
 
 EXAMPLES = REPOSITORY / "manifests/examples"
+KERAS_SUITES = "keras", "loops", "batch_norm", "states"
 
 
 def assert_learnt(output, ranks):
     weights = re.findall(r"weights ([0-9a-f]{16})", output)
     assert weights == weights[:1] * ranks, output
     assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 90, output
-    assert "different weights" not in output and "AutoGraph" not in output, output
+    assert "AutoGraph" not in output, output
 
 
 def test_collectives(pass_on_ranks):
@@ -22,11 +23,11 @@ def test_collectives(pass_on_ranks):
 
 
 def test_tapes_v1_optimizers_and_keras_3(pass_on_ranks):
-    pass_on_ranks(2, "training", "keras")
+    pass_on_ranks(2, "training", *KERAS_SUITES)
 
 
 def test_tf_keras_also_in_graph_mode(pass_on_ranks):
-    pass_on_ranks(2, "keras", "graph_mode", TF_USE_LEGACY_KERAS="1")
+    pass_on_ranks(2, *KERAS_SUITES, "graph_mode", TF_USE_LEGACY_KERAS="1")
 
 
 def test_a_tensorflow_without_asynchronous_kernels_runs_a_function_in_order(succeed):

@@ -28,7 +28,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> _Any:
-    """Return an optimizer like this one that averages or sums gradients over all ranks."""
+    """Make this optimizer average or sum its gradients over all ranks, and return it."""
     return _hvd.DistributedOptimizer(
         optimizer,
         name,

@@ -1,0 +1,140 @@
+"""The Keras models and optimizers of a state, whose form may change as training goes on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from horovod.tensorflow import _model_form, _optimizer_form, _variables
+from horovod.tensorflow._description import Misfit
+
+Form = dict[str, dict[str, Any]]
+
+
+class Place(NamedTuple):
+    """Where a part is kept. The script may put another there."""
+
+    owner: Any
+    attribute: str
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.attribute)
+
+
+def _put(parts: list[tuple[Place, Any]]) -> None:
+    # A state's own places come first, and its optimizer may follow what is put into its model.
+    for place, part in reversed(parts):
+        if place.get() is not part:
+            setattr(place.owner, place.attribute, part)
+
+
+def is_part(value: Any) -> bool:
+    return hasattr(type(value), "_flatten_layers") or _variables.is_optimizer(value)
+
+
+def optimizers_within(model: Any) -> dict[str, Place]:
+    """A GAN keeps further optimizers as attributes, beside the one that it is compiled with."""
+    return {name: Place(model, name) for name, each in vars(model).items() if _variables.is_optimizer(each)}
+
+
+def changes(form: Form, first: Form) -> Form:
+    """What is in `form` but was not in the `first` one, so that the rest can follow an edit of the script."""
+
+    def changed(now: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+        return {name: each for name, each in now.items() if name not in before or before[name] != each}
+
+    result = {name: changed(each, first.get(name, {})) for name, each in form.items()}
+    for name, each in result.items():
+        if "settings" in each and "classes" not in each:
+            each["settings"] = changed(each["settings"], first[name]["settings"])
+    return result
+
+
+class Parts:
+    def __init__(
+        self, models: dict[str, Place], optimizers: dict[str, Place], loose: Callable[[], list[Any]] = list
+    ) -> None:
+        """`loose` gives further variables, which belong to no model."""
+        self._models, self._optimizers, self._loose = models, optimizers, loose
+
+    def _keras_optimizers(self) -> dict[str, Any]:
+        everyone = {name: place.get() for name, place in self._optimizers.items()}
+        return {name: each for name, each in everyone.items() if _variables.is_optimizer(each)}
+
+    def _weights(self) -> list[Any]:
+        of_models = [each for place in self._models.values() for each in _model_form.weights(place.get())]
+        return list({_variables.key(each): each for each in (*of_models, *self._loose())}.values())
+
+    def variables(self) -> list[Any]:
+        weights = [each for place in self._models.values() for each in _model_form.built_weights(place.get())]
+        slots = [each for place in self._optimizers.values() for each in _variables.of_optimizer(place.get())]
+        return _variables.distinct([*self._loose(), *weights, *slots])
+
+    def describe_optimizers(self) -> Form:
+        weights = self._weights()
+        return {
+            name: _optimizer_form.describe(each, weights) for name, each in self._keras_optimizers().items()
+        }
+
+    def describe(self) -> Form:
+        models = {name: _model_form.describe(place.get()) for name, place in self._models.items()}
+        return models | self.describe_optimizers()
+
+    def take(self, form: Form) -> None:
+        """Raises `Misfit` if it cannot. The variables that it makes still need their values."""
+        for name, place in self._models.items():
+            if name in form:
+                _model_form.take(place.get(), form[name])
+        for name, optimizer in self._keras_optimizers().items():
+            # Two names may stand for one optimizer, which the first of them has then replaced.
+            if name in form and self._optimizers[name].get() is optimizer:
+                self._take_optimizer(optimizer, form[name])
+
+    def _take_optimizer(self, optimizer: Any, form: dict[str, Any]) -> None:
+        weights = self._weights()
+        if max(form["built on"] or [-1]) >= len(weights):
+            raise Misfit("its model has fewer weights. Build the same model on every rank.")
+        new, is_stale = _optimizer_form.take(optimizer, form, weights)
+        _put([(place, new) for place in self._optimizers.values() if place.get() is optimizer])
+        if is_stale:
+            self._retrace()
+
+    def take_changes(self, changed: Form) -> None:
+        form = self.describe()
+        for name, each in changed.items():
+            if name in form:
+                keeps_settings = "settings" in each and "classes" not in each
+                settings = {"settings": form[name]["settings"] | each["settings"]} if keeps_settings else {}
+                form[name] |= each | settings
+        self.take(form)
+
+    def _retrace(self) -> None:
+        for place in self._models.values():
+            _model_form.retrace(place.get())
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that brings back the very objects of now, as they are set now."""
+        places = [(place, place.get()) for place in (*self._models.values(), *self._optimizers.values())]
+        models = [
+            (model, _model_form.trainable(model), _model_form.compile_arguments(model))
+            for model in map(Place.get, self._models.values())
+        ]
+        compiled = [getattr(model, "optimizer", None) for model, _, _ in models]
+        settings = [_optimizer_form.remember(each) for each in self._keras_optimizers().values()]
+
+        def go_back() -> None:
+            _put(places)
+            are_stale = [bring_back() for bring_back in settings]
+            for (model, flags, arguments), optimizer in zip(models, compiled, strict=True):
+                is_changed = _model_form.set_trainable(model, flags)
+                is_recompiled = _model_form.compile_arguments(model) is not arguments
+                if arguments is not None and (is_changed or is_recompiled):
+                    _model_form.recompile(model, arguments, optimizer)
+            if any(are_stale):
+                self._retrace()
+
+        return go_back
+
+    def reset_new_slots(self, saved: list[Any], session: Any) -> None:
+        """Slots that were made since the `saved` variables go back to their first values."""
+        kept = {*map(_variables.key, saved)}
+        for optimizer in self._keras_optimizers().values():
+            _optimizer_form.reset_slots(optimizer, self._weights(), kept, session)

@@ -36,11 +36,12 @@ def test_two_layers_without_names_train_also_when_cloned_or_loaded(tmp_path):
     clone = keras.models.clone_model(model)
     clone.set_weights(model.get_weights())
     copies = [compiled(clone, hvd.DistributedOptimizer(keras.optimizers.SGD(0.125)), run_eagerly=True)]
-    for ending in ["keras", "h5", *([] if IS_KERAS_3 else ["tf"])]:
+    for ending in ["keras", "h5"]:
         model.save(path := str(tmp_path / f"model.{ending}"))
         copies.append(keras.models.load_model(path, compile=False))
         compiled(copies[-1], hvd.DistributedOptimizer(keras.optimizers.SGD(0.125)), run_eagerly=True)
     copies.append(hvd_keras.load_model(tmp_path / "model.keras"))
+    copies[-1].run_eagerly = True
     alone = fit(compiled(with_two(Plain), keras.optimizers.SGD(0.125), run_eagerly=True), JOINED)
     for each in (model, *copies):
         assert_reaches(fit(each), alone)

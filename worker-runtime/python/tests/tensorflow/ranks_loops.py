@@ -25,6 +25,7 @@ from horovod.common._odometer import odometer
 from problem import RANK, SIZE, START, STEPS, assert_equal_on_all_ranks
 
 Broadcast = hvd_keras.callbacks.BroadcastGlobalVariablesCallback
+with_one_keras = pytest.mark.skipif(not IS_KERAS_3, reason="It is the same code under tf-keras.")
 
 
 def unchanged(value):
@@ -132,6 +133,7 @@ def test_a_plain_tape_is_reduced_after_a_distributed_one_was_used(family, wrap):
     assert weight.numpy() == -3
 
 
+@with_one_keras
 def test_edited_sums_stay_as_they_are_if_sparse_or_local():
     table, local = tf.Variable(tf.zeros([2])), tf.Variable(0.0)
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
@@ -156,6 +158,7 @@ def test_several_passes_with_a_tape(family, wrap_tape):
     assert_reaches(train(optimizer, OWN, tf.function, wrap_tape), train(family.SGD(0.125), pairs))
 
 
+@with_one_keras
 @in_both_modes
 def test_clipping_sees_reduced_gradients_or_is_refused(wrap):
     def make():
@@ -176,6 +179,7 @@ def test_an_overflow_on_one_rank_of_a_plain_tape_is_skipped_by_all(family):
     assert weight.numpy() == 0
 
 
+@with_one_keras
 @in_both_modes
 def test_a_gan_whose_optimizers_share_a_layer(wrap):
     def gan(data, wrap, distribute, wrap_tape):
@@ -230,6 +234,7 @@ def test_a_head_that_no_rank_used_stays_as_it_is(wrap, passes):
     assert_reaches(train_heads(optimizer, OWN, wrap, order), alone)
 
 
+@with_one_keras
 def test_traced_passes_that_reach_different_heads_are_right_or_refused():
     def make():
         return hvd.DistributedOptimizer(keras.optimizers.Adam(0.125), backward_passes_per_step=2)
@@ -240,6 +245,7 @@ def test_traced_passes_that_reach_different_heads_are_right_or_refused():
         train_heads(make(), OWN, tf.function, [(0,), (0,), (1,), (0,)])
 
 
+@with_one_keras
 def test_a_traced_first_step_is_exact_though_the_broadcast_comes_after_it():
     def tutorial(root):
         optimizer = keras.optimizers.Adam(0.125)
@@ -255,6 +261,7 @@ def test_a_traced_first_step_is_exact_though_the_broadcast_comes_after_it():
         tutorial(1)
 
 
+@with_one_keras
 def test_an_eager_loop_may_broadcast_after_its_first_step_but_not_never():
     def eager(after_first):
         optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.125))

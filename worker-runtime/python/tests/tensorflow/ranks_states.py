@@ -5,14 +5,13 @@ Rank 1 plays the worker that joins, and has only what the script builds at its s
 
 import pickle
 
+import exact
 import horovod.tensorflow as hvd
 import numpy as np
 import pytest
 import tensorflow as tf
 from exact import (
     IS_KERAS_3,
-    JOINED,
-    OWN,
     assert_close,
     assert_reaches,
     compiled,
@@ -29,6 +28,8 @@ from horovod.common.exceptions import _MisfitError
 from problem import RANK
 
 State = hvd.elastic.TensorFlowKerasState
+# Two steps are enough to show the optimizer's slots.
+OWN, JOINED = (tuple(each[:2] for each in data) for data in (exact.OWN, exact.JOINED))
 
 
 def start(optimizer, seed=0):
@@ -89,7 +90,7 @@ def test_a_joiner_takes_the_form_of_the_others(family, change, tmp_path):
     state.sync()
     state.restore()
     assert state.optimizer is model.optimizer
-    assert_reaches(fit(model), fit(changed_alone(family, change), JOINED))
+    assert_reaches(fit(model, OWN), fit(changed_alone(family, change), JOINED))
     checkpoint = tf.train.Checkpoint(model=model, optimizer=model.optimizer)
     checkpoint.restore(checkpoint.save(tmp_path / "saved")).assert_existing_objects_matched()
 

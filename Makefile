@@ -9,7 +9,7 @@ CLUSTER_NEEDS := $(if $(CLUSTER),own-cluster-tools)
 TESTED_CRATES := --locked --workspace --exclude roundel-python
 SCRIPTS := .ci/run e2e/lab e2e/test-cluster e2e/tools $(wildcard e2e/lab.d/* packaging/*)
 
-.PHONY: help demo test lint test-rust test-python test-cluster wheel image-root installed compiled-tests own-cluster-tools bench bench-elastic bench-scale storm crds format
+.PHONY: help demo test lint test-rust test-python test-cluster test-long wheel image-root installed compiled-tests own-cluster-tools bench bench-elastic bench-scale storm crds format
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -44,6 +44,10 @@ test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	cargo build $(TESTED_CRATES) --bin kubectl-horovod
 	$(ON_CLUSTER) e2e/test-cluster $(PYTEST)
 	$(if $(CLUSTER),,pytest e2e/test_lab.py)
+
+test-long: installed ## Run the tests that are too slow for CI: the newest PyTorch, and many more random loops
+	@e2e/tools newest
+	pytest e2e/long
 
 bench-elastic: installed ## Measure recovery beside torchrun, and joins, commits and checkpoints
 	@e2e/tools s3

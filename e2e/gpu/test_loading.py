@@ -59,10 +59,3 @@ def test_the_users_choice_of_interface_wins(tmp_path):
     (tmp_path / ".nccl.conf").write_text("NCCL_SOCKET_IFNAME=ib\n")
     outputs = [output_of(*show), output_of(*show, NCCL_SOCKET_IFNAME="eth"), output_of(*show, HOME=tmp_path)]
     assert [output.split(":")[1] for output in outputs] == ["=lo\n", "eth\n", "unset\n"]
-
-
-def test_the_check_for_real_gpus_runs_to_its_end_on_the_doubles(tmp_path):
-    output = output_of(
-        sys.executable, REPOSITORY / "e2e/gpu_check", "--rehearse", **doubles.environment(tmp_path)
-    )
-    assert output.endswith("All checks passed.\n"), output

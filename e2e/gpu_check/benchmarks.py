@@ -10,7 +10,7 @@ import horovod.torch as hvd
 import torch
 import torch.distributed as dist
 
-from gpu_check.hardware import DEVICE, REHEARSAL, report, synchronize
+from gpu_check.hardware import DEVICE, REHEARSAL, peer_group, report, synchronize
 from gpu_check.resnet import resnet50
 
 LEAST_BANDWIDTH_RATIO = 0.98
@@ -41,6 +41,7 @@ def _compare(title: str, ours: Callable[[], object], theirs: Callable[[], object
 
 
 def _trainer(with_ddp: bool) -> Callable[[], None]:
+    torch.manual_seed(0)
     model = resnet50(shortened=REHEARSAL).to(device=DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
     if with_ddp:
@@ -62,9 +63,8 @@ def _trainer(with_ddp: bool) -> Callable[[], None]:
     return step
 
 
+@peer_group()
 def run() -> None:
-    store = f"file://{os.environ['CHECK_FOLDER']}/store"
-    dist.init_process_group("gloo" if REHEARSAL else "nccl", store, rank=hvd.rank(), world_size=hvd.size())
     torch.backends.cudnn.benchmark = True
     with_roundel, with_ddp = _trainer(with_ddp=False), _trainer(with_ddp=True)
     for early in ["0"] if REHEARSAL else ["1", "0"]:
@@ -74,12 +74,12 @@ def run() -> None:
         report(f"{hvd.size()} ranks, early completion {early}. Above a ratio of 1, Roundel is faster.")
         for mebibytes in MEBIBYTES:
             tensor = torch.zeros(mebibytes << 18, device=DEVICE)
+            # The default is measured, since an average may cost NCCL more than a sum.
             ours, theirs = (
-                functools.partial(hvd.allreduce_, tensor, op=hvd.Sum),
+                functools.partial(hvd.allreduce_, tensor),
                 functools.partial(dist.all_reduce, tensor),
             )
             _compare(
                 f"allreduce of {mebibytes} MiB", ours, theirs, LEAST_BANDWIDTH_RATIO if mebibytes >= 4 else 0
             )
         _compare("ResNet-50 step", with_roundel, with_ddp, 1)
-    dist.destroy_process_group()

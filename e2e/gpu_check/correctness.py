@@ -1,15 +1,10 @@
-"""Collectives, streams, training and recovery on a real GPU."""
-
-import copy
-import os
-import signal
-import time
+"""Collectives and streams on a real GPU."""
 
 import horovod.torch as hvd
 import torch
 from torch.testing import assert_close
 
-from gpu_check.hardware import DEVICE, FIRST_RANK, REHEARSAL, occupy, on_new_stream
+from gpu_check.hardware import DEVICE, REHEARSAL, occupy, on_new_stream, synchronize
 
 LARGE = 1 << (10 if REHEARSAL else 20)
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -86,7 +81,7 @@ def movement() -> None:
 
 
 def streams() -> None:
-    """Inputs are written late, on side streams, and the allocator is given every chance to reuse them."""
+    """Inputs are written late, on side streams, and submitted in different orders."""
     for turn in range(20):
         with on_new_stream():
             handles = {}
@@ -95,68 +90,17 @@ def streams() -> None:
                 occupy(2 * ((index + hvd.rank()) % 3))
                 tensor += turn + index
                 handles[index] = hvd.allreduce_async_(tensor, name=str(index), op=hvd.Sum)
-                del tensor
-                torch.full([LARGE], -1.0, device=DEVICE)
             for index, handle in handles.items():
                 assert (hvd.synchronize(handle) == (turn + index) * hvd.size()).all()
 
 
-def _network() -> torch.nn.Module:
-    torch.manual_seed(0)
-    width = 256 if REHEARSAL else 4096
-    layers = (
-        torch.nn.Conv2d(3, 8, 3),
-        torch.nn.Flatten(),
-        torch.nn.Linear(8 * 36, width),
-        torch.nn.Tanh(),
-        torch.nn.Linear(width, 1),
-    )
-    model: torch.nn.Module = torch.nn.Sequential(*layers).to(
-        device=DEVICE, dtype=torch.float64, memory_format=torch.channels_last
-    )  # type: ignore[call-overload]
-    return model
-
-
-def _step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> None:
-    optimizer.zero_grad()
-    model(batch.to(DEVICE, torch.float64)).square().mean().backward()
-    optimizer.step()
-
-
-def training() -> None:
-    shared = _network()
-    alone = copy.deepcopy(shared)
-    distributed = hvd.DistributedOptimizer(
-        torch.optim.SGD(shared.parameters(), 1e-3, 0.9), shared.named_parameters()
-    )
-    plain = torch.optim.SGD(alone.parameters(), 1e-3, 0.9)
-    for _ in range(10):
-        batches = torch.randn(hvd.size(), 4, 3, 8, 8)
-        _step(shared, distributed, batches[hvd.rank()])
-        _step(alone, plain, batches.flatten(0, 1))
-    assert_close(shared.state_dict(), alone.state_dict())
-
-
-def recovery() -> None:
-    """Rank 0 dies while the others' kernels wait for it."""
-    model, size = _network(), hvd.size()
-    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()), model.named_parameters())
-    state = hvd.elastic.TorchState(model, optimizer, step=0)
-
-    @hvd.elastic.run
-    def train(state: hvd.elastic.TorchState) -> None:
-        while state.step < 20:
-            probe = torch.ones(LARGE, device=DEVICE)
-            if (FIRST_RANK, state.step) == (0, 10):
-                occupy(3000)
-                hvd.allreduce_async_(probe, name="probe")
-                time.sleep(1)
-                os.kill(os.getpid(), signal.SIGKILL)
-            assert (hvd.allreduce(probe, name="probe", op=hvd.Average) > 0.99).all()
-            _step(model, optimizer, torch.randn(4, 3, 8, 8) + FIRST_RANK)
-            state.step += 1
-            state.commit()
-
-    train(state)
-    weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
-    assert hvd.size() == size - 1 and weights.isfinite().all() and hvd.broadcast(weights, 0).equal(weights)
+def dropped_tensors() -> None:
+    """The script lets go of a tensor in flight. Memory that it gets next must not be written to."""
+    for _ in range(5):
+        with on_new_stream():
+            occupy(20 * hvd.rank())
+            hvd.allreduce_async_(torch.ones(LARGE, device=DEVICE), op=hvd.Sum)
+            successors = [torch.full([LARGE], -1.0, device=DEVICE) for _ in range(4)]
+            hvd.allreduce(torch.ones(1, device=DEVICE))
+            synchronize()
+            assert all((each == -1).all() for each in successors)

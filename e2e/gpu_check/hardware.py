@@ -1,9 +1,11 @@
 """This rank's GPU, or in a rehearsal the CPU."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+import torch.distributed as dist
 
 REHEARSAL = os.environ["CHECK_REHEARSAL"] == "1"
 FIRST_RANK = int(os.environ["HOROVOD_RANK"])
@@ -20,6 +22,15 @@ def claim() -> None:
         pretend_torch_is_on_gpu(FIRST_RANK % GPUS)
     else:
         torch.cuda.set_device(DEVICE)
+
+
+@contextmanager
+def peer_group() -> Iterator[None]:
+    """That of torch.distributed."""
+    store, size = f"file://{os.environ['CHECK_FOLDER']}/store", int(os.environ["HOROVOD_SIZE"])
+    dist.init_process_group("gloo" if REHEARSAL else "nccl", store, rank=FIRST_RANK, world_size=size)
+    yield
+    dist.destroy_process_group()
 
 
 def synchronize() -> None:
@@ -39,4 +50,9 @@ def on_new_stream() -> AbstractContextManager[object]:
 
 def report(line: str) -> None:
     if FIRST_RANK == 0:
-        print(f"RESULT        {line}")
+        print(f"RESULT {line}")
+
+
+def report_gap(what: str) -> None:
+    if FIRST_RANK == 0:
+        print(f"NOT COVERED {what}")

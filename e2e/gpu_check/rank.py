@@ -4,31 +4,54 @@ import sys
 
 import horovod.torch as hvd
 import torch
+import torch.distributed as dist
 
-from gpu_check import benchmarks, correctness, hardware
+from gpu_check import benchmarks, correctness, frameworks, hardware, training
 
 
 def probe() -> None:
     assert hvd.allreduce(torch.ones(1 << 20, device=hardware.DEVICE), op=hvd.Sum).sum() == hvd.size() << 20
 
 
-STAGES = {
+def peer_probe() -> None:
+    """It calls nothing of Roundel's."""
+    with hardware.peer_group():
+        ones = torch.ones(1 << 20, device=hardware.DEVICE)
+        dist.all_reduce(ones)
+        assert ones.sum() == dist.get_world_size() << 20
+
+
+PARTS = {
     "probe": [probe],
     "reductions": [correctness.reductions],
-    "correctness": [
+    "collectives": [
         correctness.reductions,
         correctness.rounding,
         correctness.movement,
         correctness.streams,
-        correctness.training,
+        correctness.dropped_tensors,
     ],
-    "recovery": [correctness.recovery],
+    "training": [
+        training.ordinary_loops,
+        training.channels_last,
+        training.side_streams,
+        training.compression,
+        training.compiled,
+        training.devices_of_synced_state,
+        training.checkpoints,
+    ],
+    "recovery": [training.recovery],
+    "frameworks": [frameworks.cupy_arrays, frameworks.jax_arrays],
     "benchmarks": [benchmarks.run],
 }
 
 if __name__ == "__main__":
     hardware.claim()
-    hvd.init()
-    for part in STAGES[sys.argv[1]]:
-        part()
-    hvd.barrier()
+    if sys.argv[1] == "peer_probe":
+        peer_probe()
+    else:
+        hvd.init()
+        for part in PARTS[sys.argv[1]]:
+            print(part.__name__, flush=True)
+            part()
+        hvd.barrier()

@@ -71,6 +71,7 @@ def main() -> None:
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(normalize(images)), labels)
             loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()
             if step % 100 == 0 and hvd.rank() == 0:

@@ -66,10 +66,7 @@ for step, (images, labels) in zip(range(1, args.steps + 1), batches(), strict=Fa
         scores = model(images.to(device, non_blocking=True, memory_format=torch.channels_last))
         loss = torch.nn.functional.cross_entropy(scores, labels.to(device, non_blocking=True))
     scaler.scale(loss).backward()
-    # Reduce first, so that all ranks see the same overflows and skip the same steps.
-    optimizer.synchronize()
-    with optimizer.skip_synchronize():
-        scaler.step(optimizer)
+    scaler.step(optimizer)
     scaler.update()
     schedule.step()
     if hvd.rank() == 0 and (step % 50 == 0 or step == args.steps):

@@ -40,11 +40,8 @@ for step in range(1, args.steps + 1):
     with torch.autocast(device, torch.bfloat16, enabled=in_bfloat16):
         loss = model(input_ids=batch, labels=batch).loss
     loss.backward()
-    # The clip must see the reduced gradients.
-    optimizer.synchronize()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    with optimizer.skip_synchronize():
-        optimizer.step()
+    optimizer.step()
     schedule.step()
     if step in (1, args.steps) or step % 20 == 0:
         mean = hvd.allreduce(loss.detach(), name="loss")

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from horovod._roundel import Gathered
 from horovod.common._basics import init, local_rank, local_size, rank, session, shutdown, size
-from horovod.common._dlpack import Described, Tensor, describe
+from horovod.common._dlpack import Described, Tensor, describe, describe_writable
 from horovod.common._reduce_ops import Average, Max, Min, Product, Sum
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet, _label, add_process_set, global_process_set
@@ -52,7 +52,7 @@ def allreduce_(
 ) -> T:
     """Overwrite `tensor` with its reduction over all ranks, and return it."""
     label = _label("allreduce", name, process_set)
-    session().allreduce([describe(tensor)], label, (op, prescale_factor, postscale_factor), True)
+    session().allreduce([describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True)
     session().settle()
     return tensor
 
@@ -68,7 +68,9 @@ def grouped_allreduce_(
 ) -> Sequence[T]:
     """`allreduce_` of several tensors at once."""
     label = _label("grouped_allreduce", name, process_set)
-    session().allreduce([*map(describe, tensors)], label, (op, prescale_factor, postscale_factor), True)
+    session().allreduce(
+        [*map(describe_writable, tensors)], label, (op, prescale_factor, postscale_factor), True
+    )
     session().settle()
     return tensors
 
@@ -85,7 +87,7 @@ def reducescatter_(
     """Reduce this rank's share of the rows in place, and return which they are. The others are spoilt."""
     label = _label("reducescatter", name, process_set)
     (rows,) = session().reducescatter(
-        [describe(tensor)], label, (op, prescale_factor, postscale_factor), True
+        [describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True
     )
     session().settle()
     return slice(*rows)
@@ -95,7 +97,7 @@ def broadcast_(
     tensor: T, root_rank: int, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
     """Overwrite `tensor` with that of `root_rank`, and return it."""
-    session().broadcast([describe(tensor)], _label("broadcast", name, process_set), root_rank, True)
+    session().broadcast([describe_writable(tensor)], _label("broadcast", name, process_set), root_rank, True)
     session().settle()
     return tensor
 

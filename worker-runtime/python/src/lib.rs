@@ -9,6 +9,7 @@ mod session;
 mod stacks;
 mod tensor;
 mod tensorflow;
+mod threads;
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
@@ -82,7 +83,7 @@ fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<checkpoint::Store>()?;
     module.add_class::<tensor::Gathered>()?;
     launch::add_to(module)?;
-    module.add_function(wrap_pyfunction!(session::identify_thread, module)?)?;
+    module.add_function(wrap_pyfunction!(threads::identify_thread, module)?)?;
     module.add_function(wrap_pyfunction!(predict, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_version, module)?)?;
     module.add_function(wrap_pyfunction!(nccl_version, module)?)?;

@@ -8,7 +8,7 @@ use pyo3::types::PyTuple;
 use roundel_collectives::{DataType, Rank, ReduceOp};
 use roundel_engine::{
     Buffer, Deadlock, DeadlockHandler, Duty, Entry, Error, Express, Handle, HostMemory, Layout, Note,
-    Operation, Outcome, Output, Request, SetId, Tensor, ThreadRole,
+    Operation, Outcome, Output, Request, SetId, Tensor,
 };
 
 use roundel_gpu::Stream;
@@ -58,15 +58,6 @@ fn result(
         Output::Gathered(all) => all.into_iter().map(Gathered::from).collect::<Vec<_>>().into_py_any(py),
         Output::Joined(Rank(number)) | Output::ProcessSet(SetId(number)) => number.into_py_any(py),
     }
-}
-
-/// Gives the current thread its role, if this is its first call with no name.
-#[pyfunction]
-pub(crate) fn identify_thread(py: Python<'_>) -> PyResult<()> {
-    if ThreadRole::current().is_none() {
-        ThreadRole(py.import("horovod.common._threads")?.call_method0("current_role")?.extract()?).assume();
-    }
-    Ok(())
 }
 
 /// A request's name, and the id of its process set.
@@ -160,7 +151,7 @@ impl Session {
         postscale: f64,
     ) -> PyResult<bool> {
         if name.is_none() {
-            identify_thread(py)?;
+            crate::threads::identify_thread(py)?;
         }
         let mut extents = [0; 8];
         let (Some(extents), Ok(reduction), Some(&dtype)) = (

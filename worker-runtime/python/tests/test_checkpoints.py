@@ -163,3 +163,34 @@ def test_a_wrong_place_or_setting_is_named(run, settings, tmp_path):
         hvd.elastic.load_checkpoint("ftp://localhost/folder/run")
     code, output = run(1, TRAINER, **settings(1, ROUNDEL_CHECKPOINT_INTERVAL="5m"))
     assert code == 1 and "ROUNDEL_CHECKPOINT_INTERVAL must be a whole number above 0, not '5m'" in output
+
+
+def test_a_run_resumes_with_the_groups_and_gradients_that_it_had(run, settings):
+    source = """
+        import os, torch, horovod.torch as hvd
+        hvd.init()
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 1))
+        optimizers = [hvd.DistributedOptimizer(torch.optim.Adam(model[1].parameters()))]
+
+        @hvd.elastic.run
+        def train(state):
+            while state.batch < int(os.environ["STEPS"]):
+                if state.batch == 2:
+                    optimizers[0].add_param_group({"params": [*model[0].requires_grad_().parameters()]})
+                model(torch.full([2], 1.0 + state.batch + hvd.rank())).backward()
+                state.batch += 1
+                if state.batch % 2 == 0:
+                    optimizers[0].step()
+                    optimizers[0].zero_grad()
+                state.commit()
+
+        train(hvd.elastic.TorchState(model, optimizers=optimizers, batch=0))
+        print("weights", [each.tolist() for each in model.parameters()])
+    """
+    assert run(2, source, **settings(5))[0] == 0
+    (code, resumed), (_, calm) = (
+        run(2, source, **settings(8)),
+        run(2, source, **settings(8, ROUNDEL_RUN_ID="calm")),
+    )
+    assert code == 0 and "resumed from" in resumed and weights(resumed) == weights(calm)

@@ -154,3 +154,90 @@ assert len(descriptors) == 5 and len(set(descriptors)) == 1, descriptors
     launcher.offer("localhost:2")
     launcher.start("-np 2", [sys.executable, "-c", source])
     assert launcher.process.wait(60) == 0
+
+
+FINE_TUNING = """
+import os, sys, time, torch, horovod.torch as hvd
+hvd.init()
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model[1].parameters()))
+# A worker that has yet to join has nobody to reduce this with.
+model(torch.ones(2)).backward()
+
+@hvd.elastic.run
+def train(state):
+    while not hvd.broadcast_object(os.path.exists("finish")):
+        if state.step == 2 and sys.argv[1] == "group":
+            optimizer.add_param_group({"params": [*model[0].parameters()]})
+        if state.step == 2 and sys.argv[1] == "layer":
+            model.append(torch.nn.Tanh())
+        model.zero_grad()
+        model(torch.randn(2) + hvd.rank()).backward()
+        optimizer.step()
+        state.step += 1
+        print("step", state.step, "of", hvd.size(), flush=True)
+        state.commit()
+        time.sleep(0.02)
+
+train(hvd.elastic.TorchState(model, optimizer, step=0))
+print("weights", [each.tolist() for each in model.parameters()])
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "sign", "ranks"),
+    [
+        ("group", r"step \d+ of 3", 3),
+        ("layer", r'(?s)lacks the module "model.2".*going on without 127.0.0.2.*step', 2),
+    ],
+)
+def test_a_joiner_takes_the_survivors_form_or_alone_is_turned_away(launcher, change, sign, ranks):
+    launcher.offer("localhost", "127.0.0.1")
+    launcher.start("-np 2 --min-np 2 --max-np 3", [sys.executable, "-c", FINE_TUNING, change])
+    launcher.until("step 5")
+    launcher.offer("localhost", "127.0.0.1", "127.0.0.2")
+    launcher.until(sign)
+    launcher.finish(ranks)
+    assert launcher.steps(0) == list(range(1, len(launcher.steps(0)) + 1))
+
+
+@pytest.mark.parametrize("commit_after_pass", [0, 2])
+def test_a_peer_that_is_lost_inside_backward_costs_no_committed_pass(launcher, commit_after_pass):
+    source = """
+import os, signal, sys, torch, horovod.torch as hvd
+hvd.init()
+first_rank, commit_after = hvd.rank(), int(sys.argv[1])
+
+def trained(wrap):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 300), torch.nn.Linear(300, 300)).double()
+    optimizer = wrap(torch.optim.SGD(model.parameters(), 0.1, 0.9))
+
+    def train(state):
+        while state.batch < 12:
+            if (first_rank, state.batch, wrap is distribute) == (1, 8, True):
+                model[0].weight.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+            try:
+                model(torch.full([2], state.batch).double()).square().mean().backward()
+            except hvd.HorovodInternalError:
+                print("raised by backward")
+                raise
+            state.batch += 1
+            if state.batch % 3 == 0:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+            if state.batch % 3 == commit_after and wrap is distribute:
+                state.commit()
+
+    state = hvd.elastic.TorchState(model, optimizer, batch=0)
+    (hvd.elastic.run(train) if wrap is distribute else train)(state)
+    return model.state_dict()
+
+distribute = lambda optimizer: hvd.DistributedOptimizer(optimizer, backward_passes_per_step=3)
+torch.testing.assert_close(trained(lambda optimizer: optimizer), trained(distribute))
+"""
+    launcher.offer("localhost", "127.0.0.1")
+    launcher.start("-np 2 --min-np 1", [sys.executable, "-c", source, str(commit_after_pass)])
+    assert launcher.process.wait(60) == 0 and "raised by backward" in launcher.log()

@@ -143,3 +143,21 @@ def test_a_script_behind_a_shell_can_handle_sigterm_with_its_loaders_alive():
         assert process.stdout.readline() == "[0]<stdout>:ready\n"
         process.terminate()
         assert process.stdout.read() == "[0]<stdout>:saved after 99\n"
+
+
+@pytest.mark.parametrize("next_call", ["optimizer.step()", "hvd.barrier()"])
+def test_a_pass_through_sync_batch_norm_on_one_rank_alone_says_what_to_write(run, next_call):
+    code, output = run(
+        2,
+        f"""
+        import torch, horovod.torch as hvd
+        hvd.init()
+        model = hvd.SyncBatchNorm(2)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+        loss = model(torch.randn(3, 2, requires_grad=True)).sum()
+        if hvd.rank() == 0:
+            loss.backward()
+        {next_call}
+        """,
+    )
+    assert code == 1 and "call (loss * 0).backward()" in output

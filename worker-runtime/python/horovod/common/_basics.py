@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from horovod._roundel import Session, use_in_kernels
-from horovod.common import _build
+from horovod.common import _build, _deadlocks
 from horovod.common._odometer import odometer
 from horovod.common.exceptions import HorovodInternalError
 from horovod.runner import _meeting
@@ -85,6 +85,7 @@ def _enter(entered: Session) -> None:
     global _session, _topology, _last_topology
     _session, _topology = entered, _Topology(*entered.topology())
     _last_topology = _topology
+    entered.on_deadlock(_deadlocks.NAMES, _deadlocks.resolve)
     use_in_kernels(entered)
     odometer.attach(entered if _topology.rank == 0 else None)
 

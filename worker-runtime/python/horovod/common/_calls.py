@@ -47,6 +47,10 @@ class Started(Generic[R]):
     def is_done(self) -> bool:
         return not isinstance(self.pending, Pending) or self.pending.is_done()
 
+    def poll(self) -> bool:
+        """`is_done`, for a caller that may do nothing else until it is."""
+        return not isinstance(self.pending, Pending) or self.pending.poll()
+
     def wait(self) -> R:
         is_pending = isinstance(self.pending, Pending)
         return self.finish(self.pending.wait(self.stream()) if is_pending else self.pending)
@@ -79,6 +83,10 @@ class Calls(ABC, Generic[T]):
     @abstractmethod
     def counts(self, rows: list[int], splits: object) -> T:
         """An int32 tensor, on the device of `splits`."""
+
+    def describe_any(self, contiguous: T) -> Described:
+        """For a broadcast, which can send a type that the engine does not know as bytes."""
+        return self.describe(contiguous)
 
     def overwrite(self, tensor: Any, values: T) -> None:
         tensor[...] = values
@@ -135,7 +143,9 @@ class Calls(ABC, Generic[T]):
     def start_broadcast(self, tensor: T, request: Request, root_rank: int, wait: bool = False) -> Started[T]:
         """In place."""
         staged = self.contiguous(tensor)
-        pending = session().broadcast([self.describe(staged)], request.label("broadcast"), root_rank, wait)
+        pending = session().broadcast(
+            [self.describe_any(staged)], request.label("broadcast"), root_rank, wait
+        )
         return self._started(pending, staged, lambda _: self._deliver(tensor, staged))
 
     def start_allgather(

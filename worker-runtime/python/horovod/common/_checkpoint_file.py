@@ -7,13 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from horovod._roundel import Store
+from horovod.common._objects import Pickler
 from horovod.common._odometer import Reading
-
-try:
-    from cloudpickle import Pickler
-except ImportError:
-    # An injected runtime has only what the image brings.
-    from pickle import Pickler
 
 # The owner, the address and the length of some bytes.
 Span = tuple[object, int, int]

@@ -14,6 +14,8 @@ _CPU, _CUDA, _PINNED = 1, 2, 3
 # DLPack calls the default stream 1, and CUDA's driver calls it 0.
 _DEFAULT_STREAM_IN_DLPACK, _DEFAULT_STREAM = 1, 0
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+# These export writable memory all the same, and cache or share its values. Others refuse a read-only export.
+_IMMUTABLE = {"jax": "JAX", "jaxlib": "JAX", "tensorflow": "TensorFlow"}
 
 
 class Tensor(Protocol):
@@ -48,6 +50,17 @@ def describe(tensor: Tensor) -> Described:
     if kind not in (_CPU, _CUDA, _PINNED):
         raise ValueError(f"Tensors of DLPack device type {int(kind)} are not supported.")
     return describe_capsule(tensor.__dlpack__(stream=_DEFAULT_STREAM_IN_DLPACK if kind == _CUDA else None))
+
+
+def describe_writable(tensor: Tensor) -> Described:
+    """For a call that works in place."""
+    framework = type(tensor).__module__.partition(".")[0]
+    if framework in _IMMUTABLE:
+        raise TypeError(
+            f"{_IMMUTABLE[framework]} arrays never change, so no call can work on one in place. "
+            "Use allgather, or copy it into an array of CuPy, NumPy or PyTorch."
+        )
+    return describe(tensor)
 
 
 def describe_capsule(capsule: object) -> Described:

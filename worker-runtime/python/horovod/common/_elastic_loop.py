@@ -1,6 +1,7 @@
 """`elastic.run`."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
@@ -9,7 +10,12 @@ from horovod.common._commits import last_commit
 from horovod.common._keeper import Keeper, Settings, complain
 from horovod.common._odometer import Reading, odometer
 from horovod.common.elastic import State
-from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt, _IncurableError
+from horovod.common.exceptions import (
+    HorovodInternalError,
+    HostsUpdatedInterrupt,
+    _IncurableError,
+    _MisfitError,
+)
 
 S = TypeVar("S", bound=State)
 P = ParamSpec("P")
@@ -61,7 +67,11 @@ def _catch_up(state: State, keeper: Keeper | None, needs_sync: bool) -> None:
     if any_resized:
         state.on_reset()
     if any_needs_sync:
-        state.sync()
+        state._commit_follows_sync = keeper is not None or current_session().is_elastic()
+        try:
+            state.sync()
+        finally:
+            state._commit_follows_sync = False
     odometer.start_from(Reading(*numbers))
 
 
@@ -79,8 +89,20 @@ def _train_until_dismissed(state: State, keeper: Keeper | None, train: Callable[
         if isinstance(error, HostsUpdatedInterrupt):
             state._commit_locally()
         raise SystemExit(0) from None
-    state._commit_locally()
+    state._commit_together()
     return result
+
+
+def _is_survivable(error: HorovodInternalError) -> bool:
+    """A rank that cannot take over the state ends with the reason. The others go on without it."""
+    if not isinstance(error, _MisfitError):
+        return not isinstance(error, _IncurableError)
+    if rank() == 0:
+        print(f"roundel: {error} It is turned away.", file=sys.stderr)
+    if rank() in error.obstacles:
+        error.obstacles = {rank(): error.obstacles[rank()]}
+        return False
+    return True
 
 
 def _train_through_changes(state: State, keeper: Keeper | None, train: Callable[[], T]) -> T:
@@ -106,13 +128,13 @@ def _train_through_changes(state: State, keeper: Keeper | None, train: Callable[
             if keeper:
                 keeper.start()
             results.append(train())
-            state._commit_locally()
+            state._commit_together()
             # A rank that failed in the last step, or has just been admitted, must still find the others.
             state.check_host_updates()
             break
-        except _IncurableError:
-            raise
-        except HorovodInternalError:
+        except HorovodInternalError as error:
+            if not _is_survivable(error):
+                raise
             current_session().stop_engine()
             state.restore()
             odometer.roll_back(last_commit.reading)

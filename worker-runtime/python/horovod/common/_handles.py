@@ -1,6 +1,7 @@
 """Waiting: for the integers that stand for collectives in flight, and for the other ranks."""
 
 import itertools
+from collections import deque
 from typing import Any
 
 from horovod.common._basics import session
@@ -10,27 +11,55 @@ from horovod.common.process_sets import ProcessSet, _label, global_process_set
 __all__ = ["barrier", "join", "poll", "synchronize"]
 
 _in_flight: dict[int, Started[Any]] = {}
-_handles = itertools.count(1)
+_numbers = itertools.count(1)
+# The latest numbers whose handles were dropped, in case the script has kept only a copy of the number.
+_dropped: deque[int] = deque(maxlen=4096)
+
+
+class _Handle(int):
+    """When the script drops it, the collective runs to its end and its tensors are freed."""
+
+    __slots__ = ()
+
+    def __del__(
+        self, in_flight: dict[int, Started[Any]] = _in_flight, dropped: deque[int] = _dropped
+    ) -> None:
+        # The arguments outlive the module's names, which go first when Python exits.
+        if in_flight.pop(self, None) is not None:
+            dropped.append(int(self))
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+    def __copy__(self) -> "_Handle":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "_Handle":
+        return self
 
 
 def register(started: Started[Any]) -> int:
-    handle = next(_handles)
-    _in_flight[handle] = started
-    return handle
+    number = next(_numbers)
+    _in_flight[number] = started
+    return _Handle(number)
+
+
+def _find(handle: int) -> Started[Any] | None:
+    if handle not in _in_flight and handle in _dropped.copy():
+        raise ValueError(f"Handle {handle} was dropped, and its result with it. Keep the handle, not a copy.")
+    return _in_flight.get(handle)
 
 
 def poll(handle: int) -> bool:
     """Whether `synchronize` would return at once."""
-    started = _in_flight.get(handle)
-    if started is None:
+    if (started := _find(handle)) is None:
         raise ValueError(f"Handle {handle} was never made, or has been synchronized already.")
-    return started.is_done()
+    return started.poll()
 
 
 def synchronize(handle: int) -> Any:
     """Wait for an async call, free its handle and return its result. An unknown handle gives None."""
-    started = _in_flight.get(handle)
-    if started is None:
+    if (started := _find(handle)) is None:
         return None
     try:
         return started.wait()

@@ -8,12 +8,15 @@ from typing import Any
 from horovod._roundel import DATA_TYPES
 from horovod.common._basics import rank, session
 from horovod.common._dlpack import Described, memory_of
+from horovod.common._reduce_ops import Max
 from horovod.common.process_sets import ProcessSet, _label, global_process_set
 
 try:
+    from cloudpickle import Pickler as Pickler
     from cloudpickle import dumps
 except ImportError:
     # An injected runtime has only what the image brings.
+    from pickle import Pickler as Pickler
     from pickle import dumps
 
 __all__ = ["allgather_object", "broadcast_object"]
@@ -50,6 +53,21 @@ def allgather_among(obj: Any, name: str | None, process_set: ProcessSet) -> list
     (gathered,) = session().allgather([_describe(bytearray(dumps(obj)))], label, True)
     everyone, edges = memoryview(memory_of(gathered)), itertools.accumulate(gathered.rows, initial=0)
     return [pickle.loads(everyone[start:end]) for start, end in itertools.pairwise(edges)]
+
+
+def allgather_among_present(obj: Any, name: str, process_set: ProcessSet) -> dict[int, Any]:
+    """By rank. It is made of allreduces, so it leaves out the ranks that have called `join`."""
+    data, lengths = dumps(obj), [0] * len(process_set.ranks)
+    position = process_set.ranks.index(rank())
+    lengths[position] = len(data)
+    label = _label("allreduce", name, process_set)
+    lengths = session().largest(f"allreduce.{name}.lengths", lengths, label[1])
+    edges = [*itertools.accumulate(lengths, initial=0)]
+    everyone = bytearray(edges[-1])
+    everyone[edges[position] : edges[position + 1]] = data
+    session().allreduce([_describe(everyone)], label, (Max, 1.0, 1.0), True)
+    spans = zip(process_set.ranks, itertools.pairwise(edges), strict=True)
+    return {member: pickle.loads(everyone[start:end]) for member, (start, end) in spans if end > start}
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:

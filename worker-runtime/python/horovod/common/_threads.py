@@ -1,17 +1,22 @@
-"""Tells the script's threads apart in a way that all ranks share. The engine asks, once for each thread."""
+"""Tells the script's threads apart in a way that all ranks share."""
 
 import re
+import secrets
+import sys
 import threading
+import traceback
 import weakref
 import zlib
 from collections import Counter
 
 # A task lands on any thread of these, so their order means nothing. Dummy threads were not made by Python.
 _POOLS = re.compile(r"ThreadPoolExecutor|asyncio_|Dummy-|.*\(worker\)")
+_POOL_MODULES = "concurrent", "multiprocessing", "queue", "threading"
 
 _lock = threading.Lock()
 _numbers: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
 _counts: Counter[str] = Counter()
+_raced_pools: set[str] = set()
 
 
 def _kind(thread: threading.Thread) -> str:
@@ -19,18 +24,37 @@ def _kind(thread: threading.Thread) -> str:
     return re.sub(r"\d+", "", thread.name)
 
 
-def current_role() -> int:
-    """0 for the main thread. Otherwise it follows from the thread's name, and its place among its like."""
+def _runs_a_task(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    modules = (
+        []
+        if frame is None
+        else [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
+    )
+    return any(module.partition(".")[0] not in _POOL_MODULES for module in modules)
+
+
+def current_role() -> tuple[int, bool]:
+    """The number that the thread's unnamed calls must share with those they meet, and whether it lasts.
+
+    It is 0 for the main thread. Otherwise it follows from the thread's name, and its place among its like.
+    """
     current = threading.current_thread()
     if current is threading.main_thread():
-        return 0
+        return 0, True
     kind = _kind(current)
     if _POOLS.match(current.name):
-        return zlib.crc32(kind.encode())
+        others = (each for each in threading.enumerate() if each is not current and _kind(each) == kind)
+        pool = current.name.rpartition("_")[0] or kind
+        if pool in _raced_pools or any(map(_runs_a_task, others)):
+            # Tasks that run at once have no order from then on, so they get a number that no other rank has.
+            _raced_pools.add(pool)
+            return secrets.randbits(32), False
+        return zlib.crc32(kind.encode()), False
     with _lock:
         # These come in the order in which they were started.
         for thread in threading.enumerate():
             if _kind(thread) == kind and thread not in _numbers:
                 _numbers[thread] = _counts[kind]
                 _counts[kind] += 1
-        return zlib.crc32(f"{kind} {_numbers[current]}".encode())
+        return zlib.crc32(f"{kind} {_numbers[current]}".encode()), True

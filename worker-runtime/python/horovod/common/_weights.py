@@ -1,17 +1,14 @@
 """Checks that ranks have the same weights, to catch a forgotten broadcast or models that differ."""
 
-import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from horovod.common._basics import rank
 from horovod.common._objects import allgather_object, broadcast_object
 from horovod.common.exceptions import _MismatchError
 from horovod.common.process_sets import ProcessSet
 
 _SAMPLES = 256
-_has_warned = False
 
 
 def sample(flat: Any) -> Any:
@@ -22,23 +19,6 @@ def sample(flat: Any) -> Any:
 def fingerprint(values: object) -> int:
     """Of a `sample`, as a list."""
     return zlib.crc32(repr(values).encode())
-
-
-def warn_if_different(fingerprints: Sequence[Mapping[str, int]], process_set: ProcessSet, fix: str) -> None:
-    """Takes each member's fingerprints, by the weights' names. The first member warns, once."""
-    global _has_warned
-    ranks, first = process_set.ranks, fingerprints[0]
-    pairs = zip(ranks, fingerprints, strict=True)
-    odd = next(
-        ((name, other) for other, own in pairs for name in first if own.get(name) != first[name]), None
-    )
-    if odd is not None and rank() == ranks[0] and not _has_warned:
-        _has_warned = True
-        warnings.warn(
-            f'Ranks {ranks[0]} and {odd[1]} start from different weights, such as "{odd[0]}", '
-            f"so they train different models. {fix}",
-            stacklevel=2,
-        )
 
 
 def require_same(fingerprints: Sequence[Mapping[str, int]], process_set: ProcessSet, fix: str) -> None:

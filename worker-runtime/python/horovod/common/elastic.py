@@ -21,6 +21,8 @@ class State:
     """
 
     _codec = TensorCodec()
+    # `elastic.run` commits right after its sync, which then need not save.
+    _commit_follows_sync = False
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
@@ -40,10 +42,21 @@ class State:
             callback()
 
     def commit(self) -> None:
-        """Save the state to roll back to after a failure, and then check for a new membership."""
+        """A collective. Save the state to roll back to after a failure, then check for a new membership."""
         odometer.count_commit()
-        self._commit_locally()
+        self._commit_together()
         self.check_host_updates()
+
+    def _commit_together(self) -> None:
+        """A rank whose GPU collective was aborted passes rubbish on, and can answer no round after that.
+
+        So once all ranks have answered, the state is sound, and may replace the last commit.
+        """
+        session = current_session()
+        session.settle()
+        if session.is_admitted():
+            session.largest("elastic.commit", [0])
+        self._commit_locally()
 
     def _commit_locally(self) -> None:
         # A collective that fails after it was handed back must not spoil the last good commit.
@@ -135,6 +148,13 @@ class ObjectState(State):
     def sync(self) -> None:
         if self._saved_values:
             self._set_values(self._bcast_object(self._values()))
+        if not self._commit_follows_sync:
+            with last_commit.replaced():
+                self._save_synced()
+
+    def _save_synced(self) -> None:
+        """So that `restore` does not undo a sync. A subclass's `save` may cover what it syncs later."""
+        self._saved_values = copy.deepcopy(self._values())
 
 
 def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..., Any]:

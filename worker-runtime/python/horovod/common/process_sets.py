@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+from horovod._roundel import identify_thread
 from horovod.common import _basics
 from horovod.runner import _mpi
 
@@ -116,8 +117,13 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     return True
 
 
+def _registered_as(process_set_id: int | None) -> ProcessSet | None:
+    known = (each for each in _registered if each.process_set_id is not None)
+    return next((each for each in known if each.process_set_id == process_set_id), None)
+
+
 def _ranks_of(process_set_id: int) -> list[int] | None:
-    return next((each.ranks for each in _registered if each.process_set_id == process_set_id), None)
+    return None if (found := _registered_as(process_set_id)) is None else found.ranks
 
 
 def _label(verb: str, name: str | None, process_set: ProcessSet) -> tuple[str | None, int]:
@@ -125,4 +131,7 @@ def _label(verb: str, name: str | None, process_set: ProcessSet) -> tuple[str | 
     number = 0 if process_set is global_process_set else getattr(process_set, "process_set_id", None)
     if number is None:
         raise ValueError(f"{process_set} is not a registered process set. Pass it to hvd.add_process_set.")
-    return None if name is None else f"{verb}.{name}", number
+    if name is None:
+        identify_thread()
+        return None, number
+    return f"{verb}.{name}", number

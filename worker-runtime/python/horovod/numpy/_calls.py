@@ -19,6 +19,11 @@ class ArrayCalls(Calls[Array]):
             raise ValueError(f"Arrays of type {dtype} are not supported.")
         return contiguous, contiguous.ctypes.data, DATA_TYPES.index(dtype.name), contiguous.shape, None
 
+    def describe_any(self, contiguous: Array) -> Described:
+        if (contiguous.dtype.name in DATA_TYPES and contiguous.dtype.isnative) or contiguous.dtype.hasobject:
+            return self.describe(contiguous)
+        return self.describe(contiguous[..., None].view(numpy.uint8))
+
     def contiguous(self, tensor: Array) -> Array:
         is_usable = isinstance(tensor, numpy.ndarray) and tensor.flags.c_contiguous and tensor.flags.writeable
         return tensor if is_usable else self.copy(tensor)

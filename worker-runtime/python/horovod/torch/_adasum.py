@@ -2,18 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from horovod.common._basics import session
 from horovod.common._calls import Request
 from horovod.common._collectives import compressed
-from horovod.torch._buckets import Transport
 from horovod.torch._calls import calls
+from horovod.torch._model_check import require_same_model
+from horovod.torch._wrapping import Wrapping
 
 
 @contextmanager
-def combined_step(groups: list[dict[str, Any]], transport: Transport) -> Iterator[None]:
-    parameters = [each.detach() for group in groups for each in group["params"] if each.requires_grad]
+def combined_step(wrapping: Wrapping) -> Iterator[None]:
+    transport, named = wrapping.transport, {each.name: each.parameter for each in wrapping.gradients.values()}
+    # A rank that has called `join` meanwhile may be the only one that has not compared.
+    is_new = wrapping.compared_in is not session()
+    if session().largest(
+        "DistributedOptimizer.is_new", [is_new], transport.process_set.process_set_id or 0
+    ) != [0]:
+        require_same_model(named, transport.process_set)
+        wrapping.compared_in = session()
+    parameters = [each.detach() for each in named.values() if each.requires_grad]
     before = [parameter.clone() for parameter in parameters]
     yield
     changes = [parameter - old for parameter, old in zip(parameters, before, strict=True)]

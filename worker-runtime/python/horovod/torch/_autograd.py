@@ -1,11 +1,13 @@
 """The collectives' gradients, as Horovod defines them. Each backward pass is itself a collective."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from horovod.common._basics import rank
 from horovod.common._calls import Reduction, Request, Results
+from horovod.common._deadlocks import BACKWARD
 from horovod.common._reduce_ops import Average, Sum
 from horovod.torch._calls import calls
 from horovod.torch._opaque import opaque
@@ -14,14 +16,17 @@ _plain = Results(calls)
 _AVERAGE = Average, 1.0, 1.0
 
 
-def _unnamed(request: Request) -> Request:
-    return request._replace(name=None)
+def for_backward(request: Request) -> Request:
+    """It meets only other backward passes, so a rank that skips its pass gets an error and no wrong sum."""
+    if request.name == BACKWARD or threading.current_thread() is threading.main_thread():
+        return Request(BACKWARD, request.process_set)
+    return request._replace(name=request.name and f"{request.name}.grad")
 
 
 class _Allreduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, reduction: Reduction, *tensors: torch.Tensor) -> Any:
-        ctx.arguments = _unnamed(request), reduction
+        ctx.arguments = for_backward(request), reduction
         return _plain.allreduce(tensors, request, reduction)
 
     @staticmethod
@@ -33,7 +38,10 @@ class _Allreduce(torch.autograd.Function):
 class _Allgather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, *tensors: torch.Tensor) -> Any:
-        ctx.request, ctx.rows = _unnamed(request), [len(tensor) if tensor.dim() else 0 for tensor in tensors]
+        ctx.request, ctx.rows = (
+            for_backward(request),
+            [len(tensor) if tensor.dim() else 0 for tensor in tensors],
+        )
         return _plain.allgather(tensors, request)
 
     @staticmethod
@@ -48,7 +56,7 @@ class _Allgather(torch.autograd.Function):
 class _Broadcast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, root_rank: int, tensor: torch.Tensor) -> torch.Tensor:
-        ctx.request, ctx.root_rank = _unnamed(request), root_rank
+        ctx.request, ctx.root_rank = for_backward(request), root_rank
         return _plain.broadcast(tensor, request, root_rank)
 
     @staticmethod
@@ -62,7 +70,7 @@ class _Alltoall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, splits: Any, tensor: torch.Tensor) -> Any:
         output, received = _plain.alltoall(tensor, splits, request)
-        ctx.request, ctx.received, ctx.shape = _unnamed(request), received, tensor.shape
+        ctx.request, ctx.received, ctx.shape = for_backward(request), received, tensor.shape
         ctx.mark_non_differentiable(received)
         return output, received
 
@@ -80,7 +88,7 @@ class _Reducescatter(torch.autograd.Function):
         op, prescale, postscale = reduction
         results = _plain.reducescatter(tensors, request, reduction)
         ctx.request, ctx.factor = (
-            _unnamed(request),
+            for_backward(request),
             prescale * postscale * (len(request.process_set.ranks) if op == Sum else 1),
         )
         return results

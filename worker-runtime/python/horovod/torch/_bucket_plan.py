@@ -1,13 +1,14 @@
 """How the ranks agree on which gradients share a bucket."""
 
-import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import torch
-from horovod.common import _weights
-from horovod.common._objects import allgather_among
-from horovod.common.exceptions import _JoinedError, _MismatchError
-from horovod.torch._buckets import Bucket, FlatBucket, LoneBucket, SparseBucket, Transport, dense_strides
+from horovod.common._objects import allgather_among_present
+from horovod.common.process_sets import ProcessSet
+from horovod.torch._buckets import Bucket, FlatBucket, LoneBucket, SparseBucket
+from horovod.torch._gradient import Gradient
+from horovod.torch._model_check import Outline, require_same_outline
 from horovod.torch.compression import Compression
 
 # From this size, copying a gradient into a bucket costs more than a collective of its own.
@@ -16,102 +17,118 @@ _LONE_BYTES = 512 << 10
 _BUCKET_BYTES = 2 << 20
 # A GPU copies faster, and NCCL needs megabytes to reach its bandwidth.
 _GPU_FACTOR = 12
+# A user's compressor may treat each tensor differently.
+_MAY_SHARE = Compression.none, Compression.fp16, Compression.bf16
+
+# A name, and how many newer optimizers use it too. An older one may be garbage that only some ranks have.
+_Key = tuple[str, int]
 
 
-class _Outline(NamedTuple):
-    shape: list[int]
-    dtype: str
-    sparse: bool
-    strides: tuple[int, ...]
-    on_cpu: bool
-    fingerprint: int
+class _Proposal(NamedTuple):
+    outlines: dict[_Key, Outline]
+    # The shares that this rank has, in the order of their arrival, and whether each is sparse.
+    shares: dict[_Key, bool]
+    # The numbers of gradients that no optimizer has any more.
+    released: set[int]
 
-    @classmethod
-    def of(cls, parameter: torch.Tensor) -> "_Outline":
-        sparse = parameter.grad is not None and parameter.grad.is_sparse
-        values = _weights.fingerprint(_weights.sample(parameter.detach().flatten()).tolist())
-        return cls(
-            list(parameter.shape),
-            str(parameter.dtype),
-            sparse,
-            dense_strides(parameter),
-            parameter.is_cpu,
-            values,
+
+class BucketPlan:
+    """It numbers gradients alike on every rank. A gradient enters when some rank first has a share of it."""
+
+    def __init__(self) -> None:
+        self.gradients: dict[int, Gradient] = {}
+        self.numbers: dict[Gradient, int] = {}
+        self.buckets: dict[int, Bucket] = {}
+        self._next_number = 0
+        # Ranks that have called `join` know nothing of the numbers from this one on.
+        self._first_provisional: int | None = None
+
+    def bucket_of(self, gradient: Gradient) -> Bucket | None:
+        return self.buckets.get(self.numbers.get(gradient, -1))
+
+    def forget(self, gradient: Gradient) -> None:
+        """Have it planned anew. Its old bucket gets zeros for it."""
+        self.numbers.pop(gradient, None)
+
+    def extend(
+        self, optimizers: Sequence[Iterable[Gradient]], shares: Sequence[Gradient], process_set: ProcessSet
+    ) -> list[int]:
+        """A collective. Takes the gradients of each optimizer, oldest first, and returns the new numbers."""
+        keys, owners = self._keys(optimizers)
+        mine = _Proposal(
+            {key: Outline.of(gradient.parameter) for gradient, key in keys.items()},
+            {keys[each]: getattr(each.parameter.grad, "is_sparse", False) for each in shares if each in keys},
+            {number for number, each in self.gradients.items() if each.after_accumulating is None},
         )
+        proposals: dict[int, _Proposal] = allgather_among_present(
+            mine, "DistributedOptimizer.plan", process_set
+        )
+        is_sparse: dict[_Key, bool] = {}
+        for proposal in proposals.values():
+            for key, sparse in proposal.shares.items():
+                is_sparse[key] = is_sparse.get(key, False) or sparse
+        for key in is_sparse:
+            require_same_outline(key[0], {rank: each.outlines.get(key) for rank, each in proposals.items()})
 
+        first = self._next_number
+        if len(proposals) == len(process_set.ranks):
+            self._drop(set.intersection(*(each.released for each in proposals.values())))
+        elif self._first_provisional is None:
+            self._first_provisional = first
+        by_key = {key: gradient for gradient, key in keys.items()}
+        self._add_buckets({by_key[key]: sparse for key, sparse in is_sparse.items()}, owners)
+        return list(range(first, self._next_number))
 
-def _difference(mine: _Outline | None, theirs: _Outline | None) -> tuple[str, object, object] | None:
-    if mine is None:
-        return "parameters", "missing or frozen", "trained"
-    if theirs is None:
-        return "parameters", "trained", "missing or frozen"
-    if mine.shape != theirs.shape:
-        return "tensor shapes", mine.shape, theirs.shape
-    if mine.on_cpu != theirs.on_cpu:
-        return "CPU/GPU device selection", *(("CPU", "GPU") if mine.on_cpu else ("GPU", "CPU"))
-    return ("data types", mine.dtype, theirs.dtype) if mine.dtype != theirs.dtype else None
+    def drop_provisional(self) -> None:
+        if (first := self._first_provisional) is not None:
+            self._drop(range(first, self._next_number))
+            self._next_number, self._first_provisional = first, None
 
+    def _drop(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            del self.buckets[number]
+            if self.numbers.get(gradient := self.gradients.pop(number)) == number:
+                self.forget(gradient)
 
-def _check_same_model(models: list[dict[str, _Outline]], ranks: list[int]) -> None:
-    for rank, model in zip(ranks, models, strict=True):
-        for name in models[0] | model:
-            if difference := _difference(models[0].get(name), model.get(name)):
-                what, first, other = difference
-                raise _MismatchError(
-                    f'allreduce "{name}": Mismatched {what}: {first} on rank {ranks[0]}, '
-                    f"{other} on rank {rank}. "
-                    "Build the same model on every rank."
-                )
+    def _keys(
+        self, optimizers: Sequence[Iterable[Gradient]]
+    ) -> tuple[dict[Gradient, _Key], dict[Gradient, int]]:
+        """For each gradient that has no number: its key, and the newest optimizer that has it."""
+        keys: dict[Gradient, _Key] = {}
+        owners: dict[Gradient, int] = {}
+        uses: Counter[str] = Counter()
+        for owner, gradients in enumerate(reversed(optimizers)):
+            for gradient in gradients:
+                if gradient not in self.numbers and gradient not in keys:
+                    keys[gradient], owners[gradient] = (gradient.name, uses[gradient.name]), owner
+                    uses[gradient.name] += 1
+        return keys, owners
 
+    def _add_buckets(self, is_sparse: dict[Gradient, bool], owners: dict[Gradient, int]) -> None:
+        # A pass may reach one optimizer and not another, so they share no bucket.
+        runs: dict[object, list[list[Gradient]]] = {}
+        room: dict[object, int] = {}
+        for gradient, sparse in is_sparse.items():
+            parameter = gradient.parameter
+            factor = 1 if parameter.is_cpu else _GPU_FACTOR
+            if sparse:
+                self._add(SparseBucket, [gradient])
+            elif gradient.transport.compression in _MAY_SHARE and parameter.nbytes < _LONE_BYTES * factor:
+                kind = owners[gradient], parameter.dtype, parameter.device
+                if room.get(kind, -1) < parameter.nbytes:
+                    runs.setdefault(kind, []).append([])
+                    room[kind] = _BUCKET_BYTES * factor
+                runs[kind][-1].append(gradient)
+                room[kind] -= parameter.nbytes
+            else:
+                self._add(LoneBucket, [gradient])
+        for run in (run for kind in runs.values() for run in kind):
+            self._add(FlatBucket if len(run) > 1 else LoneBucket, run)
 
-def compare_models(parameters: dict[str, torch.Tensor], transport: Transport) -> list[dict[str, _Outline]]:
-    """A collective. Raises if the ranks' models differ, and warns if their weights do."""
-    mine = {name: _Outline.of(parameter) for name, parameter in parameters.items()}
-    models: list[dict[str, _Outline]] = allgather_among(
-        mine, "DistributedOptimizer.parameters", transport.process_set
-    )
-    _check_same_model(models, transport.process_set.ranks)
-    _weights.warn_if_different(
-        [{name: outline.fingerprint for name, outline in model.items()} for model in models],
-        transport.process_set,
-        "Call hvd.broadcast_parameters(model.state_dict(), root_rank=0) before training.",
-    )
-    return models
-
-
-def lone_buckets(parameters: dict[str, torch.Tensor], transport: Transport) -> list[Bucket]:
-    """These need no agreement."""
-    return [LoneBucket(name, [parameter], transport) for name, parameter in parameters.items()]
-
-
-def agree_on_buckets(parameters: dict[str, torch.Tensor], transport: Transport) -> list[Bucket] | None:
-    """A collective. Buckets follow the order of the first rank's `parameters`. None if a rank has joined."""
-    try:
-        models = compare_models(parameters, transport)
-    except _JoinedError:
-        return None
-    # A user's compressor may treat each tensor differently.
-    may_share = transport.compression in (Compression.none, Compression.fp16, Compression.bf16)
-    buckets: list[Bucket] = []
-    runs: dict[tuple[torch.dtype, torch.device], list[list[str]]] = {}
-    room: dict[tuple[torch.dtype, torch.device], int] = {}
-    for name in models[0]:
-        parameter = parameters[name]
-        factor = 1 if parameter.is_cpu else _GPU_FACTOR
-        same_layout = all(model[name].strides == models[0][name].strides for model in models)
-        if any(model[name].sparse for model in models):
-            buckets.append(SparseBucket(name, [parameter], transport))
-        elif may_share and same_layout and parameter.nbytes < _LONE_BYTES * factor:
-            kind = parameter.dtype, parameter.device
-            if room.get(kind, -1) < parameter.nbytes:
-                runs.setdefault(kind, []).append([])
-                room[kind] = _BUCKET_BYTES * factor
-            runs[kind][-1].append(name)
-            room[kind] -= parameter.nbytes
-        else:
-            buckets.append(LoneBucket(name, [parameter], transport))
-    for names in (run for kind in runs.values() for run in kind):
-        # The checksum keeps apart the buckets of two optimizers whose first names are equal.
-        label = f"{names[0]} and {len(names) - 1} more ({zlib.crc32(repr(names).encode()):08x})"
-        buckets.append(FlatBucket(label, [parameters[name] for name in names], transport))
-    return buckets
+    def _add(self, kind: type[Bucket], gradients: list[Gradient]) -> None:
+        more = f" and {len(gradients) - 1} more" if len(gradients) > 1 else ""
+        bucket = kind(f"{gradients[0].name}{more} (gradient {self._next_number})", gradients)
+        for gradient in gradients:
+            self.gradients[self._next_number], self.buckets[self._next_number] = gradient, bucket
+            self.numbers[gradient] = self._next_number
+            self._next_number += 1

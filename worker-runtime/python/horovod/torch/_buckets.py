@@ -1,144 +1,77 @@
-"""Gradients that travel together, and how they travel."""
+"""Gradients that travel in one collective."""
 
-import warnings
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Container, Sequence
 
 import torch
-from horovod.common._calls import Reduction, Request
-from horovod.common.process_sets import ProcessSet
-from horovod.torch import _sparse
-from horovod.torch._calls import calls
-from horovod.torch.compression import Compressor
+from horovod.common._calls import Request
+from horovod.torch import _sparse, _streams
+from horovod.torch._gradient import Gradient
+from horovod.torch._transport import Transport
 
-_CHANGED_IN_FLIGHT = (
-    "Gradients were changed while they were being reduced, so ranks may drift apart. Call "
-    "optimizer.synchronize() before you clip or unscale them, then step under optimizer.skip_synchronize()."
-)
-
-
-class Transport(NamedTuple):
-    """What the user asked `DistributedOptimizer` to do with gradients."""
-
-    reduction: Reduction
-    compression: type[Compressor]
-    sparse_as_dense: bool
-    process_set: ProcessSet
-
-    def start(self, tensor: torch.Tensor, name: str) -> Callable[[], None]:
-        """Start reducing `tensor` in place, and return the function that waits for it."""
-        compression, reduction = calls.compressing(self.compression, [tensor], self.reduction)
-        compressed, context = compression.compress(tensor)
-        started = calls.start_allreduce([compressed], Request(name, self.process_set), reduction)
-        version = tensor._version
-
-        def finish() -> None:
-            changed = tensor._version != version
-            result = compression.decompress(started.wait()[0], context)
-            if result is not tensor:
-                tensor.copy_(result)
-            if changed:
-                warnings.warn(_CHANGED_IN_FLIGHT, stacklevel=1)
-
-        return finish
-
-
-def dense_strides(parameter: torch.Tensor) -> tuple[int, ...]:
-    """Those that autograd gives its gradient, such as channels-last."""
-    return torch.empty_like(parameter, device="meta").stride()
+# Waits for a collective, and returns a result for each of the bucket's gradients.
+Wait = Callable[[], Sequence[torch.Tensor]]
 
 
 class Bucket:
-    """Starts one collective when its last gradient is added."""
+    """The ranks have agreed on its name and members."""
 
-    def __init__(self, name: str, parameters: list[torch.Tensor], transport: Transport) -> None:
-        self.parameters = parameters
-        self._name = name
-        self._transport = transport
-        self.reset()
+    def __init__(self, name: str, gradients: list[Gradient]) -> None:
+        self.name, self.gradients = name, gradients
+        self.transport = gradients[0].transport
 
-    def reset(self) -> None:
-        self._missing = set(self.parameters)
-        self._finish: Callable[[], None] | None = None
+    def start(self, sent: Container[Gradient], transport: Transport) -> Wait:
+        """Send this rank's shares of those in `sent`, and zeros for the others."""
+        shares = [each.send() if each in sent else None for each in self.gradients]
+        _streams.wait_for((each.stream for each in self.gradients), self.gradients[0].parameter)
+        return self._start(shares, transport)
 
-    def add(self, parameter: torch.Tensor) -> None:
-        if parameter in self._missing:
-            self._missing.remove(parameter)
-            self._take(parameter)
-            if not self._missing:
-                self._finish = self._start()
-
-    def flush(self) -> None:
-        """Other ranks may have used the parameters that this one did not, so send zeros for them."""
-        for parameter in list(self._missing):
-            self.add(parameter)
-
-    def wait(self) -> None:
-        if self._finish is not None:
-            self._finish()
-
-    def _take(self, parameter: torch.Tensor) -> None:
-        """Called for each parameter, before `_start`."""
-
-    def _start(self) -> Callable[[], None]:
+    def _start(self, shares: list[torch.Tensor | None], transport: Transport) -> Wait:
         raise NotImplementedError
+
+    def _dense(self, shares: list[torch.Tensor | None]) -> list[torch.Tensor]:
+        return [
+            torch.zeros_like(gradient.parameter) if share is None else share.to_dense()
+            for gradient, share in zip(self.gradients, shares, strict=True)
+        ]
 
 
 class FlatBucket(Bucket):
-    """Small gradients, which become views of one buffer."""
+    """Small gradients. They are copied back out, because a script may keep a `.grad` past its step."""
 
-    def __init__(self, name: str, parameters: list[torch.Tensor], transport: Transport) -> None:
-        super().__init__(name, parameters, transport)
-        lengths = [parameter.numel() for parameter in parameters]
-        self._flat = parameters[0].new_empty(sum(lengths))
-        pieces = zip(parameters, self._flat.split(lengths), strict=True)
-        self._views = {each: piece.as_strided(each.shape, dense_strides(each)) for each, piece in pieces}
+    def _start(self, shares: list[torch.Tensor | None], transport: Transport) -> Wait:
+        values = self._dense(shares)
+        flat = torch._utils._flatten_dense_tensors(values)
+        finish = transport.start(flat, self.name)
 
-    def _take(self, parameter: torch.Tensor) -> None:
-        view, gradient = self._views[parameter], parameter.grad
-        if gradient is None:
-            view.zero_()
-        elif gradient is not view:
-            view.copy_(gradient.detach().to_dense())
-        if parameter.requires_grad:
-            parameter.grad = view
+        def wait() -> list[torch.Tensor]:
+            finish()
+            torch._foreach_copy_(values, torch._utils._unflatten_dense_tensors(_streams.borrow(flat), values))
+            return values
 
-    def _start(self) -> Callable[[], None]:
-        return self._transport.start(self._flat, self._name)
+        return wait
 
 
 class LoneBucket(Bucket):
     """One gradient, reduced where autograd left it."""
 
-    def _start(self) -> Callable[[], None]:
-        (parameter,) = self.parameters
-        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        if parameter.requires_grad:
-            parameter.grad = gradient
-        return self._transport.start(gradient.detach(), self._name)
+    def _start(self, shares: list[torch.Tensor | None], transport: Transport) -> Wait:
+        values = self._dense(shares)
+        finish = transport.start(values[0], self.name)
+
+        def wait() -> list[torch.Tensor]:
+            finish()
+            return values
+
+        return wait
 
 
-class SparseBucket(Bucket):
+class SparseBucket(LoneBucket):
     """One sparse gradient."""
 
-    def _start(self) -> Callable[[], None]:
-        (parameter,) = self.parameters
-        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach()
-        if self._transport.sparse_as_dense:
-            return self._start_dense(parameter, gradient.to_dense())
-        request = Request(self._name, self._transport.process_set)
-        started = _sparse.start_allreduce(gradient, request, self._transport.reduction[0])
-
-        def finish() -> None:
-            parameter.grad = started.wait()
-
-        return finish
-
-    def _start_dense(self, parameter: torch.Tensor, dense: torch.Tensor) -> Callable[[], None]:
-        reduced = self._transport.start(dense, self._name)
-
-        def finish() -> None:
-            reduced()
-            parameter.grad = dense.to_sparse(1)
-
-        return finish
+    def _start(self, shares: list[torch.Tensor | None], transport: Transport) -> Wait:
+        if transport.sparse_as_dense:
+            wait = super()._start(shares, transport)
+            return lambda: [wait()[0].to_sparse(1)]
+        share = self._dense(shares)[0] if shares[0] is None else shares[0]
+        started = _sparse.start_allreduce(share, Request(self.name, transport.process_set), transport.op)
+        return lambda: [started.wait()]

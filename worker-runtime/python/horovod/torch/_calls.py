@@ -11,7 +11,7 @@ DTYPE_INDEXES = {getattr(torch, name): index for index, name in enumerate(DATA_T
 def _check(tensor: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"Expected a torch.Tensor, not {type(tensor).__name__}.")
-    if tensor.dtype not in DTYPE_INDEXES:
+    if tensor.is_quantized:
         raise ValueError(f"Tensors of type {tensor.dtype} are not supported.")
     if tensor.layout is not torch.strided:
         raise ValueError(f"Tensors of layout {tensor.layout} are not supported. Call to_dense() first.")
@@ -28,13 +28,23 @@ def _place_of(tensor: torch.Tensor) -> tuple[int, int] | None:
 
 class _TorchCalls(Calls[torch.Tensor]):
     def describe(self, contiguous: torch.Tensor) -> Described:
+        if contiguous.dtype not in DTYPE_INDEXES:
+            raise ValueError(f"Tensors of type {contiguous.dtype} are not supported.")
         # The engine holds the storage, because the tensor could be pointed at another in the meantime.
         owner, dtype = contiguous.untyped_storage(), DTYPE_INDEXES[contiguous.dtype]
         return owner, contiguous.data_ptr(), dtype, contiguous.shape, _place_of(contiguous)
 
+    def describe_any(self, contiguous: torch.Tensor) -> Described:
+        if contiguous.dtype in DTYPE_INDEXES:
+            return self.describe(contiguous)
+        owner, shape = contiguous.untyped_storage(), (*contiguous.shape, contiguous.element_size())
+        return owner, contiguous.data_ptr(), DTYPE_INDEXES[torch.uint8], shape, _place_of(contiguous)
+
     def contiguous(self, tensor: torch.Tensor) -> torch.Tensor:
         _check(tensor)
-        return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+        # A conjugate or negated view has the other values in its memory.
+        is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        return tensor if is_plain else self.copy(tensor)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         _check(tensor)

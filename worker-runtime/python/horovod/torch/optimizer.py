@@ -1,139 +1,210 @@
 """`DistributedOptimizer`."""
 
+import functools
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from horovod.common._basics import current_session, size
+from horovod.common._basics import current_session, is_initialized, size
 from horovod.common._odometer import odometer
 from horovod.common._reduce_ops import Adasum, Average, Max, Min, Product, Sum
-from horovod.common.exceptions import _JoinedError
-from horovod.common.process_sets import ProcessSet, _label, global_process_set
+from horovod.common.exceptions import HorovodInternalError, _IncurableError
+from horovod.common.process_sets import ProcessSet, _label, _registered_as, global_process_set
 from horovod.torch._adasum import combined_step
-from horovod.torch._bucket_plan import compare_models
-from horovod.torch._buckets import Transport
-from horovod.torch._gradients import GradientReducer
+from horovod.torch._closure import ReducingClosure, reads_loss
 from horovod.torch._opaque import opaque
+from horovod.torch._optimizer_state import keeping_containers
+from horovod.torch._reducer import Reducer, reducer_of
+from horovod.torch._status import Activity
+from horovod.torch._transport import Transport
+from horovod.torch._wrapping import Wrapping
 from horovod.torch.compression import Compression, Compressor
 
 __all__ = ["DistributedOptimizer"]
 
 
 class _Distributed(torch.optim.Optimizer):
-    """Goes in front of the user's optimizer class."""
+    """Goes in front of the class of the user's optimizer."""
 
-    _reducer: GradientReducer
-    _transport: Transport
-    _has_peers: bool
-    _synchronized = False
-    _skipping = False
+    _plain_class: type[torch.optim.Optimizer]
+    _wrapping: Wrapping
+    # There is none if the gradients stay on this rank.
+    _reducer: Reducer | None
+    _unwatch: Callable[[], object] | None = None
+    # What a scheduler or the script had put in the place of `step` before the wrapping.
+    _patched_step: Callable[..., Any] | None = None
+    _is_skipping = False
+    _zero_grad_keeps_tensors = False
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._reducer.passes_per_step
+        return self._wrapping.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """Reduce after this many backward passes from now on."""
-        self._reducer.passes_per_step = _checked_passes(passes)
+        """From now on, reduce once this many backward passes have followed a step."""
+        self._wrapping.passes_per_step = _checked_passes(passes)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes under this send nothing. The next one outside it, or `step`, reduces their sum."""
+        wrapping = self._wrapping
+        wrapping.no_sync_depth += 1
+        try:
+            yield
+        finally:
+            wrapping.no_sync_depth -= 1
 
     @opaque
     def synchronize(self) -> None:
-        """Wait until every `.grad` holds the reduction over all ranks."""
-        if self._has_peers:
-            # Parameters may have been added or unfrozen since the last step.
-            self._reducer.watch(self.param_groups)
-            self._reducer.synchronize()
-        self._synchronized = True
+        """Reduce the gradients that no backward pass has reduced, and wait for the other ranks' passes."""
+        self._settle(Activity.SYNCHRONIZE)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Under this, `step` takes the gradients as they are. Call `synchronize` first."""
-        self._skipping = True
+        before, self._is_skipping = self._is_skipping, True
         try:
             yield
         finally:
-            self._skipping = False
+            self._is_skipping = before
 
     @opaque
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        if not self._skipping:
-            if self._synchronized and not self._reducer.has_unreduced_gradients:
-                warnings.warn(
-                    "optimizer.step() called without optimizer.skip_synchronize() after "
-                    "optimizer.synchronize(), so the gradients are reduced twice.",
-                    stacklevel=2,
-                )
-            if closure is None or self._reducer.has_unreduced_gradients:
-                self.synchronize()
-                closure = closure and self._reducing(closure, always=False)
-            else:
-                closure = self._reducing(closure, always=True)
-        try:
-            loss = (
-                super().step(*args, **kwargs) if closure is None else super().step(closure, *args, **kwargs)
-            )
-        finally:
-            self._synchronized = False
+        is_alone = self._is_skipping or self._reducer is None
+        if not is_alone or self._wrapping.is_awaited_in_step:
+            self._settle(Activity.STEP)
+        if is_alone or closure is None:
+            loss = self._plain_step(closure, *args, **kwargs)
+        else:
+            transport = self._wrapping.transport if reads_loss(self._plain_class) else None
+            reducing = ReducingClosure(closure, lambda: self._settle(Activity.STEP), transport)
+            loss = reducing.as_on_this_rank(self._plain_step(reducing, *args, **kwargs))
+        self._follow_groups()
+        self._wrapping.begin_step()
         odometer.count_update(self)
         return loss
 
-    # Without this mark PyTorch would wrap `step` again, and run the user's step hooks twice.
-    step.hooked = True  # type: ignore[attr-defined]
+    def _plain_step(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
+        step = self._patched_step or super().step
+        return step(*args, **kwargs) if closure is None else step(closure, *args, **kwargs)
 
-    def _reducing(self, closure: Callable[[], Any], always: bool) -> Callable[[], Any]:
-        def evaluate_and_reduce() -> Any:
-            loss = closure()
-            if always or self._reducer.has_unreduced_gradients:
-                self.synchronize()
-            return loss
+    def _settle(self, activity: Activity) -> None:
+        self._follow_groups()
+        if self._reducer is not None:
+            self._reducer.settle(self._wrapping, activity)
 
-        return evaluate_and_reduce
+    def _follow_groups(self) -> None:
+        if self._reducer is None:
+            self._wrapping.follow(self.param_groups)
+        else:
+            self._reducer.follow(self._wrapping, self.param_groups)
 
     @opaque
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if self._reducer.has_unreduced_gradients:
-            raise AssertionError(
-                "optimizer.zero_grad() was called after loss.backward() but before optimizer.step() or "
-                "optimizer.synchronize(). If a step may be skipped, as with a GradScaler, call "
-                "optimizer.synchronize() after backward() and step under optimizer.skip_synchronize()."
-            )
+        self._follow_groups()
+        try:
+            if self._reducer is not None:
+                self._reducer.finish_pass()
+        except _IncurableError:
+            raise
+        except HorovodInternalError:
+            # A rollback calls this. Otherwise the next collective finds that the peer is gone.
+            pass
         super().zero_grad(*args, **kwargs)
+        gradients = self._wrapping.gradients.values()
+        for gradient in gradients:
+            gradient.note_cleared()
+        self._zero_grad_keeps_tensors = any(each.parameter.grad is not None for each in gradients)
+        self._wrapping.begin_step()
+
+    def add_param_group(self, *args: Any, **kwargs: Any) -> None:
+        super().add_param_group(*args, **kwargs)
+        self._follow_groups()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._reducer.forget()
-        self._synchronized = False
-        super().load_state_dict(*args, **kwargs)
+        with keeping_containers(self):
+            super().load_state_dict(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is wrapped like the original, since a plain one would train without the other ranks."""
+        own = vars(_Distributed).keys() | _Distributed.__annotations__.keys()
+        state = {key: value for key, value in self.__getstate__().items() if key not in own}
+        wrapping, transport = self._wrapping, self._wrapping.transport
+        names = [(each.parameter, each.name) for each in wrapping.gradients.values()]
+        options = transport[:-1], transport.process_set.process_set_id, wrapping.passes_per_step
+        return _unpickle, (self._plain_class, state, names, *options)
 
 
 class _AdasumDistributed(_Distributed):
     """Leaves the gradients alone, and combines the steps that the ranks take."""
-
-    _has_compared = False
-
-    def synchronize(self) -> None:
-        pass
 
     def skip_synchronize(self) -> Any:
         raise AssertionError(
             "With op=hvd.Adasum each step is synchronized, so skip_synchronize() cannot be used."
         )
 
-    @opaque
-    def step(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._has_compared or current_session().is_elastic()):
-            parameters = (
-                each for group in self.param_groups for each in group["params"] if each.requires_grad
-            )
-            with suppress(_JoinedError):
-                compare_models({str(index): each for index, each in enumerate(parameters)}, self._transport)
-                self._has_compared = True
-        with combined_step(self.param_groups, self._transport):
-            return super().step(*args, **kwargs)
+    def _plain_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._follow_groups()
+        with combined_step(self._wrapping):
+            return super()._plain_step(*args, **kwargs)
 
-    step.hooked = True  # type: ignore[attr-defined]
+
+def _class_for(optimizer: torch.optim.Optimizer, front: type[_Distributed]) -> type[_Distributed]:
+    plain = type(optimizer)
+
+    def step(self: _Distributed, *args: Any, **kwargs: Any) -> Any:
+        return front.step(self, *args, **kwargs)
+
+    # Schedulers and GradScaler look for marks and parameters of `step`. With `hooked`, PyTorch does not
+    # wrap it again, which would run the user's step hooks twice.
+    functools.update_wrapper(step, plain.step)
+    vars(step).update(getattr(optimizer.step, "__dict__", {}), __wrapped__=plain.step, hooked=True)
+    return type(plain.__name__, (front, plain), {"step": opaque(step), "_plain_class": plain})
+
+
+def _wrap(optimizer: Any, wrapping: Wrapping) -> _Distributed:
+    transport = wrapping.transport
+    has_peers = transport.process_set.included() and (size() > 1 or current_session().is_elastic())
+    is_adasum = transport.op == Adasum and has_peers
+    was_wrapped = isinstance(optimizer, _Distributed)
+    if was_wrapped and isinstance(optimizer, _AdasumDistributed) != is_adasum:
+        raise ValueError("An optimizer that is wrapped already cannot change to or from op=hvd.Adasum.")
+    reducer = reducer_of(transport.process_set) if has_peers and not is_adasum else None
+    if reducer is not None:
+        reducer.follow(wrapping, optimizer.param_groups)
+        reducer.add(wrapping)
+    if not was_wrapped:
+        kind = _class_for(optimizer, _AdasumDistributed if is_adasum else _Distributed)
+        vars(optimizer)["_patched_step"] = vars(optimizer).pop("step", None)
+        object.__setattr__(optimizer, "__class__", kind)
+    elif optimizer._unwatch is not None:
+        optimizer._unwatch()
+    unwatch = None if reducer is None else weakref.finalize(optimizer, reducer.remove, wrapping)
+    vars(optimizer).update(_wrapping=wrapping, _reducer=reducer, _unwatch=unwatch)
+    wrapped: _Distributed = optimizer
+    wrapped._follow_groups()
+    return wrapped
+
+
+def _unpickle(
+    plain: type[torch.optim.Optimizer],
+    state: dict[str, Any],
+    names: list[tuple[torch.Tensor, str]],
+    options: tuple[Any, Any, bool],
+    process_set_id: int,
+    passes_per_step: int,
+) -> torch.optim.Optimizer:
+    optimizer = plain.__new__(plain)
+    optimizer.__setstate__(state)
+    if not is_initialized():
+        return optimizer
+    if (process_set := _registered_as(process_set_id)) is None:
+        raise ValueError(f"The optimizer was wrapped for process set {process_set_id}. Add that set first.")
+    return _wrap(optimizer, Wrapping(dict(names), Transport(*options, process_set), passes_per_step))
 
 
 def _checked_passes(passes: int) -> int:
@@ -185,15 +256,24 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> _Distributed:
-    """Return an optimizer like `optimizer` that reduces gradients over all ranks before each step.
+    """Make `optimizer` reduce its gradients over all ranks, and return it.
 
-    It is an instance of the same class, and shares the parameter groups and the state. `groups` is
-    checked but changes nothing, because gradients are always grouped into buckets.
+    When `backward()` returns, each `.grad` that it reached holds the reduced value.
+
+    Args:
+        optimizer: It is changed in place, so schedulers and all else that holds it keep working.
+        named_parameters: Names for messages and timelines, as from `model.named_parameters()`.
+        compression: How gradients are made smaller on their way.
+        backward_passes_per_step: After a step, passes send nothing until this many have been made.
+        op: How the ranks' gradients are combined.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        num_groups: Deprecated for `groups`.
+        groups: It is checked but changes nothing, because gradients are always grouped into buckets.
+        sparse_as_dense: Whether sparse gradients travel as dense ones.
+        process_set: The ranks that train together. On others, the optimizer works alone.
     """
     _label("DistributedOptimizer", None, process_set)
     _check_groups(num_groups, groups)
-    if isinstance(optimizer, _Distributed):
-        raise ValueError("This optimizer is a DistributedOptimizer already.")
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}.")
     if gradient_predivide_factor != 1.0 and (op != Average or gradient_predivide_factor == 0):
@@ -201,14 +281,4 @@ def DistributedOptimizer(
     names = {} if named_parameters is None else _checked_names(optimizer, named_parameters)
     reduction = op, 1 / gradient_predivide_factor, gradient_predivide_factor
     transport = Transport(reduction, compression, sparse_as_dense, process_set)
-
-    has_peers = process_set.included() and (size() > 1 or current_session().is_elastic())
-    base, front = type(optimizer), _AdasumDistributed if op == Adasum and has_peers else _Distributed
-    distributed: _Distributed = object.__new__(type(base.__name__, (front, base), {}))
-    # A scheduler leaves a `step` on the instance, which would hide ours.
-    vars(distributed).update((key, value) for key, value in vars(optimizer).items() if key != "step")
-    distributed._reducer = GradientReducer(names, transport, _checked_passes(backward_passes_per_step))
-    distributed._transport, distributed._has_peers = transport, has_peers and op != Adasum
-    if distributed._has_peers:
-        distributed._reducer.watch(distributed.param_groups)
-    return distributed
+    return _wrap(optimizer, Wrapping(names, transport, _checked_passes(backward_passes_per_step)))

@@ -77,3 +77,9 @@ def test_tensors_too_large_for_a_round_are_gathered_scattered_and_broadcast(dtyp
     equal(hvd.reducescatter(of(me, 7), op=hvd.Sum, postscale_factor=2), np.array_split(total, hvd.size())[me])
     output, _ = hvd.alltoall(of(me, 9), list(ranks))
     equal(output, np.concatenate([of(rank, 9)[sum(range(me)) :][:me] for rank in ranks]))
+
+
+@pytest.mark.parametrize("dtype", [complex, "uint64", ">f4", "datetime64[s]", "U3"])
+def test_any_type_can_be_broadcast(dtype):
+    values = [np.arange(rank, rank + 4).astype(dtype).reshape(2, 2) for rank in range(hvd.size())]
+    assert (hvd.broadcast(values[hvd.rank()], 1) == values[1]).all()

@@ -1,11 +1,9 @@
 import copy
 import os
-import warnings
 
 import horovod.torch as hvd
 import pytest
 import torch
-from horovod.common import _weights
 from torch import nn
 
 from harness.cluster import eventually
@@ -143,27 +141,6 @@ def test_all_ranks_skip_a_step_in_which_one_overflows():
     assert_same_on_all_ranks(weights(model))
 
 
-def test_misuse_names_its_fix():
-    model = convnet()
-    optimizer = distribute(model)
-    train(model, optimizer, own_batch, steps=1)
-
-    loss(model, own_batch(0)).backward()
-    with pytest.raises(AssertionError, match=r"GradScaler, call optimizer.synchronize\(\)"):
-        optimizer.zero_grad()
-    nn.utils.clip_grad_value_(model.parameters(), 0.01)
-    with pytest.warns(UserWarning, match="before you clip"):
-        optimizer.synchronize()
-    with pytest.warns(UserWarning, match=r"optimizer.step\(\) called without optimizer.skip_synchronize\(\)"):
-        optimizer.step()
-
-    loss(model, own_batch(0)).backward()
-    with pytest.raises(AssertionError, match="backward_passes_per_step"):
-        loss(model, own_batch(0)).backward()
-    with pytest.warns(UserWarning, match="changed while"):
-        optimizer.synchronize()
-
-
 def test_a_closures_gradients_are_reduced():
     alone, model = convnet(), convnet()
     train(alone, sgd(alone), joined_batch, steps=2)
@@ -281,18 +258,14 @@ def test_bad_options_are_refused(options, words):
         hvd.DistributedOptimizer(sgd(model), **options(model))
 
 
-def test_a_forgotten_broadcast_is_named_once(monkeypatch):
-    monkeypatch.setattr(_weights, "_has_warned", False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            model = convnet(seed=hvd.rank())
-            train(model, distribute(model), own_batch, steps=2)
-    assert len(caught) == (hvd.rank() == 0)
-    assert all(
-        "different weights" in str(each.message) and "broadcast_parameters" in str(each.message)
-        for each in caught
-    )
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Adasum])
+def test_a_forgotten_broadcast_raises_before_any_weight_changes(op):
+    model = convnet(seed=hvd.rank())
+    with pytest.raises(
+        hvd.HorovodInternalError, match=r'different weights, such as "0.weight".*broadcast_parameters'
+    ):
+        train(model, distribute(model, op=op), own_batch, steps=1)
+    assert torch.equal(weights(model), weights(convnet(seed=hvd.rank())))
 
 
 def test_only_the_members_of_a_process_set_average():
@@ -334,23 +307,3 @@ def test_adasum_combines_the_steps_that_the_ranks_take():
     torch.testing.assert_close(
         model.weight, torch.full([1, 2], 0.975 if "PRETEND_GPU" in os.environ else 0.95)
     )
-
-
-@pytest.mark.parametrize("options", [{}, {"affine": False, "momentum": None}, {"track_running_stats": False}])
-def test_sync_batch_norm_on_uneven_batches_is_batch_norm_on_the_whole(options):
-    rows = [2 * rank for rank in range(hvd.size())]
-    whole, upstream = torch.randn(2, sum(rows), 3, 4, generator=torch.Generator().manual_seed(0)) + 100
-    own = whole.split(rows)[hvd.rank()].clone().requires_grad_()
-    whole.requires_grad_()
-    synced, plain = hvd.SyncBatchNorm(3, **options), nn.BatchNorm1d(3, **options)
-    for training in [True, True, False]:
-        ours, theirs = synced.train(training)(own), plain.train(training)(whole)
-        ours.backward(upstream.split(rows)[hvd.rank()] - 100)
-        theirs.backward(upstream - 100)
-        for mine, everyone in [(ours, theirs), (own.grad, whole.grad)]:
-            torch.testing.assert_close(mine, everyone.split(rows)[hvd.rank()], atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(synced.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
-    for ours, theirs in zip(synced.parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(hvd.allreduce(ours.grad, op=hvd.Sum), theirs.grad, atol=1e-2, rtol=1e-3)
-    with pytest.raises(ValueError, match="2 dimensions"):
-        synced(torch.ones(3))

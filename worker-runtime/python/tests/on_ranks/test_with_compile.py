@@ -3,6 +3,9 @@ import pytest
 import torch
 from torch import nn
 
+from gpu_check.loops import clipped_step
+from gpu_check.runs import compare
+
 # Dynamo's own, and not of our making.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*not a leaf Tensor")
 
@@ -25,3 +28,15 @@ def test_a_compiled_model_and_step_with_collectives_inside_train_as_eager_ones_d
         return [step(torch.randn(4, 3)) for _ in range(4)], list(model.parameters())
 
     torch.testing.assert_close(trained(torch.compile(backend="aot_eager")), trained(lambda step: step))
+
+
+def test_gradients_are_final_after_the_backward_pass_of_a_compiled_model():
+    def loop(run):
+        model = run.mlp()
+        optimizer, compiled = run.sgd(model), torch.compile(model, backend="aot_eager")
+        for step in range(3):
+            run.backward(compiled, step)
+            clipped_step(model, optimizer)
+        return model.state_dict()
+
+    compare(loop, torch.device("cpu"))

@@ -1,13 +1,13 @@
 """Copies of a `state_dict`, in memory and in a checkpoint."""
 
 import copy
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from horovod.common._checkpoint_file import Packed, Span, TensorCodec
+from horovod.common._environment import flag
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,9 @@ class Parked:
 
 
 def _map(value: Any, old: Any, on_tensor: Callable[[Any, Any], Any]) -> Any:
+    if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+        # A lazy module's tensor has no value yet, and keeps the one that it gets.
+        return value
     if isinstance(value, Parked) or (isinstance(value, torch.Tensor) and not value.is_sparse):
         return on_tensor(value, old)
     if isinstance(value, dict):
@@ -31,7 +34,7 @@ def _map(value: Any, old: Any, on_tensor: Callable[[Any, Any], Any]) -> Any:
 
 def take(value: Any, old: Any) -> Any:
     """A deep copy that reuses the tensors of the `old` one, so that a commit allocates nothing."""
-    on_host = os.environ.get("ROUNDEL_HOST_SNAPSHOTS", "").strip() not in ("", "0")
+    on_host = flag("ROUNDEL_HOST_SNAPSHOTS")
 
     def copy_tensor(tensor: torch.Tensor, old: Any) -> Any:
         tensor = tensor.detach()

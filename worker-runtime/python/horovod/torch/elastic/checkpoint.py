@@ -7,6 +7,7 @@ from typing import Any
 from horovod._roundel import Store
 from horovod.common._checkpoint_file import read_furthest
 from horovod.torch.elastic._snapshot import TorchCodec
+from horovod.torch.elastic._structure import STRUCTURE
 
 __all__ = ["load_checkpoint"]
 
@@ -30,4 +31,4 @@ def load_checkpoint(location: str | os.PathLike[str], step: int | None = None) -
         raise ValueError(" ".join(damage))
     if damage:
         warnings.warn(f"{' '.join(damage)} Loaded that of step {checkpoint.reading.step}.", stacklevel=2)
-    return checkpoint.values
+    return {name: value for name, value in checkpoint.values.items() if name != STRUCTURE}

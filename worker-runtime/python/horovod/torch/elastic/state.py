@@ -1,14 +1,25 @@
-"""`TorchState`, and how it saves, restores and syncs each kind of value."""
+"""`TorchState`, and which handler each of its values gets."""
 
+from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from horovod.common._basics import rank
+from horovod.common._basics import current_session, rank
 from horovod.common._commits import last_commit
 from horovod.common.elastic import ObjectState, _unexported_save
+from horovod.common.exceptions import HostsUpdatedInterrupt
+from horovod.torch._objects import broadcast_with_tensors
 from horovod.torch.elastic import _snapshot
+from horovod.torch.elastic._handlers import (
+    ModelStateHandler,
+    OptimizerStateHandler,
+    SamplerStateHandler,
+    StateHandler,
+    _ParameterHandler,
+    _StateDictHandler,
+)
+from horovod.torch.elastic._structure import STRUCTURE, Structure, StructureHandler
 from horovod.torch.elastic.sampler import ElasticSampler
-from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 
 __all__ = [
     "ModelStateHandler",
@@ -19,91 +30,6 @@ __all__ = [
     "get_handler_registry",
     "set_handler_registry",
 ]
-
-
-class StateHandler:
-    """Saves, restores and syncs one value of a `TorchState`, in place."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def save(self) -> None:
-        raise NotImplementedError
-
-    def restore(self) -> None:
-        raise NotImplementedError
-
-    def sync(self) -> None:
-        raise NotImplementedError
-
-    def export_commit(self) -> Any:
-        """For checkpoints. See `State.export_commit`."""
-        raise NotImplementedError
-
-    def import_commit(self, exported: Any) -> None:
-        raise NotImplementedError
-
-    def set_value(self, value: Any) -> None:
-        self.value = value
-        self.save()
-
-
-class _StateDictHandler(StateHandler):
-    """For anything with a `state_dict`, such as a scheduler or a scaler."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(value)
-        self._saved: Any = None
-        self._spare: Any = None
-        self._is_exported = False
-        self.save()
-
-    def save(self) -> None:
-        if self._is_exported:
-            # A checkpoint is reading these buffers. It has done with those of the one before.
-            self._saved, self._spare, self._is_exported = self._spare, self._saved, False
-        self._saved = _snapshot.take(self.value.state_dict(), self._saved)
-
-    def export_commit(self) -> Any:
-        self._is_exported = True
-        return self._saved
-
-    def import_commit(self, exported: Any) -> None:
-        self._saved = exported
-        self.restore()
-
-    def restore(self) -> None:
-        self.value.load_state_dict(_snapshot.clone(self._saved))
-
-    def sync(self) -> None:
-        self.value.load_state_dict(broadcast_object(self.value.state_dict()))
-
-
-class ModelStateHandler(_StateDictHandler):
-    def restore(self) -> None:
-        self.value.load_state_dict(_snapshot.view(self._saved))
-
-    def sync(self) -> None:
-        broadcast_parameters(self.value.state_dict(), root_rank=0)
-
-
-class OptimizerStateHandler(_StateDictHandler):
-    def restore(self) -> None:
-        super().restore()
-        # The failed step's gradients are half reduced.
-        self.value.zero_grad()
-
-    def sync(self) -> None:
-        without_gradient = [
-            each for group in self.value.param_groups for each in group["params"] if each.grad is None
-        ]
-        broadcast_optimizer_state(self.value, root_rank=0)
-        for parameter in without_gradient:
-            parameter.grad = None
-
-
-class SamplerStateHandler(_StateDictHandler):
-    pass
 
 
 @runtime_checkable
@@ -131,15 +57,92 @@ def set_handler_registry(registry: _Registry) -> None:
     _registry = registry
 
 
+def _handler_kind(value: object) -> type[StateHandler] | None:
+    candidates: _Registry = [
+        *_registry,
+        (torch.nn.Parameter, _ParameterHandler),
+        (_HasStateDict, _StateDictHandler),
+    ]
+    return next((handler for kind, handler in candidates if isinstance(value, kind)), None)
+
+
 def _handler_for(value: object) -> StateHandler | None:
-    candidates: _Registry = [*_registry, (_HasStateDict, _StateDictHandler)]
-    return next((handler(value) for kind, handler in candidates if isinstance(value, kind)), None)
+    if (kind := _handler_kind(value)) is not None:
+        return kind(value)
+    if not isinstance(value, list | tuple | dict) or not value:
+        return None
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    if not all(_handler_kind(each) for _, each in items):
+        return None
+    return _ContainerHandler(value)
+
+
+class _ContainerHandler(StateHandler):
+    """For a list, tuple or dict of values that have handlers, such as one optimizer for each layer."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._members: dict[Any, StateHandler] = {}
+        self.save()
+
+    def members(self) -> dict[Any, StateHandler]:
+        """As the container is now. A handler that is new has saved its value."""
+        known, members = {id(each.value): each for each in self._members.values()}, {}
+        for key, value in self.value.items() if isinstance(self.value, dict) else enumerate(self.value):
+            if (handler := known.get(id(value)) or _handler_for(value)) is None:
+                raise TypeError(f"A {type(value).__name__} has no state_dict, unlike the values beside it.")
+            members[key] = handler
+        return members
+
+    def save(self) -> None:
+        self._members = self.members()
+        for member in self._members.values():
+            member.save()
+
+    def prepare_restore(self) -> None:
+        """Go back to the members of the commit."""
+        saved = {key: member.value for key, member in self._members.items()}
+        if isinstance(self.value, list):
+            self.value[:] = saved.values()
+        elif isinstance(self.value, dict):
+            self.value.clear()
+            self.value.update(saved)
+
+    def restore(self) -> None:
+        for member in self._members.values():
+            member.restore()
+
+    def sync(self) -> None:
+        for member in self.members().values():
+            member.sync()
+
+    def export_commit(self) -> Any:
+        return {key: member.export_commit() for key, member in self._members.items()}
+
+    def import_commit(self, exported: Any) -> None:
+        if len(exported) != len(self._members):
+            raise ValueError(
+                f"The checkpoint has {len(exported)} values where the state has {len(self._members)}."
+            )
+        for key, member in self._members.items():
+            # A checkpoint may hold the whole object, if the container was once an ordinary value.
+            stored = exported[key]
+            member.import_commit(stored.state_dict() if isinstance(stored, _HasStateDict) else stored)
+
+
+def _leaves(handlers: dict[Any, StateHandler], prefix: str = "") -> Iterator[tuple[str, StateHandler]]:
+    for key, handler in handlers.items():
+        if isinstance(handler, _ContainerHandler):
+            yield from _leaves(handler.members(), f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", handler
 
 
 class TorchState(ObjectState):
     """The state of PyTorch training. Each keyword becomes an attribute.
 
-    Modules, optimizers, samplers and whatever else has a `state_dict` are restored in place.
+    Modules, optimizers, parameters, samplers and whatever else has a `state_dict` are restored in
+    place, also in a list or dict of such values.
     """
 
     _codec = _snapshot.TorchCodec(to_devices=True)
@@ -154,50 +157,98 @@ class TorchState(ObjectState):
         values = {"model": model, "optimizer": optimizer, **kwargs}
         handlers = {name: handler for name, value in values.items() if (handler := _handler_for(value))}
         vars(self).update({name: values.pop(name) for name in handlers}, _handlers=handlers)
-        super().__init__(broadcast_object, rank, **values)
+        # A handler of the script's own decides alone what becomes of its value.
+        self._structure = structure = StructureHandler(
+            Structure(
+                lambda: {
+                    name: each.value
+                    for name, each in _leaves(handlers)
+                    if isinstance(each, _StateDictHandler)
+                }
+            )
+        )
+        super().__init__(
+            lambda values: broadcast_with_tensors(values, 0, "elastic.values", structure.value.parts().gpu()),
+            rank,
+            **values,
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._handlers:
             with last_commit.lock:
                 self._handlers[name].set_value(value)
+                self._structure.save()
         super().__setattr__(name, value)
+
+    def _commit_together(self) -> None:
+        self._reduce_shares()
+        super()._commit_together()
+
+    def check_host_updates(self) -> None:
+        try:
+            super().check_host_updates()
+        except HostsUpdatedInterrupt:
+            if current_session().is_elastic():
+                self._reduce_shares()
+            raise
+
+    def _reduce_shares(self) -> None:
+        """Gradients that only one rank holds would be lost with that rank."""
+        for optimizer in self._structure.value.wrapped().values():
+            if optimizer._reducer is not None:
+                optimizer._reducer.send_deferred()
 
     def save(self) -> None:
         with last_commit.replaced():
-            for handler in self._handlers.values():
-                handler.save()
+            self._save_handlers()
             super().save()
-            self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def _save_handlers(self) -> None:
+        for handler in (*self._handlers.values(), self._structure):
+            handler.save()
+        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def _save_synced(self) -> None:
+        self._save_handlers()
+        super()._save_synced()
 
     def export_commit(self) -> dict[str, Any]:
         if self._stream is not None:
             # The commit's copies may still be queued.
             self._stream.synchronize()
-        return {
-            name: handler.export_commit() for name, handler in self._handlers.items()
-        } | super().export_commit()
+        handlers = self._handlers | {STRUCTURE: self._structure}
+        return {name: handler.export_commit() for name, handler in handlers.items()} | super().export_commit()
 
     def import_commit(self, values: dict[str, Any]) -> None:
+        fits = STRUCTURE in values and self._structure.prepare_import(values[STRUCTURE])
         for name, handler in self._handlers.items():
             if name in values:
                 handler.import_commit(values[name])
+        if fits:
+            self._structure.import_commit(values[STRUCTURE])
+        self._structure.save()
         super().import_commit(values)
 
     def _obstacle_to_export(self) -> str | None:
-        obstacles = (_unexported_save(handler) for handler in self._handlers.values())
+        obstacles = (_unexported_save(handler) for _, handler in _leaves(self._handlers))
         return next(filter(None, obstacles), None) or super()._obstacle_to_export()
 
     def restore(self) -> None:
         for handler in self._handlers.values():
+            if isinstance(handler, _ContainerHandler):
+                handler.prepare_restore()
+        self._structure.prepare_restore()
+        for handler in (*self._handlers.values(), self._structure):
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
-        for handler in self._handlers.values():
+        self._structure.prepare_sync({name: type(each).__name__ for name, each in _leaves(self._handlers)})
+        for handler in (*self._handlers.values(), self._structure):
             handler.sync()
         super().sync()
 
     def reset(self) -> None:
-        for handler in self._handlers.values():
+        for _, handler in _leaves(self._handlers):
             if isinstance(handler.value, ElasticSampler):
                 handler.value.reset()

@@ -1,0 +1,218 @@
+"""Brings the gradients of all ranks of a process set to one value."""
+
+import functools
+import zlib
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from horovod.common._basics import current_session, rank
+from horovod.common._calls import wait_for_all
+from horovod.common._objects import allgather_among_present
+from horovod.common._reduce_ops import Average
+from horovod.common.exceptions import _MismatchError
+from horovod.common.process_sets import ProcessSet
+from horovod.torch import _status
+from horovod.torch._bucket_plan import BucketPlan
+from horovod.torch._buckets import Bucket, Wait
+from horovod.torch._gradient import Gradient, Stage
+from horovod.torch._model_check import require_same_model
+from horovod.torch._norms import as_numbers, norms, tolerance
+from horovod.torch._status import Activity, History, Status, Statuses
+from horovod.torch._wrapping import Wrapping, scales_of
+
+
+class Exchanges:
+    """Every rank of the set takes part in each exchange, from wherever its script is.
+
+    The ranks first swap their `Status`. All then send what any of them has a share of.
+    """
+
+    def __init__(self, process_set: ProcessSet, wrappings: Callable[[], list[Wrapping]]) -> None:
+        self.session = current_session()
+        self.plan = BucketPlan()
+        self.in_flight: dict[Bucket, Wait] = {}
+        self._process_set, self._wrappings = process_set, wrappings
+        self._sent_early: list[Gradient] = []
+        # The gradients of the last pass of any rank, until a step, and what has become of them here.
+        self._last_pass: list[Gradient] = []
+        self._history = History.NONE
+
+    def send_early(self, bucket: Bucket) -> None:
+        """During a pass. The exchange that ends the pass waits for it."""
+        shares = {
+            each: None
+            for each in bucket.gradients
+            if each.has_share() and self.plan.bucket_of(each) is bucket
+        }
+        self._sent_early += shares
+        self.in_flight[bucket] = bucket.start(shares, bucket.transport)
+
+    def abandon(self) -> None:
+        self.in_flight, self._sent_early = {}, []
+        self._last_pass, self._history = [], History.NONE
+
+    def history(self) -> History:
+        """Ask before each pass, since that covers the traces of what the script did."""
+        if self._history in (History.KEPT, History.EDITED):
+            if any(each.stage is Stage.CLEARED or each.parameter.grad is None for each in self._last_pass):
+                self._history = History.CLEARED
+            elif any(each.is_edited() for each in self._last_pass):
+                self._history = History.EDITED
+        return self._history
+
+    def end_pass(self, shares: Sequence[Gradient], history: History) -> None:
+        """`history` is as of the start of the pass."""
+        self._run(self._status(Activity.BACKWARD, history, shares), shares)
+
+    def serve(self) -> None:
+        """From within another collective."""
+        self._run(self._status(Activity.WAITING, self.history(), []), [])
+
+    def settle(self, wrapping: Wrapping, activity: Activity) -> None:
+        """Take part in the other ranks' passes until they have come here too."""
+        while True:
+            shares = wrapping.shares()
+            mine = self._status(activity, self.history(), shares)._replace(
+                optimizer=zlib.crc32(
+                    repr([*map(self.plan.numbers.get, wrapping.gradients.values())]).encode()
+                ),
+                values=wrapping.checksum_of_values(),
+                is_new_model=wrapping.compared_in is not self.session,
+                scales=scales_of(shares) if activity is Activity.STEP else None,
+            )
+            statuses = self._run(mine, shares, wrapping)
+            activities = {status.activity for status in statuses.values()}
+            if Activity.BACKWARD not in activities and not (
+                activity is Activity.STEP and _step_waits(activities)
+            ):
+                break
+        wrapping.is_awaited_in_step = _step_waits(activities)
+
+    def _status(self, activity: Activity, history: History, shares: Sequence[Gradient]) -> Status:
+        numbers, early = self.plan.numbers, self._sent_early
+        planned = {numbers[each] for each in (*shares, *early) if each in numbers}
+        again = [numbers[each] for each in shares if self.plan.bucket_of(each) in self.in_flight]
+        return Status(
+            activity, history, sorted(planned), sorted(again), not all(each in numbers for each in shares)
+        )
+
+    def _run(self, mine: Status, shares: Sequence[Gradient], stepping: Wrapping | None = None) -> Statuses:
+        statuses = _status.exchange(mine, self._process_set)
+        reduced = self._reduce(statuses, shares)
+        activities = {status.activity for status in statuses.values()}
+        earlier = self._last_pass
+        if Activity.BACKWARD in activities or not _step_waits(activities):
+            self._last_pass, self._history = [], History.NONE
+        _status.require_consistent(statuses)
+        if Activity.BACKWARD not in activities and _step_waits(activities):
+            return statuses
+        if len(activities) > 1:
+            stepping = None
+        if stepping is not None:
+            self._require_same_optimizer(statuses, stepping)
+
+        own = [] if stepping is None else [*stepping.gradients.values()]
+        if (source := _status.source_for_latecomers(statuses)) is not None:
+            self._mix(self._without_shares([*self.plan.numbers, *earlier, *own]), float(rank() == source))
+        elif stepping is not None and len({status.values for status in statuses.values()}) > 1:
+            if stepping.transport.op != Average:
+                self._require_same_but_for_rounding(own)
+            self._mix(own, 1 / len(statuses))
+        if Activity.BACKWARD in activities:
+            self._last_pass = reduced
+            self._history = History.KEPT if mine.activity is Activity.BACKWARD else History.MISSED
+        return statuses
+
+    def _reduce(
+        self, statuses: Statuses, shares: Sequence[Gradient], exactly: bool = False
+    ) -> list[Gradient]:
+        """Returns the gradients that any rank had a share of."""
+        reduced = self._send({number for status in statuses.values() for number in status.shares}, exactly)
+        self._send({number for status in statuses.values() for number in status.again}, exactly)
+        if any(status.has_unplanned for status in statuses.values()):
+            try:
+                optimizers = [wrapping.gradients.values() for wrapping in self._wrappings()]
+                reduced += self._send(self.plan.extend(optimizers, shares, self._process_set), exactly)
+            finally:
+                self.plan.drop_provisional()
+        return reduced
+
+    def _send(self, numbers: Collection[int], exactly: bool) -> list[Gradient]:
+        """Reduce these gradients, and wait for them."""
+        plan, waits = self.plan, self.in_flight
+        wanted: dict[Bucket, dict[Gradient, None]] = {}
+        for number in sorted(numbers):
+            members = wanted.setdefault(plan.buckets[number], {})
+            if plan.numbers.get(plan.gradients[number]) == number:
+                members[plan.gradients[number]] = None
+        spoilt = next((each.name for each in self._sent_early if each.is_spoilt()), None)
+        for bucket, members in wanted.items():
+            if bucket not in waits:
+                waits[bucket] = bucket.start(
+                    members, bucket.transport.exact_sum() if exactly else bucket.transport
+                )
+
+        def receive(bucket: Bucket) -> None:
+            for gradient, result in zip(bucket.gradients, waits[bucket](), strict=True):
+                if gradient in wanted[bucket]:
+                    gradient.receive(result)
+
+        self.in_flight, self._sent_early = {}, []
+        wait_for_all(functools.partial(receive, bucket) for bucket in wanted)
+        if spoilt is not None:
+            raise RuntimeError(
+                f'The gradient of "{spoilt}" was changed while it was being reduced. Change it after '
+                "backward() has returned, or before it is accumulated, with Tensor.register_hook."
+            )
+        return [gradient for members in wanted.values() for gradient in members]
+
+    def _without_shares(self, gradients: list[Gradient]) -> Iterable[Gradient]:
+        """A collective. Those of which no rank holds a share."""
+        mine = {self.plan.numbers.get(each) for each in gradients if each.has_share()} - {None}
+        held = set().union(
+            *allgather_among_present(mine, "DistributedOptimizer.held", self._process_set).values()
+        )
+        return {
+            each: None for each in gradients if not (each.has_share() or self.plan.numbers.get(each) in held)
+        }
+
+    def _mix(self, gradients: Iterable[Gradient], weight: float) -> None:
+        """Replace reduced gradients that differ between ranks with their weighted sum."""
+        shares = []
+        for gradient in gradients:
+            if weight and gradient.parameter.grad is not None:
+                gradient.adopt_as_share(weight)
+                shares.append(gradient)
+            else:
+                gradient.clear()
+        mine = self._status(Activity.SYNCHRONIZE, History.NONE, shares)
+        statuses = allgather_among_present(mine, "DistributedOptimizer.status", self._process_set)
+        self._reduce(statuses, shares, exactly=True)
+
+    def _require_same_optimizer(self, statuses: Statuses, stepping: Wrapping) -> None:
+        differ = len({status.optimizer for status in statuses.values()}) > 1
+        if differ or any(status.is_new_model for status in statuses.values()):
+            parameters = {each.name: each.parameter for each in stepping.gradients.values()}
+            require_same_model(parameters, self._process_set)
+            stepping.compared_in = self.session
+        if differ:
+            raise _MismatchError(
+                "The ranks are stepping different optimizers. Step all of them, in one order."
+            )
+
+    def _require_same_but_for_rounding(self, gradients: Sequence[Gradient]) -> None:
+        held = {each: value for each in gradients if (value := each.parameter.grad) is not None}
+        mine = dict(zip((each.name for each in held), as_numbers(norms([*held.values()])), strict=True))
+        everyone = allgather_among_present(mine, "DistributedOptimizer.norms", self._process_set)
+        for gradient in gradients:
+            found = [theirs.get(gradient.name, 0.0) for theirs in everyone.values()]
+            if max(found) - min(found) > tolerance(gradient.parameter.dtype) * max(found):
+                raise _MismatchError(
+                    f'The gradient of "{gradient.name}" was changed differently on each rank after it had '
+                    "been reduced. Make the backward pass under optimizer.no_sync(), change this rank's "
+                    "share, and then call optimizer.synchronize()."
+                )
+
+
+def _step_waits(activities: set[Activity]) -> bool:
+    """Ranks in `synchronize` have yet to do to their gradients what those in `step` have done."""
+    return {Activity.SYNCHRONIZE, Activity.STEP} <= activities

@@ -1,0 +1,201 @@
+"""What the `.grad` of one parameter holds: this rank's share, or the value of all ranks."""
+
+import enum
+import weakref
+from collections.abc import Callable
+
+import torch
+from horovod.torch import _streams
+from horovod.torch._norms import norms
+from horovod.torch._opaque import opaque
+from horovod.torch._transport import Transport
+
+
+class Stage(enum.Enum):
+    # Nothing has been computed since `zero_grad`.
+    CLEARED = enum.auto()
+    # This rank's share, which has not been sent.
+    LOCAL = enum.auto()
+    # This rank's share, which is being reduced.
+    SENT = enum.auto()
+    # The same on every rank.
+    REDUCED = enum.auto()
+
+
+class Gradient:
+    """There is one for each parameter, however many optimizers have it. The parameter's hooks keep it."""
+
+    def __init__(self, parameter: torch.Tensor, name: str, transport: Transport) -> None:
+        self.parameter, self.name, self.transport = parameter, name, transport
+        self.stage = Stage.CLEARED
+        # These are None while no optimizer with peers has the parameter.
+        self.before_accumulating: Callable[[Gradient], None] | None = None
+        self.after_accumulating: Callable[[Gradient], None] | None = None
+        # A bucket that leaves before a pass has reached its parameter for the last time must go twice.
+        self.expected_arrivals = 1
+        self.times_reduced = 0
+        self.stream: torch.cuda.Stream | None = None
+        # Its norm when a backward pass last left it local.
+        self.local_norm: torch.Tensor | None = None
+        # What earlier passes have reduced. It waits here during a pass, so that it is not sent again.
+        self._earlier: torch.Tensor | None = None
+        # The same between passes, while `.grad` holds it together with a share.
+        self._included: torch.Tensor | None = None
+        self._stamp: tuple[weakref.ref[torch.Tensor], int] | None = None
+
+    @classmethod
+    def hooked(cls, parameter: torch.Tensor, name: str, transport: Transport) -> "Gradient":
+        """The one that the parameter has, or else a new one."""
+        hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
+        for hook in hooks.values():
+            if isinstance(known := getattr(hook, "__self__", None), cls):
+                known.parameter, known.name = parameter, name
+                return known
+        if isinstance(parameter, torch.nn.UninitializedParameter):
+            raise ValueError(
+                f'"{name}" has no shape yet. Run a lazy module once before you wrap its optimizer.'
+            )
+        gradient, is_trained = cls(parameter, name, transport), parameter.requires_grad
+        # A frozen parameter takes no hooks, but keeps those that it has for when it is unfrozen.
+        parameter.requires_grad_(True)
+        parameter.register_hook(gradient._on_computed)
+        parameter.register_post_accumulate_grad_hook(gradient._on_accumulated)
+        parameter.requires_grad_(is_trained)
+        return gradient
+
+    def release(self) -> None:
+        """Let go of the parameter. Its shape stays, since a rank that still has it may ask for zeros."""
+        self.before_accumulating = self.after_accumulating = None
+        self.parameter = torch.empty((), dtype=self.parameter.dtype, device=self.parameter.device).expand(
+            self.parameter.shape
+        )
+        self.note_cleared()
+
+    @opaque
+    def _on_computed(self, value: torch.Tensor | None) -> None:
+        if self.before_accumulating is not None and value is not None:
+            self.before_accumulating(self)
+
+    _on_computed.__torch_unserializable__ = True  # type: ignore[attr-defined]
+
+    @opaque
+    def _on_accumulated(self, parameter: torch.Tensor) -> None:
+        if self.after_accumulating is not None and parameter.grad is not None:
+            self.stream = _streams.current(parameter)
+            self.after_accumulating(self)
+
+    def stamp(self) -> None:
+        """Note the present `.grad`, for `is_edited`."""
+        value = self.parameter.grad
+        self._stamp = None if value is None else (weakref.ref(value), value._version)
+
+    def is_edited(self) -> bool:
+        """Whether the script has assigned `.grad` or changed it in place, other than through `.data`."""
+        value, stamp = self.parameter.grad, self._stamp
+        return value is not None and (stamp is None or stamp[0]() is not value or stamp[1] != value._version)
+
+    def clear(self) -> None:
+        self.parameter.grad = None
+        self.note_cleared()
+
+    def note_cleared(self) -> None:
+        self._earlier = self._included = self.local_norm = None
+        self.stage = Stage.CLEARED
+
+    def has_share(self) -> bool:
+        """Whether there is something to send. The script may have cleared it behind the optimizer's back."""
+        if self.stage is Stage.LOCAL and self.parameter.grad is None:
+            self.clear()
+        return self.stage is Stage.LOCAL
+
+    def holds_earlier_work(self) -> bool:
+        """Whether `.grad` holds something that has been sent, and must not be sent again."""
+        if self.parameter.grad is None:
+            if self.stage is Stage.REDUCED or self._included is not None:
+                self.note_cleared()
+            return False
+        return self.stage in (Stage.REDUCED, Stage.SENT) or self._included is not None
+
+    def set_aside(self, in_place: bool) -> None:
+        """Take that out of `.grad`, so that autograd adds only to this rank's share.
+
+        It must be `in_place` if autograd has already looked up the tensor that it will add to.
+        """
+        value = self.parameter.grad
+        if self.stage is Stage.LOCAL:
+            self._take_out_included()
+        elif self.stage is Stage.SENT:
+            self.parameter.grad = None
+        elif in_place and value is not None:
+            self._earlier = value.clone()
+            value.zero_()
+        else:
+            self._earlier, self.parameter.grad = value, None
+        self.stage = Stage.LOCAL
+
+    def put_back(self, stage: Stage) -> None:
+        """Undo `set_aside`, because autograd has accumulated nothing after all."""
+        self.keep_local()
+        if stage is Stage.REDUCED:
+            self.stage, self._included = stage, None
+
+    def keep_local(self) -> None:
+        """End a pass that sent nothing. The script may clear or scale `.grad` next, so that must hold all."""
+        if self._earlier is not None:
+            self.parameter.grad = _added(self.parameter.grad, self._earlier)
+            self._included, self._earlier = self._earlier, None
+        self.stamp()
+
+    def _take_out_included(self) -> None:
+        value, included = self.parameter.grad, self._included
+        if value is not None and included is not None:
+            if self.is_edited() and self.local_norm is not None:
+                included.mul_((norms([value])[0] / self.local_norm).nan_to_num(0.0))
+            self.parameter.grad = _added(value.detach(), -included)
+            self._earlier, self._included = included, None
+
+    def adopt_as_share(self, weight: float = 1.0) -> None:
+        """Take what the script has put in `.grad`. It is copied, as it may share its memory."""
+        if (value := self.parameter.grad) is not None:
+            self.parameter.grad, self.stage = value.detach().resolve_conj() * weight, Stage.LOCAL
+            self.local_norm = None
+
+    def send(self) -> torch.Tensor | None:
+        """This rank's share, if it has one. It may be overwritten with the result."""
+        if not self.has_share():
+            return None
+        self._take_out_included()
+        self.stage, self.local_norm = Stage.SENT, None
+        self.stamp()
+        value = self.parameter.grad
+        return value.detach() if value is not None and value.requires_grad else value
+
+    def is_spoilt(self) -> bool:
+        return self.stage is Stage.SENT and self.is_edited()
+
+    def receive(self, result: torch.Tensor) -> None:
+        value = self.parameter.grad
+        if self.after_accumulating is None or (self.stage is Stage.SENT and value is None):
+            self.clear()
+        elif self.stage is Stage.LOCAL:
+            # The pass has reached the parameter again since it was sent.
+            self._earlier = _added(self._earlier, result)
+        else:
+            total = _added(self._earlier if self.stage is Stage.SENT else value, result)
+            if total is not value:
+                self.parameter.grad = total
+            self.take_as_reduced()
+
+    def take_as_reduced(self) -> None:
+        self.stage, self._earlier = Stage.REDUCED, None
+        self.times_reduced += 1
+        self.stamp()
+
+
+def _added(total: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor | None:
+    """In the memory of `total` if that can be, as autograd would accumulate."""
+    if total is None or part is None:
+        return part if total is None else total
+    if total.is_sparse and not part.is_sparse:
+        return part.add_(total)
+    return total.add_(_streams.borrow(part))

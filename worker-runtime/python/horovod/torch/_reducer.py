@@ -1,0 +1,299 @@
+"""Follows the backward passes of this rank, and reduces gradients as they arrive."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from horovod.common import _basics, _deadlocks
+from horovod.common.exceptions import HorovodInternalError, _MismatchError
+from horovod.common.process_sets import ProcessSet, _label, _registered_as
+from horovod.torch import _backward
+from horovod.torch._buckets import Bucket
+from horovod.torch._exchange import Exchanges
+from horovod.torch._gradient import Gradient, Stage
+from horovod.torch._opaque import opaque
+from horovod.torch._status import NO_SYNC_ADVICE, Activity, History
+from horovod.torch._wrapping import Wrapping, measure
+
+_NO_GRAPH = (
+    "backward(create_graph=True) cannot reach the parameters of a DistributedOptimizer: the graph of a "
+    "reduced gradient would span all ranks. Use torch.autograd.grad(..., create_graph=True) for a term of "
+    "the loss."
+)
+_COLLECTIVE_IN_BACKWARD = (
+    "Only some ranks are making a backward pass through SyncBatchNorm or another collective, which needs "
+    "them all. On a rank that has nothing to learn from its batch, call (loss * 0).backward()."
+)
+_ONE_THREAD = "Two threads are training at once. Let one thread at a time use wrapped optimizers."
+
+
+@dataclass
+class _Pass:
+    """One call of `backward()`, with all that nest inside it."""
+
+    exchanges: Exchanges | None
+    history: History
+    end: "weakref.ref[_backward.EndOfPass]"
+    # How often each gradient has been accumulated, in the order of their first arrival.
+    arrivals: dict[Gradient, int] = field(default_factory=dict)
+    # The stage that each had before.
+    set_aside: dict[Gradient, Stage] = field(default_factory=dict)
+    reached: set[Wrapping] = field(default_factory=set)
+    # Which pass it is since a step, for the optimizer among those that has seen most.
+    number: int = 0
+    # The gradients that each bucket still waits for.
+    awaited: dict[Bucket, set[Gradient]] = field(default_factory=dict)
+
+
+class _Thread(threading.local):
+    # The process set whose exchange the thread is in.
+    exchanging: int | None = None
+
+
+_thread = _Thread()
+
+
+class Reducer:
+    """One serves all optimizers of a process set, since a pass may reach other ones on each rank."""
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        self._process_set = process_set
+        # The garbage collector drops an optimizer at any time, so these lists are replaced and never changed.
+        self._wrappings: list[Wrapping] = []
+        self._owners: dict[Gradient, list[Wrapping]] = {}
+        self._exchanges: Exchanges | None = None
+        self._pass: _Pass | None = None
+        # Shares that earlier passes have left unsent.
+        self._deferred: dict[Gradient, None] = {}
+        self._unraised: list[BaseException] = []
+        self._busy = threading.RLock()
+        self._training_thread = threading.current_thread()
+
+    def add(self, wrapping: Wrapping) -> None:
+        self._wrappings = [*self._wrappings, wrapping]
+
+    def remove(self, wrapping: Wrapping) -> None:
+        """An optimizer that the script has dropped must stop sending."""
+        self._wrappings = [each for each in self._wrappings if each is not wrapping]
+        self._disown(wrapping, wrapping.gradients.values())
+
+    def follow(self, wrapping: Wrapping, groups: list[dict[str, Any]]) -> None:
+        """Watch the parameters that `groups` has now. The thread that calls this is the one that trains."""
+        if not (self.is_trained_on_this_thread() or _backward.is_in_node()):
+            if self._pass is not None and self._pass.end() is not None:
+                raise RuntimeError(_ONE_THREAD)
+            self._training_thread = threading.current_thread()
+        gained, lost = wrapping.follow(groups, Gradient.hooked)
+        for gradient in gained:
+            if gradient.transport != wrapping.transport and self._exchanges is not None:
+                self._exchanges.plan.forget(gradient)
+            gradient.transport = wrapping.transport
+            gradient.before_accumulating, gradient.after_accumulating = self._prepare, self._count
+            self._owners[gradient] = [*self._owners.get(gradient, ()), wrapping]
+        self._disown(wrapping, lost)
+
+    def _disown(self, wrapping: Wrapping, gradients: Iterable[Gradient]) -> None:
+        for gradient in gradients:
+            if others := [each for each in self._owners.pop(gradient, ()) if each is not wrapping]:
+                self._owners[gradient] = others
+            elif gradient.after_accumulating == self._count:
+                gradient.release()
+
+    def _connection(self) -> Exchanges | None:
+        """None where there is nobody to reduce with, as on a worker that has yet to join."""
+        session = _basics._session
+        if self._exchanges is not None and self._exchanges.session is not session:
+            self.abandon_pass()
+            self._exchanges = None
+            self._unraised.clear()
+        if session is None or self._process_set.process_set_id is None:
+            return None
+        if self._exchanges is None and session.is_admitted():
+            self._exchanges = Exchanges(self._process_set, lambda: self._wrappings)
+        return self._exchanges
+
+    def _prepare(self, gradient: Gradient) -> None:
+        """Autograd has computed a gradient, and has not accumulated it yet."""
+        if self._pass is not None and self._pass.end() is None:
+            self.finish_pass()
+        if torch.is_grad_enabled() and _backward.is_accumulating() and not self._is_paused(gradient):
+            raise NotImplementedError(_NO_GRAPH)
+        if gradient.holds_earlier_work() and _backward.is_accumulating():
+            self._open_pass().set_aside.setdefault(gradient, gradient.stage)
+            gradient.set_aside(in_place=_backward.is_compiled())
+
+    def _open_pass(self) -> _Pass:
+        if self._pass is None:
+            exchanges = self._connection()
+            history = History.NONE if exchanges is None else exchanges.history()
+            self._pass = _Pass(
+                exchanges, history, _backward.EndOfPass.schedule(self.finish_pass, self._unraised)
+            )
+        return self._pass
+
+    def _is_paused(self, gradient: Gradient) -> bool:
+        return any(owner.no_sync_depth for owner in self._owners.get(gradient, ()))
+
+    def _is_due(self, gradient: Gradient, current: _Pass) -> bool:
+        """An optimizer that some passes have left out goes by the count of those that they reached."""
+        is_due = False
+        for owner in self._owners.get(gradient, ()):
+            if owner.no_sync_depth:
+                return False
+            is_due = is_due or current.number >= owner.passes_per_step
+        return is_due
+
+    def _count(self, gradient: Gradient) -> None:
+        """Autograd has accumulated a gradient."""
+        current = self._pass or self._open_pass()
+        gradient.stage = Stage.LOCAL
+        arrivals = current.arrivals[gradient] = current.arrivals.get(gradient, 0) + 1
+        for owner in self._owners.get(gradient, ()):
+            if owner not in current.reached:
+                current.reached.add(owner)
+                owner.passes += 1
+                current.number = max(current.number, owner.passes)
+        if (
+            current.exchanges is None
+            or arrivals < gradient.expected_arrivals
+            or not self._is_due(gradient, current)
+        ):
+            return
+        bucket = current.exchanges.plan.bucket_of(gradient)
+        if bucket is None or bucket in current.exchanges.in_flight:
+            return
+        if (awaited := current.awaited.get(bucket)) is None:
+            awaited = current.awaited[bucket] = {
+                each for each in bucket.gradients if each.parameter.requires_grad
+            }
+        awaited.discard(gradient)
+        if not awaited:
+            current.exchanges.send_early(bucket)
+
+    def finish_pass(self) -> None:
+        """Autograd calls this. If the pass raised, or the script steps from a hook, the optimizer does."""
+        exchanges = self._connection()
+        if self._unraised:
+            raise self._unraised.pop()
+        if (current := self._pass) is None:
+            return
+        with self._exchanging():
+            self._pass = None
+            try:
+                shares = self._sort_out(current, is_connected=exchanges is not None)
+                if exchanges is not None and (shares or exchanges.in_flight):
+                    exchanges.end_pass(shares, current.history)
+            except BaseException as error:
+                self._pass = current
+                self.abandon_pass()
+                if type(error) is HorovodInternalError and not _basics.current_session().is_elastic():
+                    error.args = (f"{error} {NO_SYNC_ADVICE}",)
+                raise
+
+    def _sort_out(self, current: _Pass, is_connected: bool) -> list[Gradient]:
+        """Returns the shares to send now, and leaves the others for later."""
+        for gradient, stage in current.set_aside.items():
+            if gradient not in current.arrivals:
+                gradient.put_back(stage)
+        for gradient, arrivals in current.arrivals.items():
+            gradient.expected_arrivals = arrivals
+        shares = [each for each in current.arrivals | self._deferred if each.has_share()]
+        self._deferred = {each: None for each in shares if not (is_connected and self._is_due(each, current))}
+        added_to = [each for each in self._deferred if each in current.arrivals]
+        for gradient in added_to:
+            gradient.keep_local()
+        measure(added_to)
+        return [each for each in shares if each not in self._deferred]
+
+    def abandon_pass(self) -> None:
+        """The gradients of a pass that failed are part reduced, so nothing may be left of them."""
+        current, self._pass = self._pass, None
+        if current is not None:
+            for gradient in current.arrivals:
+                gradient.clear()
+            if current.exchanges is not None:
+                current.exchanges.abandon()
+
+    def settle(self, wrapping: Wrapping, activity: Activity) -> None:
+        """Make the optimizer's gradients final, on this rank and on those that make further passes."""
+        # A process that has come to join is admitted here.
+        _basics.session()
+        _label("DistributedOptimizer", None, self._process_set)
+        self.finish_pass()
+        if any(each.transport != wrapping.transport for each in wrapping.gradients.values()):
+            raise ValueError("Optimizers that share parameters must be wrapped with the same options.")
+        if (exchanges := self._connection()) is not None:
+            with self._exchanging():
+                exchanges.settle(wrapping, activity)
+
+    def send_deferred(self) -> None:
+        """Reduce what passes have left local, as if a pass had ended. A rank with nothing need not call."""
+        shares = [each for each in self._deferred if each.has_share()]
+        if shares and (exchanges := self._connection()) is not None:
+            self._deferred = {}
+            with self._exchanging():
+                exchanges.end_pass(shares, exchanges.history())
+
+    def serve(self) -> None:
+        """Take part in the exchange of ranks that this thread waits for."""
+        if self._pass is not None:
+            self.finish_pass()
+        elif (exchanges := self._connection()) is not None:
+            with self._exchanging():
+                exchanges.serve()
+
+    def is_trained_on_this_thread(self) -> bool:
+        return threading.current_thread() is self._training_thread
+
+    @contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        if not self._busy.acquire(blocking=False):
+            raise RuntimeError(_ONE_THREAD)
+        outer, _thread.exchanging = _thread.exchanging, self._process_set.process_set_id
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            _thread.exchanging = outer
+            self._busy.release()
+
+
+_reducers: dict[ProcessSet, Reducer] = {}
+
+
+def reducer_of(process_set: ProcessSet) -> Reducer:
+    if process_set not in _reducers:
+        _reducers[process_set] = Reducer(process_set)
+    return _reducers[process_set]
+
+
+def _holds_up_training() -> bool:
+    """Another thread's wait proves no deadlock, since the one that trains may yet make the pass."""
+    if _thread.exchanging is not None or _backward.is_in_node():
+        return True
+    if not _reducers:
+        return threading.current_thread() is threading.main_thread()
+    return any(reducer.is_trained_on_this_thread() for reducer in _reducers.values())
+
+
+@opaque
+def _serve_exchange(process_set_id: int) -> None:
+    if _thread.exchanging is None and _backward.is_in_node():
+        raise _MismatchError(_COLLECTIVE_IN_BACKWARD)
+    # Where two exchanges wait for each other, all ranks run that of the lower set first.
+    may_go_first = _thread.exchanging is None or process_set_id < _thread.exchanging
+    if may_go_first and _holds_up_training() and (process_set := _registered_as(process_set_id)):
+        reducer_of(process_set).serve()
+
+
+def _refuse_lone_backward(process_set_id: int) -> None:
+    if _holds_up_training():
+        raise _MismatchError(_COLLECTIVE_IN_BACKWARD)
+
+
+_deadlocks.handlers[_deadlocks.GRADIENT_EXCHANGE] = _serve_exchange
+_deadlocks.handlers.update(dict.fromkeys(_deadlocks.BACKWARD_COLLECTIVES, _refuse_lone_backward))

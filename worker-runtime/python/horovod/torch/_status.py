@@ -1,0 +1,144 @@
+"""What ranks tell each other at the end of a backward pass and before a step, and what follows from it."""
+
+import enum
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from horovod.common._basics import rank, session
+from horovod.common._deadlocks import GRADIENT_EXCHANGE
+from horovod.common._objects import allgather_among_present
+from horovod.common.exceptions import _MismatchError
+from horovod.common.process_sets import ProcessSet, _label
+
+NO_SYNC_ADVICE = "Put a backward pass that only some ranks make under `with optimizer.no_sync():`."
+_DIGEST_BYTES = 7
+
+
+class Activity(enum.Enum):
+    BACKWARD = "backward()"
+    SYNCHRONIZE = "optimizer.synchronize()"
+    STEP = "optimizer.step()"
+    # The rank waits for another collective, and takes part from there.
+    WAITING = "another collective"
+
+
+class History(enum.Enum):
+    """What has become of the gradients of the last pass, unless a step has followed it."""
+
+    NONE = enum.auto()
+    # The rank made no such pass, so it got them late and may have missed what the script did to them.
+    MISSED = enum.auto()
+    KEPT = enum.auto()
+    EDITED = enum.auto()
+    CLEARED = enum.auto()
+
+
+class Scale(NamedTuple):
+    """By how much the script has changed the norm of a share since its backward pass."""
+
+    factor: float
+    tolerance: float
+
+
+class Status(NamedTuple):
+    activity: Activity
+    history: History
+    # The numbers of the gradients that the rank has a share of, sent already or not.
+    shares: list[int]
+    # Those that its pass reached again after they were sent.
+    again: list[int]
+    has_unplanned: bool
+    # The rest is for a step. `optimizer` and `values` are checksums, of numbers and of reduced gradients.
+    optimizer: int | None = None
+    values: int = 0
+    is_new_model: bool = False
+    scales: dict[str, Scale] | None = None
+
+
+Statuses = Mapping[int, Status]
+
+
+def exchange(mine: Status, process_set: ProcessSet) -> Statuses:
+    """A collective. If all ranks say the same, which one small allreduce shows, it returns only `mine`."""
+    digest = int.from_bytes(
+        hashlib.blake2b(repr(mine).encode(), digest_size=_DIGEST_BYTES).digest(), "little"
+    )
+    # Neither is below 0, which is what a rank that has joined gives.
+    bounds = [digest, 256**_DIGEST_BYTES - digest]
+    if session().largest(GRADIENT_EXCHANGE, bounds, _label("", None, process_set)[1]) == bounds:
+        return {rank(): mine}
+    return allgather_among_present(mine, "DistributedOptimizer.status", process_set)
+
+
+def rank_in(statuses: Statuses, activity: Activity) -> int | None:
+    return next((rank for rank, status in statuses.items() if status.activity is activity), None)
+
+
+def require_consistent(statuses: Statuses) -> None:
+    """Raises if the ranks' loops have parted in a way that has no right result."""
+    problem = _parted_histories(statuses) or _parted_steps(statuses) or _uneven_edits(statuses)
+    if problem is not None:
+        raise _MismatchError(problem)
+
+
+def _parted_histories(statuses: Statuses) -> str | None:
+    """Passes meet in order. An extra one on some rank shows in what the ranks did with the result."""
+    holders = {status.history: rank for rank, status in statuses.items()}
+    keeper = holders.get(History.KEPT, holders.get(History.EDITED))
+    if keeper is not None and History.CLEARED in holders:
+        changer, verb = holders[History.CLEARED], "cleared"
+    else:
+        went_on = Activity.BACKWARD, History.EDITED
+        editors = [rank for rank, status in statuses.items() if (status.activity, status.history) == went_on]
+        if not editors or History.KEPT not in holders:
+            return None
+        changer, verb = editors[0], "changed"
+    return (
+        f"Rank {changer} has {verb} the gradients of a backward pass that rank {keeper} still holds, "
+        f"so their passes are out of step. {NO_SYNC_ADVICE} Skip a step on all ranks or on none."
+    )
+
+
+def _parted_steps(statuses: Statuses) -> str | None:
+    if rank_in(statuses, Activity.BACKWARD) is not None:
+        return None
+    stepping, waiting = rank_in(statuses, Activity.STEP), rank_in(statuses, Activity.WAITING)
+    if stepping is not None and waiting is not None:
+        return (
+            f"Rank {stepping} is in optimizer.step(), and rank {waiting} waits for it in another collective. "
+            "Call optimizer.step() on every rank, also on one that skips its backward pass."
+        )
+    return None
+
+
+def _uneven_edits(statuses: Statuses) -> str | None:
+    """Only a scale that all ranks share does to the shares what it would do to their reduction."""
+    edits = {rank: status.scales for rank, status in statuses.items() if status.scales}
+    some_are_fresh = rank_in(statuses, Activity.BACKWARD) is not None
+    expected: dict[str, float] = {}
+    for editor, scales in edits.items():
+        for name, (factor, tolerance) in scales.items():
+            if not math.isclose(
+                factor, expected.setdefault(name, 1 if some_are_fresh else factor), rel_tol=tolerance
+            ):
+                return (
+                    f'The gradient of "{name}" was changed on rank {editor} before it had been reduced, '
+                    "because of no_sync() or backward_passes_per_step. Call optimizer.synchronize() before "
+                    "you clip or change gradients, or after it if each rank is meant to change its own."
+                )
+    return None
+
+
+def source_for_latecomers(statuses: Statuses) -> int | None:
+    """If some rank missed the last pass: one that did not, and whose gradients all should take."""
+    if all(status.history is not History.MISSED for status in statuses.values()):
+        return None
+    passes_go_on = rank_in(statuses, Activity.BACKWARD) is not None
+    for candidate, status in statuses.items():
+        was_there = status.history in (History.KEPT, History.EDITED, History.CLEARED)
+        # One that has come to its step may have clipped, too early for the passes that follow.
+        if was_there and (status.activity is Activity.BACKWARD or not passes_go_on):
+            return candidate
+    return None

@@ -1,0 +1,106 @@
+"""What Roundel keeps for one wrapped optimizer."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from horovod._roundel import Session
+from horovod.torch._gradient import Gradient, Stage
+from horovod.torch._norms import as_numbers, norms, tolerance
+from horovod.torch._status import Scale
+from horovod.torch._transport import Transport
+
+_SAMPLES = 4
+
+
+class Wrapping:
+    """Its gradients, and where it stands between two steps."""
+
+    def __init__(self, names: Mapping[torch.Tensor, str], transport: Transport, passes_per_step: int) -> None:
+        self.names, self.transport, self.passes_per_step = names, transport, passes_per_step
+        # By the parameter's `id`.
+        self.gradients: dict[int, Gradient] = {}
+        self._members: list[int] = []
+        self.passes = 0
+        self.no_sync_depth = 0
+        self._times_reduced_before: dict[Gradient, int] = {}
+        # The membership in which the ranks last compared their models.
+        self.compared_in: Session | None = None
+        # This rank's `synchronize` found others in their step, so its own must meet them, skipping or not.
+        self.is_awaited_in_step = False
+
+    def follow(
+        self,
+        groups: list[dict[str, Any]],
+        make: Callable[[torch.Tensor, str, Transport], Gradient] = Gradient,
+    ) -> tuple[list[Gradient], list[Gradient]]:
+        """Returns the gradients that `groups` has gained and lost."""
+        members = [id(parameter) for group in groups for parameter in group["params"]]
+        if members == self._members:
+            return [], []
+        old, new = self.gradients, {}
+        for group_index, group in enumerate(groups):
+            for index, parameter in enumerate(group["params"]):
+                if parameter.is_floating_point() or parameter.is_complex():
+                    name = self.names.get(parameter, f"allreduce.noname.{group_index}.{index}")
+                    new[id(parameter)] = old.get(id(parameter)) or make(parameter, name, self.transport)
+        self.gradients, self._members, self.compared_in = new, members, None
+        return [new[key] for key in new if key not in old], [old[key] for key in old if key not in new]
+
+    def begin_step(self) -> None:
+        """After a step or `zero_grad`."""
+        self.passes = 0
+        self._times_reduced_before = {each: each.times_reduced for each in self.gradients.values()}
+        for gradient in self.gradients.values():
+            gradient.stamp()
+
+    def is_fresh(self, gradient: Gradient) -> bool:
+        """Whether it has been reduced since the last step. Edits are then of the reduced value."""
+        return gradient.times_reduced != self._times_reduced_before.get(gradient, 0)
+
+    def shares(self) -> list[Gradient]:
+        """What this rank has yet to send, with the gradients that the script has made by other means."""
+        for gradient in self.gradients.values():
+            is_stale = gradient.stage is Stage.REDUCED and not self.is_fresh(gradient)
+            if gradient.stage is Stage.CLEARED or (is_stale and gradient.is_edited()):
+                gradient.adopt_as_share()
+        return [gradient for gradient in reversed(self.gradients.values()) if gradient.has_share()]
+
+    def checksum_of_values(self) -> int:
+        """It differs between ranks if the script has changed reduced gradients differently on them."""
+        held = [
+            (gradient, value)
+            for gradient in self.gradients.values()
+            if gradient.stage is not Stage.LOCAL and (value := gradient.parameter.grad) is not None
+        ]
+        parts = norms([value for gradient, value in held if gradient.is_edited()])
+        # An edit through `.data` leaves no trace. Looking for one on a GPU would make the host wait.
+        on_cpu = (
+            value for _, value in held if value.is_cpu and value.is_contiguous() and not value.is_sparse
+        )
+        samples = [
+            each.as_strided((min(each.numel(), _SAMPLES),), (each.numel() // _SAMPLES or 1,))
+            for each in on_cpu
+        ]
+        found = len(held), as_numbers(parts), torch.cat(samples).tolist() if samples else []
+        return zlib.crc32(repr(found).encode())
+
+
+def measure(gradients: Sequence[Gradient]) -> None:
+    """Note the norms of shares, for `scales_of`."""
+    held = {each: value for each in gradients if (value := each.parameter.grad) is not None}
+    for gradient, norm in zip(held, norms([*held.values()]), strict=True):
+        gradient.local_norm = norm
+
+
+def scales_of(shares: Sequence[Gradient]) -> dict[str, Scale]:
+    before = {each: each.local_norm for each in shares if each.local_norm is not None}
+    after = norms([value for each in before if (value := each.parameter.grad) is not None])
+    factors = as_numbers([new / old for new, old in zip(after, before.values(), strict=True)])
+    return {
+        gradient.name: Scale(factor, tolerance(gradient.parameter.dtype))
+        for gradient, factor in zip(before, factors, strict=True)
+        if 0 < factor < math.inf
+    }

@@ -1,0 +1,119 @@
+"""How a `TorchState` saves, restores and syncs each kind of value."""
+
+from typing import Any
+
+import torch
+from horovod.common._basics import rank
+from horovod.torch._objects import broadcast_with_tensors, is_plain_tensor, own_gpu
+from horovod.torch._optimizer_state import keeping_containers
+from horovod.torch.elastic import _snapshot
+from horovod.torch.functions import broadcast_optimizer_state, broadcast_parameters
+from torch.utils._pytree import tree_flatten
+
+
+class StateHandler:
+    """Saves, restores and syncs one value of a `TorchState`, in place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        raise NotImplementedError
+
+    def export_commit(self) -> Any:
+        """For checkpoints. See `State.export_commit`."""
+        raise NotImplementedError
+
+    def import_commit(self, exported: Any) -> None:
+        raise NotImplementedError
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+
+class _StateDictHandler(StateHandler):
+    """For anything with a `state_dict`, such as a scheduler or a scaler."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._saved: Any = None
+        self._spare: Any = None
+        self._is_exported = False
+        self.save()
+
+    def save(self) -> None:
+        if self._is_exported:
+            # A checkpoint is reading these buffers. It has done with those of the one before.
+            self._saved, self._spare, self._is_exported = self._spare, self._saved, False
+        self._saved = _snapshot.take(self._state_dict(), self._saved)
+
+    def _state_dict(self) -> Any:
+        return self.value.state_dict()
+
+    def export_commit(self) -> Any:
+        self._is_exported = True
+        return self._saved
+
+    def import_commit(self, exported: Any) -> None:
+        self._saved = exported
+        self.restore()
+
+    def restore(self) -> None:
+        self.value.load_state_dict(_snapshot.clone(self._saved))
+
+    def sync(self) -> None:
+        state = self.value.state_dict()
+        gpu = own_gpu(each for each in tree_flatten(state)[0] if isinstance(each, torch.Tensor))
+        self.value.load_state_dict(broadcast_with_tensors(state, 0, "elastic.state_dict", gpu))
+
+
+class ModelStateHandler(_StateDictHandler):
+    def restore(self) -> None:
+        self.value.load_state_dict(_snapshot.view(self._saved))
+
+    def sync(self) -> None:
+        state = self.value.state_dict()
+        others = {name: value for name, value in state.items() if not is_plain_tensor(value)}
+        broadcast_parameters(
+            {name: value for name, value in state.items() if name not in others}, root_rank=0
+        )
+        # Such as a sparse buffer, or what `get_extra_state` returns.
+        others = broadcast_with_tensors(others, 0, "elastic.extra_state", own_gpu(self.value.parameters()))
+        if others and rank() != 0:
+            state.update(others)
+            self.value.load_state_dict(state)
+
+
+class OptimizerStateHandler(_StateDictHandler):
+    def restore(self) -> None:
+        with keeping_containers(self.value):
+            super().restore()
+        # The failed step's gradients are half reduced.
+        self.value.zero_grad()
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, root_rank=0)
+
+
+class SamplerStateHandler(_StateDictHandler):
+    pass
+
+
+class _ParameterHandler(_StateDictHandler):
+    """For one that belongs to no module, such as a learnt temperature. An optimizer holds on to it."""
+
+    def _state_dict(self) -> Any:
+        return self.value.detach()
+
+    def restore(self) -> None:
+        self.value.detach().copy_(_snapshot.view(self._saved))
+
+    def sync(self) -> None:
+        broadcast_parameters([self.value], root_rank=0)

@@ -1,12 +1,14 @@
 """Sums the gradients of several backward passes on each rank, before one reduction and one update."""
 
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import tensorflow as tf
-from horovod.tensorflow import _variables
+from horovod.tensorflow import _snapshot, _variables
 from horovod.tensorflow._gradients import choose
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
@@ -34,17 +36,12 @@ def _local_variable(shape: Any, dtype: Any) -> Any:
     return variable
 
 
-_accumulators: "weakref.WeakSet[Accumulator]" = weakref.WeakSet()
+_accumulators: "weakref.WeakValueDictionary[int, Accumulator]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
-def all_variables() -> list[Any]:
-    """Zeroing them forgets every pass since the last update."""
-    return [
-        variable
-        for each in _accumulators
-        if each.counter is not None
-        for variable in (each.counter, *each._sums.values(), *each._is_used.values())
-    ]
+def newest_first() -> "list[Accumulator]":
+    return [*_accumulators.values()][::-1]
 
 
 class Accumulator:
@@ -58,7 +55,9 @@ class Accumulator:
         self._absent: set[int] = set()
         # The passes since the last reduction.
         self.counter: Any = None
-        _accumulators.add(self)
+        # Whether a variable's sums will be reduced over all ranks. The optimizer says.
+        self.is_shared: Callable[[Any], bool] = lambda variable: False
+        _accumulators[next(_numbers)] = self
 
     def options(self) -> tuple[int, int]:
         return self._passes, self._divisor
@@ -73,15 +72,46 @@ class Accumulator:
             raise ValueError(f"backward_passes_per_step must be a whole number above 0, not {passes!r}.")
         return cls(passes, averages) if passes > 1 else None
 
-    def _add_one(self, gradient: Any, variable: Any) -> list[Any]:
+    def can_be_in(self, graph: Any) -> bool:
+        """`graph` is None for eager mode."""
+        if self.counter is None:
+            return graph is None
+        return getattr(self.counter.handle, "graph", None) is graph
+
+    def read_sums(self, session: Any) -> dict[int, Any]:
+        """Those of the variables that some pass has reached, by their keys."""
+        flags = _snapshot.read([self._is_used[key] for key in self._sums], session)
+        used = [key for key, is_used in zip(self._sums, flags, strict=True) if is_used]
+        arrays = _snapshot.read([self._sums[key] for key in used], session)
+        return {key: numpy.array(each) for key, each in zip(used, arrays, strict=True)}
+
+    def load(self, passes: int, sums: Sequence[tuple[Any, Any]], session: Any) -> None:
+        """Go on as after so many passes, which gave these pairs of a variable and its sum."""
+        if self.counter is None and not passes:
+            return
+        if self.counter is None:
+            self.counter = _local_variable([], tf.int32)
+        given = {self._admit(variable, has_gradient=True): each for variable, each in sums}
+        targets, values = [self.counter], [numpy.array(passes, "int32")]
+        for key, each in self._sums.items():
+            targets += [each, self._is_used[key]]
+            zeros = numpy.zeros(each.shape, each.dtype.base_dtype.as_numpy_dtype)
+            values += [given.get(key, zeros), numpy.array(key in given)]
+        _snapshot.write(targets, values, session)
+
+    def _admit(self, variable: Any, has_gradient: bool) -> int:
         key, native = _variables.key(variable), _variables.native(variable)
         if key not in self._variables:
             self._variables[key] = native
             self._is_used[key] = _local_variable([], tf.bool)
+        if has_gradient and key not in self._sums:
+            self._sums[key] = _local_variable(native.shape, native.dtype.base_dtype)
+        return key
+
+    def _add_one(self, gradient: Any, variable: Any) -> list[Any]:
+        key = self._admit(variable, has_gradient=gradient is not None)
         if gradient is None:
             return []
-        if key not in self._sums:
-            self._sums[key] = _local_variable(native.shape, native.dtype.base_dtype)
         return [
             self._sums[key].assign_add(tf.convert_to_tensor(gradient), read_value=False),
             self._is_used[key].assign(True, read_value=False),

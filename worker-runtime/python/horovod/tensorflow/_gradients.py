@@ -108,6 +108,9 @@ class Reducer:
     def is_local(self, source: Any) -> bool:
         return _variables.key(source) in self._local
 
+    def is_shared_by_all(self, source: Any) -> bool:
+        return self._process_set.process_set_id == 0 and not self.is_local(source)
+
     def keep_local_as(self, other: "Reducer") -> None:
         self._local.update(other._local)
 

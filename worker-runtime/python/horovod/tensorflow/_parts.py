@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from horovod.tensorflow import _model_form, _optimizer_form, _variables
+from horovod.tensorflow import _model_form, _optimizer_form, _snapshot, _variables
 from horovod.tensorflow._description import Misfit
 
 Form = dict[str, dict[str, Any]]
@@ -55,7 +55,7 @@ class Parts:
         """`loose` gives further variables, which belong to no model."""
         self._models, self._optimizers, self._loose = models, optimizers, loose
 
-    def _keras_optimizers(self) -> dict[str, Any]:
+    def keras_optimizers(self) -> dict[str, Any]:
         everyone = {name: place.get() for name, place in self._optimizers.items()}
         return {name: each for name, each in everyone.items() if _variables.is_optimizer(each)}
 
@@ -68,10 +68,23 @@ class Parts:
         slots = [each for place in self._optimizers.values() for each in _variables.of_optimizer(place.get())]
         return _variables.distinct([*self._loose(), *weights, *slots])
 
+    def load_copies(self, copies: dict[str, Any], session: Any) -> None:
+        """Take the values of the whole models and optimizers among `copies`, by their names."""
+        for name, place in self._models.items():
+            if name in copies:
+                _model_form.take(place.get(), _model_form.describe(copies[name]))
+                _snapshot.write(_variables.distinct(place.get().weights), copies[name].get_weights(), session)
+        for name, place in self._optimizers.items():
+            own, stored = _variables.of_optimizer(place.get()), _variables.of_optimizer(copies.get(name))
+            if len(own) == len(stored):
+                _snapshot.write(
+                    _variables.distinct(own), _snapshot.read(_variables.distinct(stored), None), session
+                )
+
     def describe_optimizers(self) -> Form:
         weights = self._weights()
         return {
-            name: _optimizer_form.describe(each, weights) for name, each in self._keras_optimizers().items()
+            name: _optimizer_form.describe(each, weights) for name, each in self.keras_optimizers().items()
         }
 
     def describe(self) -> Form:
@@ -83,7 +96,7 @@ class Parts:
         for name, place in self._models.items():
             if name in form:
                 _model_form.take(place.get(), form[name])
-        for name, optimizer in self._keras_optimizers().items():
+        for name, optimizer in self.keras_optimizers().items():
             # Two names may stand for one optimizer, which the first of them has then replaced.
             if name in form and self._optimizers[name].get() is optimizer:
                 self._take_optimizer(optimizer, form[name])
@@ -118,7 +131,7 @@ class Parts:
             for model in map(Place.get, self._models.values())
         ]
         compiled = [getattr(model, "optimizer", None) for model, _, _ in models]
-        settings = [_optimizer_form.remember(each) for each in self._keras_optimizers().values()]
+        settings = [_optimizer_form.remember(each) for each in self.keras_optimizers().values()]
 
         def go_back() -> None:
             _put(places)
@@ -136,5 +149,5 @@ class Parts:
     def reset_new_slots(self, saved: list[Any], session: Any) -> None:
         """Slots that were made since the `saved` variables go back to their first values."""
         kept = {*map(_variables.key, saved)}
-        for optimizer in self._keras_optimizers().values():
+        for optimizer in self.keras_optimizers().values():
             _optimizer_form.reset_slots(optimizer, self._weights(), kept, session)

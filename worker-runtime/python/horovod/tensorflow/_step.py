@@ -16,6 +16,8 @@ class Step:
         """Unless it `reduces`, it only adds up the passes."""
         self.reducer, self.passes = reducer, passes
         self._reduces = reduces
+        if passes is not None and reduces:
+            passes.is_shared = reducer.is_shared_by_all
         self._is_nested = False
         self._is_minimizing = False
         # The optimizer has computed gradients itself, and so counted the pass and reduced them.

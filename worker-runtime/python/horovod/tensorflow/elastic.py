@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-import numpy
 import tensorflow as tf
 from horovod.common import _elastic_loop
 from horovod.common._basics import rank
@@ -14,9 +13,10 @@ from horovod.common._fit import require_fit
 from horovod.common._objects import broadcast_object
 from horovod.common.elastic import ObjectState, State
 from horovod.common.exceptions import HorovodInternalError
-from horovod.tensorflow import _accumulator, _first_step, _parts, _snapshot, _variables
+from horovod.tensorflow import _first_step, _parts, _snapshot, _variables
 from horovod.tensorflow._description import Misfit
 from horovod.tensorflow._parts import Parts, Place
+from horovod.tensorflow._unfinished_steps import UnfinishedSteps
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -25,7 +25,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 # No keyword can have these names.
-_VARIABLES, _CHANGES = "tensorflow.variables", "tensorflow.changes"
+_VARIABLES, _CHANGES, _PASSES = "tensorflow.variables", "tensorflow.changes", "tensorflow.passes"
 
 
 def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P], _T]:
@@ -76,16 +76,25 @@ class _VariablesState(ObjectState):
         super().__init__(broadcast_object, rank, **values)
         self._session = session
         self._parts = Parts(models, optimizers, self._loose_variables)
+        self._unfinished = UnfinishedSteps(self._parts, session)
         self._save_variables()
         self._first_form = self._saved_form
 
     def _loose_variables(self) -> list[Any]:
         return []
 
+    def _main_variables(self) -> list[Any]:
+        return _variables.distinct(self._loose_variables())
+
     def _save_variables(self) -> None:
         self._saved_variables = self._parts.variables()
         self._saved_arrays = _snapshot.read(self._saved_variables, self._session)
         self._saved_form, self._restore_form = self._parts.describe(), self._parts.remember()
+        self._saved_passes = self._unfinished.read()
+
+    def _commit_together(self) -> None:
+        self._unfinished.share()
+        super()._commit_together()
 
     def save(self) -> None:
         with last_commit.replaced():
@@ -99,7 +108,7 @@ class _VariablesState(ObjectState):
             self._parts.reset_new_slots(self._saved_variables, self._session)
         except Misfit as misfit:
             raise ValueError(f"The state cannot go back to its last commit: {misfit}") from None
-        self._forget_passes()
+        self._unfinished.write(self._saved_passes)
         super().restore()
 
     def _obstacle_to(self, form: _parts.Form, layout: list[str]) -> str | None:
@@ -124,33 +133,30 @@ class _VariablesState(ObjectState):
         if rank() != 0:
             _snapshot.write(variables, arrays, self._session)
         _first_step.settle(variables)
+        self._unfinished.write(broadcast_object(self._unfinished.read(), name="elastic.passes"))
         super().sync()
 
     def _save_synced(self) -> None:
         self._save_variables()
         super()._save_synced()
 
-    def _forget_passes(self) -> None:
-        graph = self._session and self._session.graph
-        sums = [each for each in _accumulator.all_variables() if getattr(each.handle, "graph", None) is graph]
-        zeros = [numpy.zeros(each.shape, each.dtype.as_numpy_dtype) for each in sums]
-        _snapshot.write(sums, zeros, self._session)
-
-    def on_reset(self) -> None:
-        # All ranks must agree on which backward pass ends a step.
-        self._forget_passes()
-        super().on_reset()
-
     def export_commit(self) -> dict[str, Any]:
         changes = _parts.changes(self._saved_form, self._first_form)
-        return super().export_commit() | {_VARIABLES: self._saved_arrays, _CHANGES: changes}
+        own = {_VARIABLES: self._saved_arrays, _CHANGES: changes, _PASSES: self._saved_passes}
+        return super().export_commit() | own
 
     def import_commit(self, values: dict[str, Any]) -> None:
         try:
-            self._parts.take_changes(values.get(_CHANGES, {}))
+            if _CHANGES in values:
+                self._parts.take_changes(values[_CHANGES])
+                _snapshot.write(self._parts.variables(), values[_VARIABLES], self._session)
+            else:
+                # Such a checkpoint lists the main variables alone, and holds further parts as whole objects.
+                _snapshot.write(self._main_variables(), values.get(_VARIABLES, []), self._session)
+                self._parts.load_copies(values, self._session)
         except Misfit as misfit:
             raise ValueError(f"This script cannot take over the saved state: {misfit}") from None
-        _snapshot.write(self._parts.variables(), values.get(_VARIABLES, []), self._session)
+        self._unfinished.write(values.get(_PASSES, {}))
         super().import_commit(values)
 
 
@@ -193,6 +199,11 @@ class TensorFlowKerasState(_VariablesState):
         super().__init__(
             session, kwargs, {"model": Place(self, "model")}, {"optimizer": Place(self, "optimizer")}
         )
+
+    def _main_variables(self) -> list[Any]:
+        if self.optimizer is not None:
+            _variables.build(self.optimizer, self.model.trainable_variables)
+        return _variables.distinct([*self.model.weights, *_variables.of_optimizer(self.optimizer)])
 
     @property
     def optimizer(self) -> Any:

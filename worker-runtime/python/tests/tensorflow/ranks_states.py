@@ -25,6 +25,7 @@ from exact import (
     run,
 )
 from horovod.common.exceptions import _MisfitError
+from horovod.tensorflow import _variables
 from problem import RANK
 
 State = hvd.elastic.TensorFlowKerasState
@@ -194,3 +195,53 @@ def test_a_rank_that_cannot_be_fitted_is_named_before_any_weight_changes():
     state = hvd.elastic.TensorFlowState([tf.Variable(tf.ones(1 + RANK), name="odd")])
     with pytest.raises(_MisfitError, match=r'"odd:0" is float32\[2\], not float32\[1\]'):
         state.sync()
+
+
+@in_all_families
+@pytest.mark.parametrize("disturbance", ["rollback", "joiner", "checkpoint"])
+def test_a_commit_between_the_passes_of_a_step_keeps_them(family, disturbance):
+    def make(optimizer):
+        model = network(seed=0)
+
+        def one_pass(x, y):
+            with tf.GradientTape() as tape:
+                loss = error(model(x), y)
+            optimizer.apply_gradients(zip(tape.gradient(loss, model.weights), model.weights, strict=True))
+
+        return State(model, optimizer), one_pass
+
+    def accumulating():
+        return make(
+            hvd.DistributedOptimizer(
+                family.SGD(0.125), backward_passes_per_step=2, average_aggregated_gradients=True
+            )
+        )
+
+    (state, one_pass), (alone, step_alone) = accumulating(), make(family.SGD(0.125))
+    first, second = zip(*OWN, strict=True)
+    one_pass(*first)
+    state.commit()
+    if disturbance == "rollback":
+        one_pass(*second)
+        state.restore()
+    elif disturbance == "joiner":
+        state, one_pass = (state, one_pass) if RANK == 0 else accumulating()
+        state.sync()
+    else:
+        stored, (state, one_pass) = hvd.broadcast_object(state.export_commit()), accumulating()
+        state.import_commit(stored)
+    one_pass(*second)
+    step_alone(*(np.concatenate(each) for each in JOINED))
+    assert_reaches(state.model.get_weights(), alone.model.get_weights())
+
+
+def test_a_checkpoint_that_holds_further_parts_as_whole_objects_loads():
+    """The first release stored them so, and left out the optimizers among a model's attributes."""
+    model, head = start(keras.optimizers.Adam(0.125)), network(seed=3)
+    fit(model, JOINED)
+    variables = _variables.distinct([*model.weights, *_variables.of_optimizer(model.optimizer)])
+    stored = {"tensorflow.variables": [each.numpy() for each in variables], "head": head}
+    state = State(start(keras.optimizers.Adam(0.125), seed=7), head=network(seed=8))
+    state.import_commit(stored)
+    assert_close(state.head.get_weights(), head.get_weights())
+    assert_close(fit(state.model, JOINED), fit(model, JOINED))

@@ -537,8 +537,9 @@ spec:
                       type: integer
                     reason:
                       description: >-
-                        WorkerFailed for a failure of the program, StallTimeout for a hang, or
-                        WorkerLost, which never counts against backoffLimit.
+                        WorkerFailed for a failure of the program, or StallTimeout for a hang.
+                        WorkerLost, and JoinFailed for a new worker that the job trains on without, never count
+                        against backoffLimit.
                       type: string
                     time:
                       description: When the blame was decided.
@@ -728,6 +729,16 @@ spec:
                         format: date-time
                         nullable: true
                         type: string
+                      failedJoinRevision:
+                        description: The revision at the last of those.
+                        minimum: 0.0
+                        type: integer
+                      failedJoins:
+                        description: >-
+                          How often in a row new workers have been started, and ended before they had the
+                          state.
+                        minimum: 0.0
+                        type: integer
                       held:
                         description: Whether the members wait, because there are fewer than minReplicas.
                         type: boolean

@@ -112,6 +112,10 @@ pub struct HorovodJobStatus {
     pub rendezvous: Option<Rendezvous>,
 }
 
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 fn unobserved() -> i64 {
     -1
 }
@@ -159,8 +163,8 @@ pub struct Condition {
 pub struct Incident {
     /// When the blame was decided.
     pub time: Time,
-    /// WorkerFailed for a failure of the program, StallTimeout for a hang, or WorkerLost, which never
-    /// counts against backoffLimit.
+    /// WorkerFailed for a failure of the program, or StallTimeout for a hang. WorkerLost, and JoinFailed
+    /// for a new worker that the job trains on without, never count against backoffLimit.
     pub reason: String,
     /// What happened, in a sentence.
     pub message: String,
@@ -240,6 +244,12 @@ pub struct Elasticity {
     /// The end of the back-off, before which no worker's processes start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restart_time: Option<MicroTime>,
+    /// How often in a row new workers have been started, and ended before they had the state.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failed_joins: u32,
+    /// The revision at the last of those.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failed_join_revision: u64,
 }
 
 /// Where a rendezvous stands.

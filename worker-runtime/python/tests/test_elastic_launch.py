@@ -86,6 +86,20 @@ def test_a_failed_host_is_banned_until_its_cooldown_ends(launcher, cooldown, ran
     assert "going on without localhost, where a process exited with code 137" in launcher.log()
 
 
+def test_a_host_that_fails_before_it_has_the_state_is_tried_again_and_costs_no_reset(launcher):
+    # It is admitted, as for a collective, and exits.
+    fails = "from horovod.common._basics import init, session; init(); session(); exit('no room')"
+    script = f'[ $HOROVOD_RANK = 0 ] || [ -e mended ] || exec "$0" -c "{fails}"; exec "$0" "$1"'
+    launcher.offer("localhost")
+    launcher.start("-np 1 --reset-limit 1", ["sh", "-c", script, *TRAINER])
+    launcher.until("step 5")
+    launcher.offer("localhost", "127.0.0.1")
+    launcher.until(r"before it had the job's state. Trying it again in 2 s. Its last lines:\nno room")
+    (launcher.folder / "mended").touch()
+    launcher.until(r"step \d+ of 2")
+    launcher.finish(2)
+
+
 def test_a_bug_on_every_rank_ends_the_job(launcher):
     launcher.offer("localhost", "127.0.0.1")
     launcher.start("-np 2 --min-np 1 --blacklist-cooldown-range 1 1")

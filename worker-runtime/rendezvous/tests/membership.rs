@@ -8,7 +8,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use roundel_rendezvous::membership::{
-    Cause, Incident, Ledger, Presence, STOP_TIMEOUT, Situation, Stage, Weight, Worker, step,
+    Cause, Incident, Ledger, MAX_BACKOFF, Presence, STOP_TIMEOUT, Situation, Stage, Weight, Worker, step,
 };
 use roundel_rendezvous::{
     Attempt, Epoch, EpochKey, Exit, ExitCause, Heard, Host, Moment, Order, Process, Rank, Report, WorkerId,
@@ -67,6 +67,7 @@ impl World {
                 weigh: &|_| Weight::Counted,
                 most: usize::MAX,
                 backoff_limit,
+                max_backoff: MAX_BACKOFF,
                 listening_since,
                 now,
             },

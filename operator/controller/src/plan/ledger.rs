@@ -27,6 +27,8 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
         blamed: Epoch(stored.blamed),
         changed_at: moment(&stored.change_time),
         restart_at: moment(&stored.restart_time),
+        failed_joins: stored.failed_joins,
+        failed_join_revision: stored.failed_join_revision,
     };
     Ledger {
         revision: stored.revision,
@@ -87,6 +89,8 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
             blamed: elastic.blamed.0,
             change_time: micro_time(elastic.changed_at),
             restart_time: micro_time(elastic.restart_at),
+            failed_joins: elastic.failed_joins,
+            failed_join_revision: elastic.failed_join_revision,
         }
     });
     status.failures = ledger.failures;

@@ -204,6 +204,7 @@ fn decide_membership(job: &HorovodJob, ledger: &Ledger, workers: &[Worker], obse
         least_ranks: 0,
         most: job.spec.max_replicas.map_or(usize::MAX, |most| most as usize),
         backoff_limit: job.spec.backoff_limit,
+        max_backoff: membership::MAX_BACKOFF,
         weigh: &|exit_code| match job.spec.action_on(exit_code) {
             FailureAction::Ignore => Weight::Free,
             FailureAction::Count => Weight::Counted,

@@ -11,6 +11,7 @@ use super::diagnosis::Obstacle;
 use super::{Observed, checkpoints, clock, goodput, holdup, ledger, pod_state};
 use crate::objects;
 
+const JOIN_FAILED: &str = "JoinFailed";
 const KEPT_INCIDENTS: usize = 10;
 const KEPT_LINES: usize = 20;
 const KEPT_OUTPUT_BYTES: usize = 2048;
@@ -51,10 +52,15 @@ pub fn incident(incident: &membership::Incident, status: &HorovodJobStatus, obse
     let place = node.as_ref().map_or_else(|| pod.clone(), |node| format!("{pod} on node {node}"));
     let subject =
         incident.rank.map_or_else(|| format!("Pod {place}"), |rank| format!("Rank {rank} (pod {place})"));
-    let exit = if let Cause::Failure(exit) = &incident.cause { Some(exit) } else { None };
+    let exit = incident.exit();
+    let reason = match incident.cause {
+        Cause::Failure(_) => "WorkerFailed",
+        Cause::JoinFailure(_) => JOIN_FAILED,
+        Cause::Loss(_) => "WorkerLost",
+    };
     Incident {
         time: clock::time(observed.now),
-        reason: if exit.is_some() { "WorkerFailed" } else { "WorkerLost" }.into(),
+        reason: reason.into(),
         message: shortened(
             &format!("{subject} {}.", incident.cause.to_string().trim_end_matches('.')),
             LONGEST_NOTE,
@@ -254,7 +260,12 @@ fn progress(
                 (counted(ledger.world_size(), "rank"), counted(ledger.members.len(), "worker"));
             let problem = status.checkpoint.as_ref().and_then(|checkpoint| checkpoint.problem.as_ref());
             let problem = problem.map(|problem| format!(" {problem}")).unwrap_or_default();
-            ("Training", format!("Training with {ranks} on {workers}, attempt {}.{problem}", ledger.attempt))
+            let newcomers = failed_joins(status, ledger).unwrap_or_default();
+            let attempt = ledger.attempt;
+            (
+                "Training",
+                format!("Training with {ranks} on {workers}, attempt {attempt}.{problem}{newcomers}"),
+            )
         }
         Stage::Finishing => ("Finishing", "A rank has finished. Waiting for the others.".into()),
         _ if job.spec.suspend => ("Suspended", "The job is suspended.".into()),
@@ -285,6 +296,18 @@ fn progress(
             ),
         ),
     }
+}
+
+/// Why a job that trains does not get the workers that it wants.
+fn failed_joins(status: &HorovodJobStatus, ledger: &Ledger) -> Option<String> {
+    let times = Some(ledger.elastic.failed_joins).filter(|times| *times > 0)?;
+    let last = status.incidents.iter().rfind(|incident| incident.reason == JOIN_FAILED)?;
+    Some(format!(
+        " New workers have failed to join {}, and are not started again before {}. {}",
+        counted(times as usize, "time"),
+        clock::time(ledger.elastic.restart_at).0,
+        with_output(last)
+    ))
 }
 
 pub fn counted(count: usize, noun: &str) -> String {

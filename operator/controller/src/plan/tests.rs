@@ -14,6 +14,7 @@ use super::*;
 mod fuzz;
 mod gangs;
 mod holdups;
+mod newcomers;
 
 struct World {
     job: HorovodJob,
@@ -50,6 +51,29 @@ impl World {
         world.settle();
         assert_eq!(world.status().phase, Phase::Running);
         world
+    }
+
+    /// A job whose script is in `elastic.run`.
+    fn elastic(replicas: u32, min_replicas: u32, backoff_limit: u32) -> Self {
+        let mut world = Self::new(replicas, backoff_limit);
+        world.job.spec.min_replicas = Some(min_replicas);
+        world.settle();
+        (0..replicas as usize).for_each(|index| world.progress(&world.name(index), Activity::Training, true));
+        world.settle();
+        world
+    }
+
+    fn ledger(&self) -> Ledger {
+        ledger::load(self.status())
+    }
+
+    fn progress(&mut self, name: &str, activity: Activity, synced: bool) {
+        let epoch = if activity == Activity::Waiting && !synced { Epoch(0) } else { self.ledger().epoch };
+        self.report(name).processes[0].progress = Some(Progress { epoch, activity, synced });
+    }
+
+    fn reasons(&self) -> Vec<&str> {
+        self.status().incidents.iter().map(|incident| incident.reason.as_str()).collect()
     }
 
     fn pending(pod_status: Value) -> Self {
@@ -128,8 +152,11 @@ impl World {
         self.released = plan.release;
         for worker in self.observed.heard.keys().cloned().collect::<Vec<_>>() {
             match plan.ledger.directive(&worker, &EpochKey(Vec::new())).order {
-                Order::Run { attempt, roster, .. } if self.report(&worker.0).attempt < attempt => {
+                Order::Run { attempt, life, roster, .. }
+                    if (self.report(&worker.0).attempt, self.report(&worker.0).life) != (attempt, life) =>
+                {
                     self.report(&worker.0).attempt = attempt;
+                    self.report(&worker.0).life = life;
                     self.report(&worker.0).processes =
                         vec![Process { rank: Rank(roster.position as u32), ..Process::default() }];
                 }

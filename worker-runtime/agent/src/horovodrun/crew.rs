@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use roundel_rendezvous::membership::{Ledger, Presence, Worker, doubled};
+use roundel_rendezvous::membership::{Ledger, MAX_BACKOFF, MIN_BACKOFF, Presence, Worker, doubled};
 use roundel_rendezvous::{EpochKey, Heard, Moment, Uplink, WorkerId, network};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
@@ -172,16 +172,36 @@ impl Crew {
 
     /// Bans the worker's host, for good unless there is a cooldown. Returns the host.
     pub(super) fn ban(&mut self, worker: &WorkerId, now: Moment) -> Option<String> {
+        self.ban_for(worker, self.cooldown(), now).map(|(host, _)| host)
+    }
+
+    /// Bans the worker's host for a time that doubles. Returns the host and that time.
+    pub(super) fn back_off(&mut self, worker: &WorkerId, now: Moment) -> Option<(String, Duration)> {
+        let (host, until) =
+            self.ban_for(worker, self.cooldown().or(Some([MIN_BACKOFF, MAX_BACKOFF])), now)?;
+        Some((host, now.until(until)))
+    }
+
+    fn cooldown(&self) -> Option<[Duration; 2]> {
+        match self.options.blacklist_cooldown_range[..] {
+            [low, high] if self.options.is_elastic() => {
+                Some([low, high].map(|seconds| Duration::from_secs(seconds.into())))
+            }
+            _ => None,
+        }
+    }
+
+    fn ban_for(
+        &mut self,
+        worker: &WorkerId,
+        cooldown: Option<[Duration; 2]>,
+        now: Moment,
+    ) -> Option<(String, Moment)> {
         let host = self.hands.iter().find(|hand| hand.id == *worker)?.offer.host.clone();
         let ban = self.bans.entry(host.clone()).or_default();
-        ban.until = match self.options.blacklist_cooldown_range[..] {
-            [low, high] if self.options.is_elastic() => {
-                now + doubled(Duration::from_secs(low.into()), ban.failures, Duration::from_secs(high.into()))
-            }
-            _ => FOR_GOOD,
-        };
+        ban.until = cooldown.map_or(FOR_GOOD, |[low, high]| now + doubled(low, ban.failures, high));
         ban.failures += 1;
-        Some(host)
+        Some((host, ban.until))
     }
 
     /// When the next ban ends.

@@ -4,7 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use roundel_rendezvous::membership::{self, Incident, Ledger, Presence, Situation, Stage, Weight};
+use roundel_rendezvous::membership::{
+    self, Cause, Incident, Ledger, MIN_BACKOFF, Presence, Situation, Stage, Weight,
+};
 use roundel_rendezvous::network::INTERFACE_VARIABLE;
 use roundel_rendezvous::{EpochKey, Moment, local};
 use rustix::process::{Signal, getpid, kill_process};
@@ -28,6 +30,8 @@ struct Driver {
     secret: String,
     /// Since when the job has had too few processes.
     short_since: Option<Moment>,
+    /// The changes of membership that let in a newcomer in vain, or let it out again.
+    futile_resets: u32,
     last_failure: Option<Incident>,
     last_loss: Option<String>,
     /// Why the job has failed, if no process is to blame.
@@ -84,6 +88,7 @@ pub(super) async fn run(options: Options, remote_command: Vec<String>) -> io::Re
         ledger: Ledger::default(),
         secret: local::secret()?,
         short_since: None,
+        futile_resets: 0,
         last_failure: None,
         last_loss: None,
         verdict: None,
@@ -163,6 +168,8 @@ impl Driver {
             least_ranks: if ledger.attempt.0 == 0 { options.at_start() } else { options.least() }.into(),
             most: usize::MAX,
             backoff_limit: 0,
+            // Each host has a back-off of its own, so that a bad one holds up no other.
+            max_backoff: MIN_BACKOFF,
             weigh: &|_| Weight::Free,
             listening_since: Moment(0),
             now,
@@ -174,6 +181,10 @@ impl Driver {
         self.ledger = step.ledger;
         step.dropped.iter().for_each(|worker| self.crew.give_up_on(worker));
         for incident in step.incidents.into_iter().filter(Incident::is_failure) {
+            if matches!(incident.cause, Cause::JoinFailure(_)) {
+                self.excuse(&incident, now);
+                continue;
+            }
             if let Some(host) = self.crew.ban(&incident.worker, now).filter(|_| !has_failed) {
                 say(format_args!("horovodrun: going on without {host}, where a process {}.", incident.cause));
             }
@@ -183,6 +194,29 @@ impl Driver {
             self.fail(None);
         }
         step.wake_at
+    }
+
+    /// The job trains on without a newcomer that has failed, and tries its host again later.
+    fn excuse(&mut self, incident: &Incident, now: Moment) {
+        self.futile_resets += if incident.rank.is_some() { 2 } else { 0 };
+        let Some((host, wait)) = self.crew.back_off(&incident.worker, now) else { return };
+        let last_lines =
+            incident.exit().map(|exit| exit.last_lines.trim_end()).filter(|lines| !lines.is_empty());
+        say(format_args!(
+            "horovodrun: going on without {host}, where a process {}. Trying it again in {} s.{}",
+            incident.cause,
+            wait.as_secs(),
+            last_lines.map(|lines| format!(" Its last lines:\n{lines}")).unwrap_or_default()
+        ));
+    }
+
+    /// The changes of membership that `--reset-limit` limits. An admission counts once it has worked.
+    fn resets(&self) -> u32 {
+        let workers = self.crew.workers();
+        let mut newcomers = self.ledger.members.iter().filter(|member| member.life > 0);
+        let is_admitting = newcomers
+            .any(|member| workers.iter().any(|worker| worker.id == member.worker && !worker.holds_state()));
+        self.ledger.epoch.0.saturating_sub(1 + self.futile_resets + u32::from(is_admitting))
     }
 
     /// Returns when the job will have waited too long for processes.
@@ -203,8 +237,7 @@ impl Driver {
         let give_up_at = self.short_since.map(|since| since + Duration::from_secs(elastic_timeout.into()));
         if give_up_at.is_some_and(|due| due <= now) {
             self.fail(Some(format!("too few slots for {elastic_timeout} s, which is the --elastic-timeout")));
-        } else if let Some(limit) = reset_limit.filter(|limit| self.ledger.epoch.0.saturating_sub(1) > *limit)
-        {
+        } else if let Some(limit) = reset_limit.filter(|limit| self.resets() > *limit) {
             self.fail(Some(format!(
                 "the membership has changed more often than the --reset-limit of {limit}"
             )));

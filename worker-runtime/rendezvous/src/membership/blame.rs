@@ -18,7 +18,23 @@ pub struct Incident {
 impl Incident {
     /// Whether the program is to blame.
     pub fn is_failure(&self) -> bool {
-        matches!(self.cause, Cause::Failure(_))
+        self.exit().is_some()
+    }
+
+    /// How the program ended, if it is to blame.
+    pub fn exit(&self) -> Option<&Exit> {
+        match &self.cause {
+            Cause::Failure(exit) | Cause::JoinFailure(exit) => Some(exit),
+            Cause::Loss(_) => None,
+        }
+    }
+
+    /// The same incident, for a newcomer that the job trains on without.
+    pub(super) fn excused(self) -> Self {
+        match self.cause {
+            Cause::Failure(exit) => Self { cause: Cause::JoinFailure(exit), ..self },
+            _ => self,
+        }
     }
 }
 
@@ -27,6 +43,9 @@ impl Incident {
 pub enum Cause {
     /// The program failed.
     Failure(Exit),
+    /// A newcomer ended before it held the state, and the job trains on. This never counts against
+    /// the back-off limit.
+    JoinFailure(Exit),
     /// The worker was taken away, for the reason given. This never counts against the back-off limit.
     Loss(String),
 }
@@ -36,13 +55,15 @@ impl fmt::Display for Cause {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let exit = match self {
             Self::Loss(reason) => return write!(formatter, "was lost: {reason}"),
-            Self::Failure(exit) => exit,
+            Self::Failure(exit) | Self::JoinFailure(exit) => exit,
         };
         write!(formatter, "exited with code {}", exit.code)?;
         if let Some(reason) = &exit.reason {
             write!(formatter, " ({reason})")?;
         }
-        if exit.cause == ExitCause::PeerLost {
+        if matches!(self, Self::JoinFailure(_)) {
+            formatter.write_str(" before it had the job's state")?;
+        } else if exit.cause == ExitCause::PeerLost {
             formatter.write_str(" after it lost a peer that had not failed")?;
         }
         Ok(())
@@ -83,6 +104,14 @@ pub(super) fn first_failure<'a>(standings: impl IntoIterator<Item = &'a Standing
         .flat_map(|standing| standing.failures().map(move |(rank, exit)| (standing, rank, exit)));
     let (standing, rank, exit) = failures.min_by_key(|(_, rank, exit)| (exit.cause, exit.at, *rank))?;
     Some(standing.incident(rank, Cause::Failure(exit.clone())))
+}
+
+/// A newcomer has work ahead of it, so even an exit with code 0 is a failure.
+pub(super) fn of_newcomer(newcomer: &Standing<'_>) -> Option<Incident> {
+    first_failure([newcomer]).or_else(|| {
+        let (rank, exit) = newcomer.successes().next()?;
+        Some(newcomer.incident(rank, Cause::Failure(exit.clone())))
+    })
 }
 
 impl Standing<'_> {

@@ -42,6 +42,10 @@ pub struct Elasticity {
     pub changed_at: Moment,
     /// The end of the back-off, before which no joiner starts.
     pub restart_at: Moment,
+    /// How often in a row newcomers have been started in vain.
+    pub failed_joins: u32,
+    /// The ledger's revision at the last of those. A worker with a higher life was started since.
+    pub failed_join_revision: u64,
 }
 
 /// The members, joiners and leavers as they stand.
@@ -65,7 +69,9 @@ impl Step {
         let Some(least) = situation.least.filter(|_| self.ledger.is_elastic()) else { return false };
         let members = company.members;
         self.ledger.elastic.active |= members.iter().any(Standing::holds_state);
-        let is_over = |member: &Standing<'_>| member.has_success() || member.any_is(Activity::Left);
+        let is_over = |member: &Standing<'_>| {
+            (member.has_success() && !member.is_newcomer()) || member.any_is(Activity::Left)
+        };
         if !self.ledger.elastic.active || situation.wanted == 0 || members.iter().any(is_over) {
             return false;
         }
@@ -88,18 +94,23 @@ impl Step {
             self.line_up(situation, alive, company.joiners, !gone.is_empty());
 
         let unstarted = situation.workers.iter().filter(|worker| !known.contains(&worker.id));
-        let newcomer =
-            blame::first_failure(company.joiners).map(|failure| Incident { rank: None, ..failure });
+        let newcomer = company
+            .joiners
+            .iter()
+            .find_map(blame::of_newcomer)
+            .map(|failure| Incident { rank: None, ..failure });
+        let held = next.len() < least.min(situation.wanted) || ranks_of(&next) < situation.least_ranks;
+        self.ledger.elastic.forget_failed_joins(members, situation.wanted);
         self.blame_departures(
             situation,
             gone.iter().chain(&leaving).copied(),
             newcomer.or_else(|| blame::before_start(unstarted)),
+            held,
         );
         if self.ledger.stage == Stage::Failed {
             return true;
         }
         let leaver_vanished = self.ledger.elastic.keep_leavers(company.leavers, &leaving);
-        let held = next.len() < least.min(situation.wanted) || ranks_of(&next) < situation.least_ranks;
         let same_company = gone.is_empty() && leaving.is_empty() && next.len() == members.len();
         if broke || !same_company || self.ledger.elastic.held != held {
             self.ledger.epoch.0 += 1;
@@ -166,7 +177,8 @@ impl Step {
         &mut self,
         situation: &Situation<'_>,
         departed: impl Iterator<Item = &'a Standing<'a>>,
-        newcomer: Option<Incident>,
+        mut newcomer: Option<Incident>,
+        held: bool,
     ) {
         let mut failure = None;
         for member in departed {
@@ -174,6 +186,8 @@ impl Step {
                 member.loss().or_else(|| self.dropped.contains(&member.member.worker).then_some(SILENT));
             if let Some(reason) = lost {
                 self.record(situation, member.incident(member.first_rank, Cause::Loss(reason.into())));
+            } else if member.is_newcomer() {
+                newcomer = newcomer.or_else(|| blame::of_newcomer(member));
             } else if failure.is_none() && !member.ended_by(self.ledger.elastic.blamed) {
                 failure = blame::first_failure([member]);
             }
@@ -181,7 +195,11 @@ impl Step {
         if failure.is_some() {
             self.ledger.elastic.blamed = self.ledger.epoch;
         }
-        failure.or(newcomer).into_iter().for_each(|incident| self.record(situation, incident));
+        // A job that cannot train without its newcomers would otherwise wait for ever.
+        let newcomer = if held { newcomer } else { newcomer.map(Incident::excused) };
+        if let Some(incident) = failure.or(newcomer) {
+            self.record(situation, incident);
+        }
         if self.ledger.stage == Stage::Failed {
             self.ledger.members.clear();
             self.ledger.elastic = Elasticity::default();
@@ -198,7 +216,7 @@ impl Step {
     ) -> Vec<Member> {
         let viable: Vec<_> = joiners
             .iter()
-            .filter(|joiner| joiner.failures().next().is_none() && !joiner.is_doomed())
+            .filter(|joiner| blame::of_newcomer(joiner).is_none() && !joiner.is_doomed())
             .collect();
         let asking = viable.iter().filter(|joiner| joiner.asks_to_join());
         let mut admitted: Vec<_> = asking.take(room).map(|joiner| joiner.member.clone()).collect();
@@ -228,6 +246,17 @@ impl Step {
 }
 
 impl Elasticity {
+    /// Failed joins are over once a later newcomer has the state, or the job needs none.
+    fn forget_failed_joins(&mut self, members: &[Standing<'_>], wanted: usize) {
+        let holders = || members.iter().filter(|member| member.holds_state() && !member.is_doomed());
+        if holders().count() >= wanted
+            || holders().any(|holder| holder.member.life > self.failed_join_revision)
+        {
+            self.failed_joins = 0;
+            self.failed_join_revision = 0;
+        }
+    }
+
     /// Returns whether a leaver has vanished, perhaps without closing its links.
     fn keep_leavers(&mut self, old: &[Standing<'_>], new: &[&Standing<'_>]) -> bool {
         let (left, training): (Vec<_>, Vec<_>) = old.iter().partition(|leaver| leaver.has_stopped());

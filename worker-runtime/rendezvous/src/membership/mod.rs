@@ -10,6 +10,7 @@
 mod blame;
 mod elastic;
 mod ledger;
+mod retries;
 mod silence;
 mod standing;
 
@@ -20,14 +21,13 @@ pub use blame::{Cause, Incident};
 use elastic::{Company, SETTLE};
 pub use elastic::{Elasticity, SILENT};
 pub use ledger::{Ledger, Member, Stage};
+pub use retries::{MAX_BACKOFF, MIN_BACKOFF, Weight, doubled};
 use standing::Standing;
 
-use crate::{Activity, Exit, Heard, Moment, WorkerId};
+use crate::{Activity, Exit, Heard, Moment, Process, WorkerId};
 
 /// How long members have to stop. One that has not answered by then is dropped.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(30);
-const FIRST_BACKOFF: Duration = Duration::from_secs(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 
 /// What the host knows of a worker without asking its agent.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,21 +60,17 @@ impl Worker {
         self.presence == Presence::Present && self.heard.as_ref().is_some_and(willing)
     }
 
+    /// Whether all its processes run, and have the state of `elastic.run`.
+    pub fn holds_state(&self) -> bool {
+        let processes = self.heard.as_ref().map_or(&[][..], |heard| &heard.report.processes);
+        let is_synced = |process: &Process| process.progress.is_some_and(|progress| progress.synced);
+        !processes.is_empty() && processes.iter().all(|process| process.exit.is_none() && is_synced(process))
+    }
+
     fn as_member(&self) -> Option<Member> {
         let host = self.heard.as_ref().filter(|_| self.is_ready())?.report.host.clone();
         Some(Member { worker: self.id.clone(), host, life: 0, finished: false })
     }
-}
-
-/// What a failure of the program means for its job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Weight {
-    /// It is retried, and not counted.
-    Free,
-    /// It counts against the back-off limit.
-    Counted,
-    /// It fails the job.
-    Fatal,
 }
 
 /// Everything that a decision depends on, besides the ledger.
@@ -92,6 +88,8 @@ pub struct Situation<'a> {
     pub most: usize,
     /// How many failures of the program are retried.
     pub backoff_limit: u32,
+    /// Back-offs stop doubling here.
+    pub max_backoff: Duration,
     /// What a failure with this exit code means.
     pub weigh: &'a dyn Fn(i32) -> Weight,
     /// Since when agents could reach this host. Silence before then proves nothing.
@@ -231,34 +229,6 @@ impl Step {
             *not_before = restart_at.max(*not_before);
         }
     }
-
-    /// Counts `incident`, sets the back-off that follows it, and fails the job if that is due.
-    fn record(&mut self, situation: &Situation<'_>, incident: Incident) {
-        let weight = if let Cause::Failure(exit) = &incident.cause {
-            Some((situation.weigh)(exit.code))
-        } else {
-            None
-        };
-        let backoff = match weight {
-            Some(Weight::Counted | Weight::Fatal) => {
-                self.ledger.failures += 1;
-                if weight == Some(Weight::Fatal) || self.ledger.failures > situation.backoff_limit {
-                    self.ledger.stage = Stage::Failed;
-                }
-                doubled(FIRST_BACKOFF, self.ledger.failures - 1, LONGEST_BACKOFF)
-            }
-            None if incident.rank.is_some() => Duration::ZERO,
-            // A node that turns every new worker away must not cause a storm of them.
-            None | Some(Weight::Free) => FIRST_BACKOFF,
-        };
-        self.ledger.elastic.restart_at = self.ledger.elastic.restart_at.max(situation.now + backoff);
-        self.incidents.push(incident);
-    }
-}
-
-/// A back-off: `first`, doubled so many `times`, up to `longest`.
-pub fn doubled(first: Duration, times: u32, longest: Duration) -> Duration {
-    longest.min(first.saturating_mul(2_u32.saturating_pow(times)))
 }
 
 /// The workers that are ready, up to the number wanted.

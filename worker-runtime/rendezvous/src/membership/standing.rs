@@ -44,29 +44,30 @@ impl<'a> Standing<'a> {
     }
 
     /// A script that catches SIGTERM may exit 0 with its work undone, so those exits do not count.
-    fn successes(&self) -> usize {
-        let succeeded = |exit: &Exit| exit.code == 0 && exit.cause != ExitCause::Stopped;
-        let count =
-            self.processes.iter().filter(|process| process.exit.as_ref().is_some_and(succeeded)).count();
-        if self.disruption().is_some() { 0 } else { count }
+    pub(super) fn successes(&self) -> impl Iterator<Item = (Rank, &'a Exit)> {
+        let disrupted = self.disruption().is_some();
+        self.exits().filter(move |(_, exit)| exit.code == 0 && exit.cause != ExitCause::Stopped && !disrupted)
+    }
+
+    fn exits(&self) -> impl Iterator<Item = (Rank, &'a Exit)> {
+        self.processes.iter().filter_map(|process| Some((process.rank, process.exit.as_ref()?)))
     }
 
     pub(super) fn has_success(&self) -> bool {
-        self.successes() > 0
+        self.successes().next().is_some()
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.member.finished || self.successes() == self.member.host.ports.len()
+        self.member.finished || self.successes().count() == self.member.host.ports.len()
     }
 
     pub(super) fn failures(&self) -> impl Iterator<Item = (Rank, &'a Exit)> {
-        let exits = self.processes.iter().filter_map(|process| Some((process.rank, process.exit.as_ref()?)));
         let crash = match self.worker.map(|worker| &worker.presence) {
             Some(Presence::Crashed(exit)) if !self.member.finished => Some((self.first_rank, exit)),
             _ => None,
         };
         let disrupted = self.disruption().is_some();
-        exits
+        self.exits()
             .filter(|(_, exit)| exit.code != 0 && exit.cause != ExitCause::Stopped)
             .chain(crash)
             .filter(move |_| !disrupted)
@@ -99,6 +100,11 @@ impl Standing<'_> {
 
     pub(super) fn holds_state(&self) -> bool {
         self.all(|progress| progress.synced)
+    }
+
+    /// It came to a job that was under way, and is known not to have taken over the state yet.
+    pub(super) fn is_newcomer(&self) -> bool {
+        self.member.life > 0 && !self.processes.is_empty() && !self.holds_state()
     }
 
     pub(super) fn asks_to_join(&self) -> bool {

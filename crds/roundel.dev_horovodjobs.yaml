@@ -97,7 +97,7 @@ spec:
                   volume:
                     description: >-
                       The name of a volume in the template. Every worker must see the same files in
-                      it.
+                      it, so an emptyDir or another volume that ends with its pod is refused.
                     maxLength: 63
                     minLength: 1
                     nullable: true
@@ -398,12 +398,12 @@ spec:
                 type: string
               conditions:
                 description: >-
-                  Ready is true while the job trains and once it is complete. Complete appears on
-                  success. Failed and Stalled appear on failure. Those three are final. With
-                  minReplicas, Elastic says whether the script can follow a change of membership. With a
-                  checkpoint, Checkpointed says whether the last one was saved. Suspended appears
-                  once suspend has been set. Under Kueue, FixedSize says how many workers the job
-                  keeps.
+                  Ready is true while the job trains, unless its checkpoints fail, and once it is
+                  complete. Complete appears on success. Failed and Stalled appear on failure.
+                  Those three are final. With minReplicas, Elastic says whether the script can follow
+                  a change of membership. With a checkpoint, Checkpointed says whether the last one
+                  was saved. Suspended appears once suspend has been set. Under Kueue, FixedSize
+                  says how many workers the job keeps.
                 items:
                   description: One aspect of the job's state.
                   properties:

@@ -93,14 +93,17 @@ def test_a_job_that_is_not_elastic_loses_no_step_to_an_eviction(namespace, elast
     assert job.repeated_steps(0) == status["failures"] == status["progress"]["stepsLost"] == 0
 
 
-def test_a_full_disk_is_reported_and_training_goes_on(namespace, elastic):
-    small = with_volume({"emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}})
-    job = elastic(1, least=1, change=small, checkpoint={"volume": "saved", "intervalSeconds": 1, "keep": 100})
-    job.shell(0, "cat /dev/zero >/.roundel/checkpoints/filler || true")
-    job.until_reason("CheckpointFailed", "No space left")
+def test_a_store_that_breaks_is_reported_and_training_goes_on(namespace, elastic):
+    often = {"volume": "saved", "intervalSeconds": 1}
+    job = elastic(1, least=1, change=shared_volume(namespace), checkpoint=often)
+    folder = job.until("a checkpoint", saved_step)["checkpoint"]["location"]
+    # A link to nowhere takes the folder's place, unless a save has made the folder again first.
+    job.shell(0, f"mv {folder} {folder}.away; until ln -sT /dev/null/none {folder}; do rm -r {folder}; done")
+    job.until_reason("CheckpointFailed", "Cannot save")
+    assert condition(job.status(), "Ready")["status"] == "False"
     job.until_event("CheckpointFailed")
     job.until_training(0, 1)
-    job.shell(0, "rm /.roundel/checkpoints/filler")
+    job.shell(0, f"rm {folder}; mv -T {folder}.away {folder}")
     job.until_reason("Saved")
     job.finish(0)
 

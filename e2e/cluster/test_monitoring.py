@@ -61,9 +61,11 @@ def test_prometheus_finds_all_that_the_alerts_and_the_dashboard_name(
     operator, namespace, submit, elastic, objects, server
 ):
     def with_volume(job):
-        manifests.pod_spec(job)["volumes"].append({"name": "runs", "emptyDir": {}})
+        claim = {"claimName": "runs"}
+        manifests.pod_spec(job)["volumes"].append({"name": "runs", "persistentVolumeClaim": claim})
         return job
 
+    namespace.apply(manifests.shared_claim("runs"))
     submit(manifests.job("doomed", ["false"], backoffLimit=0))
     # Some metrics appear only after a checkpoint, or a recovery.
     job = elastic(

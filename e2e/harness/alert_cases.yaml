@@ -111,3 +111,14 @@ tests:
         exp_samples:
           - {labels: '{alertname="HorovodJobGoodputIsLow", horovodjob="poor"}', value: 1}
           - {labels: '{alertname="HorovodJobCheckpointIsOld", horovodjob="poor"}', value: 1}
+
+  - name: failing checkpoints need no earlier success, and one that a retry mends is no alarm
+    interval: 1m
+    input_series:
+      - *leader
+      - {series: 'roundel_job_checkpoint_failing{namespace="n", horovodjob="denied", pod="b"}', values: 1x20}
+      - {series: 'roundel_job_checkpoint_failing{namespace="n", horovodjob="mended", pod="b"}', values: 0 1 0x18}
+      - {series: 'roundel_job_checkpoint_failing{namespace="n", horovodjob="done", pod="b"}', values: 1x20}
+      - {series: 'roundel_job_phase{namespace="n", horovodjob="done", phase="Complete", pod="b"}', values: 1x20}
+    promql_expr_test:
+      - {eval_time: 4m, expr: *firing, exp_samples: [{labels: '{alertname="HorovodJobCheckpointsFail", horovodjob="denied"}', value: 1}]}

@@ -28,7 +28,8 @@ def load(namespace: Namespace, name: str) -> dict[str, Manifest]:
     if storage_class := os.environ.get("STORAGE_CLASS"):
         objects["PersistentVolumeClaim"]["spec"]["storageClassName"] = storage_class
     elif not is_lab():
-        print("STORAGE_CLASS names no ReadWriteMany class, so the job saves to an emptyDir.")
+        print("STORAGE_CLASS names no ReadWriteMany class, so the job keeps no checkpoints.")
+        objects["HorovodJob"]["spec"].pop("checkpoint", None)
         del objects["PersistentVolumeClaim"]
         for volume in spec["volumes"]:
             if volume.pop("persistentVolumeClaim", None):

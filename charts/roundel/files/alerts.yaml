@@ -87,6 +87,17 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.horovodjob }} has a goodput of {{ $value | humanizePercentage }}."
           description: Most of its time has gone into waiting, or into steps that were lost. Its Events show why.
 
+      # A single failure shows for 2 minutes, so it takes a failed retry to fire.
+      - alert: HorovodJobCheckpointsFail
+        expr: |
+          max by (namespace, horovodjob) (max_over_time(roundel_job_checkpoint_failing[2m])) == 1
+          unless on (namespace, horovodjob) max_over_time(roundel_job_phase{phase=~"Complete|Failed"}[2m])
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.horovodjob }} cannot save or read its checkpoints."
+          description: Its Checkpointed condition gives the cause.
+
       - alert: HorovodJobCheckpointIsOld
         expr: |
           time() - max by (namespace, horovodjob) (max_over_time(roundel_job_checkpoint_timestamp_seconds[2m])) > 3600

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 #[x_kube(validation = Rule::new("has(self.volume) != has(self.url)").message("needs either volume or url"))]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
-    /// The name of a volume in the template. Every worker must see the same files in it.
+    /// The name of a volume in the template. Every worker must see the same files in it, so an
+    /// emptyDir or another volume that ends with its pod is refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 63))]
     pub volume: Option<String>,

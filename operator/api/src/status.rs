@@ -22,7 +22,8 @@ pub struct HorovodJobStatus {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
 
-    /// Ready is true while the job trains and once it is complete. Complete appears on success.
+    /// Ready is true while the job trains, unless its checkpoints fail, and once it is complete.
+    /// Complete appears on success.
     /// Failed and Stalled appear on failure. Those three are final. With minReplicas, Elastic says
     /// whether the script can follow a change of membership. With a checkpoint, Checkpointed says
     /// whether the last one was saved. Suspended appears once suspend has been set. Under Kueue,

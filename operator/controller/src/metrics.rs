@@ -45,7 +45,7 @@ impl Metrics {
 /// A job's figure, by its name, its help and how to read it. A name in `_total` is a counter.
 type Figure = (&'static str, &'static str, fn(&HorovodJob, &HorovodJobStatus) -> Option<f64>);
 
-const FIGURES: [Figure; 14] = [
+const FIGURES: [Figure; 15] = [
     ("workers_wanted", "Workers that the job wants.", |job, _| Some(job.spec.wanted_workers().into())),
     ("workers_ready", "Workers that train, or are ready to.", |_, status| Some(status.ready_replicas.into())),
     ("restarts_total", "Restarts of the job's processes.", |_, status| Some(status.restarts.into())),
@@ -73,6 +73,9 @@ const FIGURES: [Figure; 14] = [
     }),
     ("goodput_ratio", "The share of time spent on steps that were kept.", |_, status| {
         Some(status.progress.as_ref()?.goodput)
+    }),
+    ("checkpoint_failing", "1 while the last use of the checkpoints' store has failed.", |_, status| {
+        Some(u8::from(status.checkpoint.as_ref()?.problem.is_some()).into())
     }),
     ("checkpoint_step", "The step of the last checkpoint.", |_, status| {
         Some(status.checkpoint.as_ref()?.step? as f64)

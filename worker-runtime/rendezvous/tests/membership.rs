@@ -216,9 +216,10 @@ fn a_host_that_has_just_started_gives_agents_time_to_reconnect() {
 }
 
 #[test]
-fn rank_0_may_go_on_after_the_others_have_finished_or_gone() {
+fn rank_0_may_go_on_after_the_others_have_finished_and_gone() {
     let mut world = World::running(3, 0);
     world.exit(1, 0, ExitCause::Own);
+    world.exit(2, 0, ExitCause::Own);
     world.settle();
     world.workers.truncate(1);
     world.settle();
@@ -226,6 +227,18 @@ fn rank_0_may_go_on_after_the_others_have_finished_or_gone() {
     world.exit(0, 0, ExitCause::Own);
     world.settle();
     assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Complete, Attempt(1)));
+}
+
+#[test]
+fn a_rank_that_is_lost_while_it_still_works_restarts_the_job_although_the_others_have_finished() {
+    let mut world = World::running(3, 0);
+    world.exit(0, 0, ExitCause::Own);
+    world.exit(1, 0, ExitCause::Own);
+    world.settle();
+    world.workers.truncate(2);
+    world.settle();
+    assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Running, Attempt(2)));
+    assert_eq!(world.blamed(), [(Some(2), None)]);
 }
 
 #[test]

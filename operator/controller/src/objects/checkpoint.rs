@@ -1,5 +1,7 @@
 //! Tells a job's processes where its checkpoints go.
 
+use std::path::{Component, Path, PathBuf};
+
 use kube::ResourceExt;
 use roundel_api::{Checkpoint, HorovodJob};
 use serde_json::{Value, json};
@@ -8,6 +10,10 @@ use super::edit::{append, variable};
 
 /// For a volume that the training container does not mount itself.
 const OWN_MOUNT: &str = "/.roundel/checkpoints";
+/// The kinds of volume whose files end with their pod, or cannot be written.
+const POD_LOCAL_VOLUMES: [&str; 8] =
+    ["emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image", "gitRepo"];
+const ADVICE: &str = "Use a ReadWriteMany PersistentVolumeClaim or an object store.";
 
 /// Neither a namespace nor a job's name holds a dot.
 pub fn run_id(job: &HorovodJob) -> String {
@@ -30,17 +36,20 @@ fn location<'a>(checkpoint: &'a Checkpoint, spec: &'a Value) -> &'a str {
 pub(super) fn configure(spec: &mut Value, job: &HorovodJob, checkpoint: &Checkpoint) -> Result<(), String> {
     let location = location(checkpoint, spec).to_owned();
     if let Some(name) = &checkpoint.volume {
-        if !spec["volumes"].as_array().into_iter().flatten().any(|volume| volume["name"] == *name) {
-            return Err(format!(
-                "spec.checkpoint.volume is {name:?}, but spec.template.spec.volumes has none of that name."
-            ));
-        }
+        check_volume(spec, name)?;
         if location == OWN_MOUNT {
             append(
                 &mut spec["containers"][0]["volumeMounts"],
                 [json!({"name": name, "mountPath": OWN_MOUNT})],
             );
         }
+    } else if let Some(path) = location.strip_prefix("file://") {
+        let name = volume_at(spec, path).ok_or_else(|| {
+            format!(
+                "spec.checkpoint.url is in no volume that the training container mounts, so {path} would be lost with the pod. {ADVICE}"
+            )
+        })?;
+        check_volume(spec, name)?;
     }
     let resume_from = checkpoint.resume_from.as_ref().map(|name| {
         if name.contains('.') {
@@ -57,4 +66,39 @@ pub(super) fn configure(spec: &mut Value, job: &HorovodJob, checkpoint: &Checkpo
     let resume_from = resume_from.map(|run| variable("ROUNDEL_RESUME_FROM", run));
     append(&mut spec["containers"][0]["env"], settings.into_iter().chain(resume_from));
     Ok(())
+}
+
+fn check_volume(spec: &Value, name: &str) -> Result<(), String> {
+    let mut volumes = spec["volumes"].as_array().into_iter().flatten().filter_map(Value::as_object);
+    let Some(volume) = volumes.find(|volume| volume.get("name").is_some_and(|own| own == name)) else {
+        return Err(format!(
+            "spec.checkpoint.volume is {name:?}, but spec.template.spec.volumes has none of that name."
+        ));
+    };
+    let source = volume.iter().find(|(field, value)| *field != "name" && !value.is_null());
+    // The API server makes an emptyDir of a volume with no source.
+    let kind = source.map_or("emptyDir", |(kind, _)| kind);
+    if POD_LOCAL_VOLUMES.contains(&kind) {
+        return Err(format!(
+            "The checkpoints' volume {name:?} is of the kind {kind}, so they would be lost with the pod. {ADVICE}"
+        ));
+    }
+    Ok(())
+}
+
+/// The name of the training container's innermost mount that holds `path`.
+fn volume_at<'a>(spec: &'a Value, path: &str) -> Option<&'a str> {
+    let mut resolved = PathBuf::new();
+    for component in Path::new(path).components() {
+        if component == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(component);
+        }
+    }
+    let mounts = spec["containers"][0]["volumeMounts"].as_array()?.iter();
+    let mounts =
+        mounts.filter_map(|mount| Some((Path::new(mount["mountPath"].as_str()?), mount["name"].as_str()?)));
+    let around = mounts.filter(|(point, _)| resolved.starts_with(point));
+    around.max_by_key(|(point, _)| point.components().count()).map(|(_, name)| name)
 }

@@ -8,6 +8,13 @@ use super::report::{LONGEST_NOTE, Verdict, event, shortened};
 use super::{Observed, clock};
 use crate::objects;
 
+/// The reason of the conditions and of the Event, while the store cannot be used.
+pub const FAILED: &str = "CheckpointFailed";
+
+pub fn is_failing(status: &HorovodJobStatus) -> bool {
+    status.checkpoint.as_ref().is_some_and(|known| known.problem.is_some())
+}
+
 pub fn update(
     job: &HorovodJob,
     status: &mut HorovodJobStatus,
@@ -43,7 +50,7 @@ pub fn update(
     {
         let problem = last.problem.as_ref().map(|problem| shortened(problem, LONGEST_NOTE));
         let new = problem.iter().filter(|_| known.problem.is_none());
-        events.extend(new.map(|problem| event(EventType::Warning, "CheckpointFailed", problem)));
+        events.extend(new.map(|problem| event(EventType::Warning, FAILED, problem)));
         known.problem = problem;
     }
     events
@@ -52,7 +59,7 @@ pub fn update(
 /// The Checkpointed condition.
 pub fn verdict(known: &CheckpointStatus) -> Verdict<'_> {
     match (&known.problem, known.step) {
-        (Some(problem), _) => (false, "CheckpointFailed", problem),
+        (Some(problem), _) => (false, FAILED, problem),
         (None, Some(_)) => (true, "Saved", "The last checkpoint was saved."),
         (None, None) => {
             (false, "NotSavedYet", "Nothing has been saved yet. Only the state of hvd.elastic.run is.")

@@ -149,6 +149,7 @@ pub fn update(
         obstacle.as_ref().is_none_or(|obstacle| ledger.is_elastic() && obstacle.reason == "Unschedulable");
     let healthy = unhindered
         && !ledger.elastic.held
+        && !(status.phase == Phase::Running && checkpoints::is_failing(status))
         && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused | Phase::Suspended);
     let fixed_size = fixed_size.as_ref().map(|(reason, message)| (true, *reason, message.as_str()));
     let ignored = fixed_size
@@ -232,8 +233,19 @@ fn progress(
         |describe: fn(&Incident) -> String| status.incidents.last().map(describe).unwrap_or_default();
     let last_code = status.incidents.last().and_then(|incident| incident.exit_code);
     let wanted = job.spec.wanted_workers();
+    let problem = status.checkpoint.as_ref().and_then(|checkpoint| checkpoint.problem.as_ref());
+    let problem = problem.map(|problem| format!(" {problem}")).unwrap_or_default();
     match ledger.stage {
-        Stage::Complete => ("Completed", "Training finished.".into()),
+        Stage::Complete => match ledger.members.iter().filter(|member| !member.finished).count() {
+            0 => ("Completed", "Training finished.".into()),
+            lost => (
+                "Completed",
+                format!(
+                    "Training finished. It lost {} after hvd.elastic.run had returned.",
+                    counted(lost, "worker")
+                ),
+            ),
+        },
         Stage::Failed if last_code.is_some_and(|code| job.spec.action_on(code) == FailureAction::FailJob) => {
             (
                 "PodFailurePolicy",
@@ -258,16 +270,14 @@ fn progress(
         Stage::Running => {
             let (ranks, workers) =
                 (counted(ledger.world_size(), "rank"), counted(ledger.members.len(), "worker"));
-            let problem = status.checkpoint.as_ref().and_then(|checkpoint| checkpoint.problem.as_ref());
-            let problem = problem.map(|problem| format!(" {problem}")).unwrap_or_default();
             let newcomers = failed_joins(status, ledger).unwrap_or_default();
             let attempt = ledger.attempt;
             (
-                "Training",
+                if checkpoints::is_failing(status) { checkpoints::FAILED } else { "Training" },
                 format!("Training with {ranks} on {workers}, attempt {attempt}.{problem}{newcomers}"),
             )
         }
-        Stage::Finishing => ("Finishing", "A rank has finished. Waiting for the others.".into()),
+        Stage::Finishing => ("Finishing", format!("A rank has finished. Waiting for the others.{problem}")),
         _ if job.spec.suspend => ("Suspended", "The job is suspended.".into()),
         _ if wanted == 0 => ("Paused", "The job is paused, because replicas is 0.".into()),
         Stage::Stopping { since, .. }

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
+mod completion;
 mod fuzz;
 mod gangs;
 mod holdups;
@@ -109,6 +110,12 @@ impl World {
             pod["status"] =
                 json!({"phase": phase, "containerStatuses": [container("train", "terminated", terminated)]})
         });
+    }
+
+    /// The pod is gone at once, as after a forced deletion.
+    fn remove_pod(&mut self, name: &str) {
+        self.observed.pods.remove(name);
+        self.observed.heard.remove(&WorkerId(name.into()));
     }
 
     fn report(&mut self, name: &str) -> &mut Report {

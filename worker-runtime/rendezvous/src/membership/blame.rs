@@ -115,6 +115,10 @@ pub(super) fn of_newcomer(newcomer: &Standing<'_>) -> Option<Incident> {
 }
 
 impl Standing<'_> {
+    pub(super) fn incident_of_loss(&self) -> Option<Incident> {
+        Some(self.incident(self.first_rank, Cause::Loss(self.loss()?.into())))
+    }
+
     pub(super) fn incident(&self, rank: Rank, cause: Cause) -> Incident {
         Incident { worker: self.member.worker.clone(), rank: Some(rank), cause }
     }

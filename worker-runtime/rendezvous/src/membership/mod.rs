@@ -178,9 +178,10 @@ impl Step {
             self.ledger.stage = Stage::Finishing;
         }
         let finishing = self.ledger.stage == Stage::Finishing;
-        // Once training is over, only rank 0 has anything left to lose.
+        // Once `elastic.run` has returned, only rank 0 has anything left to lose. Until then any
+        // rank may have output of its own to write, even after another has exited 0.
         let returned = standings.iter().any(|standing| standing.any_is(Activity::Left));
-        let needed = if finishing || returned { &standings[..standings.len().min(1)] } else { standings };
+        let needed = if returned { &standings[..standings.len().min(1)] } else { standings };
         let stop = |planned| Stage::Stopping { since: situation.now, planned };
         if standings.iter().any(|standing| standing.failures().next().is_some())
             || needed.iter().any(|standing| standing.loss().is_some())
@@ -189,6 +190,7 @@ impl Step {
         } else if finishing {
             if standings.iter().all(|standing| standing.is_finished() || standing.loss().is_some()) {
                 self.ledger.stage = Stage::Complete;
+                self.incidents.extend(standings.iter().filter_map(Standing::incident_of_loss));
             }
         } else if situation.wanted == 0 || (!returned && self.is_resized(situation, standings)) {
             self.ledger.stage = stop(true);

@@ -67,8 +67,7 @@ fn a_newcomer_that_takes_over_the_state_ends_the_back_off_and_its_next_failure_c
 fn a_newcomer_that_a_held_job_waits_for_does_count() {
     for is_admitted in [false, true] {
         let mut world = World::elastic(2, 2, 0);
-        world.observed.pods.remove(&world.name(1));
-        world.observed.heard.remove(&WorkerId(world.name(1)));
+        world.remove_pod(&world.name(1));
         world.settle();
         let name = world.name(1);
         if is_admitted {

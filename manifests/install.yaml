@@ -547,6 +547,18 @@ spec:
                     lastLines:
                       description: "The end of the process's output: 20 lines and 2 KiB at most."
                       type: string
+                    loss:
+                      description: How a worker was lost.
+                      enum:
+                      - Deleted
+                      - Disrupted
+                      - Notice
+                      - Refused
+                      - Signalled
+                      - Silent
+                      - Vanished
+                      nullable: true
+                      type: string
                     message:
                       description: What happened, in a sentence.
                       type: string
@@ -712,6 +724,10 @@ spec:
                     description: The recent rate of steps, or 0 if the job does not train.
                     format: double
                     type: number
+                  trainingSeconds:
+                    description: The time that went into the steps that were kept.
+                    minimum: 0.0
+                    type: integer
                   updateTime:
                     description: When these figures were last updated. A paused job has none.
                     format: date-time
@@ -907,6 +923,29 @@ spec:
                       - ports
                       type: object
                     type: array
+                  retries:
+                    description: What sets the length of the next back-off.
+                    nullable: true
+                    properties:
+                      setbackTime:
+                        description: The end of the back-off after the last of those.
+                        format: date-time
+                        nullable: true
+                        type: string
+                      setbackTrainingSeconds:
+                        description: The most training time that the job had kept at any of those.
+                        minimum: 0.0
+                        type: integer
+                      setbacks:
+                        description: >-
+                          How many attempts in a row have ended, or could not begin, with no progress and
+                          no counted failure.
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - setbackTrainingSeconds
+                    - setbacks
+                    type: object
                   revision:
                     description: Rises with every change. Workers ignore orders from an older revision.
                     minimum: 0.0
@@ -922,6 +961,30 @@ spec:
                     - Complete
                     - Failed
                     type: string
+                  terminations:
+                    description: Pods that got SIGTERM, and whose blame is still to be decided.
+                    items:
+                      description: >-
+                        A pod that has left the job on SIGTERM. Its final status will show whether that
+                        was its own fault.
+                      properties:
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        rank:
+                          description: Its first rank. A worker that had not joined has none.
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        time:
+                          description: When it left.
+                          format: date-time
+                          type: string
+                      required:
+                      - pod
+                      - time
+                      type: object
+                    type: array
                   time:
                     description: >-
                       In Gathering, when the back-off ends. In Stopping and Reshaping, when that

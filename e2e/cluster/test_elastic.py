@@ -138,7 +138,7 @@ def test_a_drain_a_preemption_and_a_bare_sigterm_lose_no_step(namespace, elastic
         manifests.pod_spec(job)["containers"][0]["ports"] = ports
         return job
 
-    job = elastic(2, least=1, change=one_to_a_node)
+    job = elastic(2, least=1, backoff_limit=1, change=one_to_a_node)
     doomed = job.pod_name(1)
     node = namespace.get("pod", doomed)["spec"]["nodeName"]
     try:
@@ -170,7 +170,7 @@ def test_a_drain_a_preemption_and_a_bare_sigterm_lose_no_step(namespace, elastic
     job.until("a third incident", lambda status: len(status["incidents"]) == 3)
     job.until_training(1, 2)
     status = job.finish(0)
-    assert incidents(status) == [("WorkerLost", 1)] * 3
+    assert incidents(status) == [("WorkerLost", 1), ("WorkerLost", 1), ("WorkerFailed", 1)]
     assert job.repeated_steps(0) == status["progress"]["stepsLost"] == 0
     assert status["progress"]["step"] == job.steps(0)[-1][0] and status["progress"]["resizes"] == 6
 

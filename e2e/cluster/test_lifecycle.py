@@ -97,7 +97,6 @@ def test_a_pod_stuck_in_terminating_does_not_block_the_restart(submit):
 
 def test_a_pods_sigterm_brings_its_grace_period_even_after_an_order_to_stop(submit):
     # Rank 0 fails, rank 1 is told to stop, and only then does its agent get the kubelet's signal.
-    # The operator then ends that pod, which brings one more.
     save = 'trap "" TERM; echo saving; kill -TERM 1; sleep 7; echo saved; exit'
     script = f"trap '{save}' TERM; echo up; until rm /dev/shm/fail 2>/dev/null; do sleep 0.1; done; exit 1"
     job = submit(sh(script, replicas=2))

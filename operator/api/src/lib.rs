@@ -7,6 +7,7 @@ mod failure_policy;
 mod holdup;
 mod manifest;
 mod progress;
+mod retries;
 mod scheduling;
 mod spec;
 mod status;
@@ -17,6 +18,7 @@ pub use failure_policy::{ExitCodeOperator, ExitCodes, FailureAction, FailureRule
 pub use holdup::Holdup;
 pub use manifest::{crd, generated_files};
 pub use progress::Progress;
+pub use retries::{Loss, Retries, Termination};
 pub use scheduling::{Gang, GangState, PodGroup, Scheduler, Scheduling};
 pub use spec::{HorovodJob, HorovodJobSpec, MOST_SLOTS, Runtime};
 pub use status::{

@@ -21,6 +21,9 @@ pub struct Progress {
     pub goodput: f64,
     /// The time from the first start of the processes to updateTime, pauses aside.
     pub elapsed_seconds: f64,
+    /// The time that went into the steps that were kept.
+    #[serde(default, skip_serializing_if = "crate::status::is_default")]
+    pub training_seconds: u32,
     /// When these figures were last updated. A paused job has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update_time: Option<MicroTime>,

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckpointStatus, Gang, Holdup, PodGroup, Progress};
+use crate::{CheckpointStatus, Gang, Holdup, Loss, PodGroup, Progress, Retries, Termination};
 
 /// How the job is doing. Only the operator writes this.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -113,7 +113,7 @@ pub struct HorovodJobStatus {
     pub rendezvous: Option<Rendezvous>,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -177,6 +177,9 @@ pub struct Incident {
     /// The node of that pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
+    /// For WorkerLost, how: Deleted, Disrupted, Notice, Refused, Signalled, Silent or Vanished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<Loss>,
     /// The process's exit code, or 128 plus the signal that killed it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
@@ -217,6 +220,12 @@ pub struct Rendezvous {
     /// What only a job with minReplicas keeps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub elastic: Option<Elasticity>,
+    /// What sets the length of the next back-off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retries: Option<Retries>,
+    /// Pods that got SIGTERM, and whose blame is still to be decided.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub terminations: Vec<Termination>,
 }
 
 /// What an elastic job remembers on top of its members.

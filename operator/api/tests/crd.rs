@@ -54,6 +54,7 @@ fn stored_jobs_open_whole() {
         include_str!("stored/v1-pod-group.json"),
         include_str!("stored/v1-holdup.json"),
         include_str!("stored/v1-failed-joins.json"),
+        include_str!("stored/v1-terminations.json"),
     ] {
         let stored: Value = serde_json::from_str(text).unwrap();
         assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);

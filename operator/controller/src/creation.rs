@@ -22,15 +22,30 @@ pub const REQUESTS_AT_ONCE: usize = 16;
 /// A job that grows by thousands of pods still notices a failure in between.
 const MOST_PODS_PER_PASS: usize = 256;
 
+/// Why the API server turned a pod down.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub message: String,
+    pub is_over_quota: bool,
+}
+
+impl Refusal {
+    /// The API server has no reason or cause for a quota, only its own wording.
+    fn of(error: &kube::Error) -> Self {
+        let message = describe(error);
+        Self { is_over_quota: message.contains("exceeded quota"), message }
+    }
+}
+
 #[derive(Default)]
 pub struct Creations {
     sent: HashMap<String, Instant>,
     /// Why the API server last turned a pod down, and when.
-    refusal: Option<(String, Instant)>,
+    refusal: Option<(Refusal, Instant)>,
 }
 
 impl Creations {
-    pub fn refusal(&self) -> Option<String> {
+    pub fn refusal(&self) -> Option<Refusal> {
         Some(self.refusal.as_ref()?.0.clone())
     }
 
@@ -60,7 +75,7 @@ impl Creations {
         let send = async |index: usize| match create::<Pod>(client, job, &blueprint.pod(unsent[index])).await
         {
             Err(kube::Error::Api(status)) if status.is_already_exists() => None,
-            outcome => outcome.err().map(|error| describe(&error)),
+            outcome => outcome.err().map(|error| Refusal::of(&error)),
         };
         let mut refusal = None;
         for batch in [0..unsent.len().min(1), unsent.len().min(1)..unsent.len()] {

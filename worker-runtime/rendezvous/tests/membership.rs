@@ -8,7 +8,8 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use roundel_rendezvous::membership::{
-    Cause, Incident, Ledger, MAX_BACKOFF, Presence, STOP_TIMEOUT, Situation, Stage, Weight, Worker, step,
+    Cause, Incident, Ledger, Loss, MAX_BACKOFF, Presence, STOP_TIMEOUT, Situation, Stage, Weight, Worker,
+    step,
 };
 use roundel_rendezvous::{
     Attempt, Epoch, EpochKey, Exit, ExitCause, Heard, Host, Moment, Order, Process, Rank, Report, WorkerId,
@@ -68,6 +69,7 @@ impl World {
                 most: usize::MAX,
                 backoff_limit,
                 max_backoff: MAX_BACKOFF,
+                kept_work: Duration::ZERO,
                 listening_since,
                 now,
             },
@@ -246,7 +248,7 @@ fn losing_rank_0_while_it_saves_restarts_the_job() {
     let mut world = World::running(2, 0);
     world.exit(1, 0, ExitCause::Own);
     world.settle();
-    world.workers[0].presence = Presence::Lost("evicted".into());
+    world.workers[0].presence = Presence::Lost(Loss::Deleted);
     world.settle();
     assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Running, Attempt(2)));
 }
@@ -292,7 +294,7 @@ proptest! {
                     }
                     2 => world.exit(index, 0, ExitCause::Own),
                     3 => drop(world.workers.remove(index)),
-                    4 => world.workers[index].presence = Presence::Lost("evicted".into()),
+                    4 => world.workers[index].presence = Presence::Lost(Loss::Deleted),
                     5 => world.report(index).leaving = true,
                     6 => world.deaf.push(world.workers[index].id.clone()),
                     _ => world.now = world.now + Duration::from_secs(20),

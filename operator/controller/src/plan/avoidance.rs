@@ -6,9 +6,9 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
-use roundel_api::{HorovodJob, HorovodJobStatus, Incident, Scheduler};
+use roundel_api::{HorovodJob, HorovodJobStatus, Incident, Loss, Scheduler};
 use roundel_rendezvous::Moment;
-use roundel_rendezvous::membership::{Presence, SILENT};
+use roundel_rendezvous::membership::Presence;
 
 use super::report::event;
 use super::{Observed, clock, pod_state};
@@ -28,9 +28,7 @@ pub struct Avoidance {
 
 /// An eviction says nothing against a node. Silence does, and so does turning a new pod away.
 fn is_strike(incident: &Incident) -> bool {
-    incident.exit_code.is_some()
-        || incident.message.contains(SILENT)
-        || incident.message.contains("AdmissionError")
+    incident.exit_code.is_some() || matches!(incident.loss, Some(Loss::Silent | Loss::Refused))
 }
 
 impl Avoidance {
@@ -47,18 +45,19 @@ impl Avoidance {
         let elsewhere = pods
             .filter(|pod| pod_state::node(pod).is_some_and(|node| !strikes.contains_key(node)))
             .filter(|pod| pod_state::presence(pod) == Presence::Present);
-        // With no worker that fares better on another node, the program is the likelier cause.
-        let Some(elsewhere) = (!strikes.is_empty()).then(|| elsewhere.count()).filter(|count| *count > 0)
-        else {
-            return Self::default();
-        };
+        let elsewhere = if strikes.is_empty() { 0 } else { elsewhere.count() };
+        // With no worker that fares better on another node, the program is the likelier cause, if it ran.
+        strikes.retain(|_, incidents| {
+            elsewhere > 0 || incidents.iter().all(|each| each.loss == Some(Loss::Refused))
+        });
         Self {
             culprits: strikes.values().flatten().map(|incident| incident.pod.clone()).collect(),
             recheck_at: strikes.values().flatten().map(|incident| expiry(incident)).min(),
             avoided: Avoided {
-                nodes: strikes.into_keys().cloned().collect(),
+                nodes: strikes.keys().copied().cloned().collect(),
                 // Only a job that can train without them may wait for another node.
-                strictly: job.spec.min_replicas.is_some_and(|least| elsewhere >= least as usize),
+                strictly: !strikes.is_empty()
+                    && job.spec.min_replicas.is_some_and(|least| elsewhere >= least as usize),
             },
         }
     }

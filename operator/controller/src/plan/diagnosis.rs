@@ -57,7 +57,10 @@ pub fn diagnose(
         .map(|error| Obstacle::new("InvalidTemplate", error.clone()))
         .or_else(|| {
             refusal.map(|refusal| {
-                Obstacle::new("PodRejected", format!("The API server rejected a worker pod: {refusal}"))
+                Obstacle::new(
+                    "PodRejected",
+                    format!("The API server rejected a worker pod: {}", refusal.message),
+                )
             })
         })
         .or_else(|| pods().find_map(|(name, pod)| cannot_start(name, pod)))
@@ -92,7 +95,8 @@ fn cannot_start(name: &str, pod: &Pod) -> Option<Obstacle> {
         let (reason, cause) = (waiting.reason.as_deref()?, waiting.message.as_deref().unwrap_or_default());
         match reason {
             "ContainerCreating" | "PodInitializing" => None,
-            _ if reason.contains("Image") => Some(Obstacle::new(
+            "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName"
+            | "ImageInspectError" => Some(Obstacle::new(
                 "ImagePullFailed",
                 format!("Pod {name} cannot pull the image {}: {cause}", container.image),
             )),

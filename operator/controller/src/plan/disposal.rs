@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use roundel_api::HorovodJobStatus;
-use roundel_rendezvous::Moment;
 use roundel_rendezvous::membership::{Ledger, Presence};
+use roundel_rendezvous::{Moment, WorkerId};
 
 use super::{Observed, clock, pod_state};
 use crate::objects::pod_generation;
@@ -31,6 +31,9 @@ pub fn dispose(
 ) -> Disposal {
     let current: HashSet<_> = status.pods.iter().map(|entry| &entry.name).collect();
     let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker.0).collect();
+    // To delete a pod that has got SIGTERM would hide why it has.
+    let unexplained: HashSet<_> =
+        ledger.terminations.iter().map(|termination| &termination.worker.0).collect();
     let exit_by = status.completion_time.as_ref().map(|time| clock::moment(time.0) + EXIT_WITHIN);
     let mut disposal = Disposal::default();
     for (name, pod) in &observed.pods {
@@ -44,6 +47,10 @@ pub fn dispose(
                     .incidents
                     .iter()
                     .any(|incident| incident.pod == *name && incident.exit_code.is_some()));
+        let is_signalled =
+            observed.heard.get(&WorkerId(name.clone())).is_some_and(|heard| heard.report.leaving);
+        let is_evidence =
+            is_evidence || unexplained.contains(name) || (is_signalled && members.contains(name));
         let overdue = exit_by.is_some_and(|exit_by| observed.now >= exit_by);
         // A placed pod's phase can lag behind a short job, and its logs should stay.
         let never_ran = pod_state::phase(pod) == "Pending" && (overdue || pod_state::node(pod).is_none());
@@ -52,7 +59,7 @@ pub fn dispose(
             || (expired && (overdue || !awaits_message))
         {
             disposal.delete.push(name.clone());
-        } else if pod_state::has_ended(pod) || is_released(pod) {
+        } else if pod_state::has_ended(pod) || pod_state::is_released(pod) {
             continue;
         } else if has_only_sidecars_left(pod) || overdue {
             disposal.release.push(name.clone());
@@ -61,10 +68,6 @@ pub fn dispose(
         }
     }
     disposal
-}
-
-fn is_released(pod: &Pod) -> bool {
-    pod.spec.as_ref().is_some_and(|spec| spec.active_deadline_seconds == Some(1))
 }
 
 fn has_only_sidecars_left(pod: &Pod) -> bool {

@@ -150,11 +150,11 @@ impl Placement {
         let refusal = observed
             .refusal
             .as_ref()
-            .filter(|refusal| (1..least).contains(&pods) && refusal.contains("exceeded quota"))?;
+            .filter(|refusal| (1..least).contains(&pods) && refusal.is_over_quota)?;
         let due = clock::moment(gang.time.get_or_insert(clock::micro_time(observed.now)).0) + CACHE_LAG;
         self.recheck_at = Some(due);
         (due <= observed.now)
-            .then(|| format!("Its quota has room for only {pods} of {least} workers: {refusal}."))
+            .then(|| format!("Its quota has room for only {pods} of {least} workers: {}.", refusal.message))
     }
 
     fn is_out_of_time(

@@ -56,6 +56,10 @@ pub fn update(
     notice
 }
 
+pub fn kept_work(status: &HorovodJobStatus) -> Duration {
+    Duration::from_secs(status.progress.as_ref().map_or(0, |progress| progress.training_seconds).into())
+}
+
 /// When the rate falls to 0, unless more steps are reported.
 pub fn standstill_at(progress: &Progress) -> Option<Moment> {
     let three_steps = Duration::try_from_secs_f64(3.0 / progress.steps_per_second).ok()?;
@@ -77,6 +81,7 @@ fn take_in(progress: &mut Progress, pace: Pace, ledger: &Ledger, now: Moment) ->
     (progress.epoch, progress.step) = (pace.epoch.0, pace.step.min(i64::MAX as u64));
     progress.steps_lost = progress.steps_lost.saturating_add(lost).min(i64::MAX as u64);
     progress.steps_per_second = rounded(pace.steps_per_hour as f64 / 3600.0);
+    progress.training_seconds = (pace.training_milliseconds / 1000).min(i32::MAX as u64) as u32;
     let kept = pace.training_milliseconds as f64 / 1000.0;
     progress.goodput = rounded(kept / progress.elapsed_seconds.max(kept).max(0.001));
     if pace.epoch < ledger.epoch

@@ -145,6 +145,7 @@ pub fn enforce_timeout(
         rank: Some(rank.0),
         pod: pod.into(),
         node: ledger::node_of(pod, status, observed),
+        loss: None,
         exit_code: None,
         last_lines: String::new(),
     })

@@ -1,9 +1,11 @@
 //! The state machine's ledger, as a job's status stores it.
 
+use std::time::Duration;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use roundel_api::{self as api, HorovodJobStatus};
-use roundel_rendezvous::membership::{Elasticity, Ledger, Member, Stage};
-use roundel_rendezvous::{Attempt, Epoch, Host, Moment, WorkerId};
+use roundel_rendezvous::membership::{Elasticity, Ledger, Member, Retries, Stage, Termination};
+use roundel_rendezvous::{Attempt, Epoch, Host, Moment, Rank, WorkerId};
 
 use super::{Observed, clock, pod_state};
 
@@ -30,11 +32,23 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
         failed_joins: stored.failed_joins,
         failed_join_revision: stored.failed_join_revision,
     };
+    let retries = |stored: &api::Retries| Retries {
+        setbacks: stored.setbacks,
+        setback_until: moment(&stored.setback_time),
+        setback_work: Duration::from_secs(stored.setback_training_seconds.into()),
+    };
+    let termination = |stored: &api::Termination| Termination {
+        worker: WorkerId(stored.pod.clone()),
+        rank: stored.rank.map(Rank),
+        since: clock::moment(stored.time.0),
+    };
     Ledger {
         revision: stored.revision,
         epoch: Epoch(stored.epoch),
         attempt: Attempt(stored.attempt),
         failures: status.failures,
+        retries: stored.retries.as_ref().map(retries).unwrap_or_default(),
+        terminations: stored.terminations.iter().map(termination).collect(),
         checkpointed: status.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.step.is_some()),
         members: stored.members.iter().map(member).collect(),
         elastic: stored.elastic.as_ref().map(elastic).unwrap_or_default(),
@@ -93,6 +107,17 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
             failed_join_revision: elastic.failed_join_revision,
         }
     });
+    let retries = Some(&ledger.retries).filter(|retries| **retries != Retries::default());
+    let retries = retries.map(|retries| api::Retries {
+        setbacks: retries.setbacks,
+        setback_time: micro_time(retries.setback_until),
+        setback_training_seconds: retries.setback_work.as_secs() as u32,
+    });
+    let termination = |Termination { worker, rank, since }: &Termination| api::Termination {
+        pod: worker.0.clone(),
+        rank: rank.map(|rank| rank.0),
+        time: clock::micro_time(*since),
+    };
     status.failures = ledger.failures;
     status.restarts = ledger.attempt.0.saturating_sub(1);
     status.rendezvous = Some(api::Rendezvous {
@@ -103,5 +128,7 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         time: time.and_then(micro_time),
         members,
         elastic,
+        retries,
+        terminations: ledger.terminations.iter().map(termination).collect(),
     });
 }

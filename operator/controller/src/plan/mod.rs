@@ -34,6 +34,7 @@ use roundel_rendezvous::membership::{self, Ledger, Situation, Stage, Step, Weigh
 use roundel_rendezvous::{Attempt, Heard, Moment, Process, WorkerId};
 
 use crate::companions::Problem;
+use crate::creation::Refusal;
 use crate::objects::{Blueprint, Companion, Installation};
 
 /// What the operator knows of a job, besides the job itself. Any of it may be stale.
@@ -46,7 +47,7 @@ pub struct Observed {
     pub doomed_nodes: HashMap<String, String>,
     pub has_service: bool,
     /// Why the API server last turned a pod down.
-    pub refusal: Option<String>,
+    pub refusal: Option<Refusal>,
     pub group_problem: Option<Problem>,
     /// The other gangs that wait for a turn or have one.
     pub rivals: Vec<Claim>,
@@ -101,7 +102,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     let avoidance = Avoidance::of(job, &status, observed);
     let workers = roll::workers(job, &status.pods, &before, blueprint.as_ref().ok(), &avoidance, observed);
 
-    let mut step = decide_membership(job, &before, &workers, observed);
+    let mut step = decide_membership(job, &status, &before, &workers, observed);
     lifetime::start_clock(job, &mut status, observed.now);
     let deadline = lifetime::deadline(job, &status);
     let timed_out = !step.ledger.stage.is_final() && deadline.is_some_and(|due| due <= observed.now);
@@ -196,7 +197,13 @@ fn runtime_image<'a>(
     status.runtime_image.insert(kept.unwrap_or_else(|| installation.runtime_image.clone()))
 }
 
-fn decide_membership(job: &HorovodJob, ledger: &Ledger, workers: &[Worker], observed: &Observed) -> Step {
+fn decide_membership(
+    job: &HorovodJob,
+    status: &HorovodJobStatus,
+    ledger: &Ledger,
+    workers: &[Worker],
+    observed: &Observed,
+) -> Step {
     let situation = Situation {
         workers,
         wanted: job.spec.wanted_workers() as usize,
@@ -210,6 +217,7 @@ fn decide_membership(job: &HorovodJob, ledger: &Ledger, workers: &[Worker], obse
             FailureAction::Count => Weight::Counted,
             FailureAction::FailJob => Weight::Fatal,
         },
+        kept_work: goodput::kept_work(status),
         listening_since: observed.listening_since,
         now: observed.now,
     };

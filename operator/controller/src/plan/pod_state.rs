@@ -2,13 +2,15 @@
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
-use roundel_rendezvous::membership::Presence;
+use roundel_rendezvous::membership::{Loss, Presence};
 use roundel_rendezvous::{Exit, ExitCause, Moment};
 
 use super::clock;
 use crate::objects::TRAINER_ANNOTATION;
 
 const KUEUE_PREEMPTION: &str = "TerminationTarget";
+/// The exit code of a container that was killed, for one whose own is not known.
+const KILLED: i32 = 137;
 
 pub fn phase(pod: &Pod) -> &str {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
@@ -16,6 +18,11 @@ pub fn phase(pod: &Pod) -> &str {
 
 pub fn has_ended(pod: &Pod) -> bool {
     matches!(phase(pod), "Succeeded" | "Failed")
+}
+
+/// Whether the operator has stopped the pod's containers, to keep it only for its logs.
+pub fn is_released(pod: &Pod) -> bool {
+    pod.spec.as_ref().is_some_and(|spec| spec.active_deadline_seconds == Some(1))
 }
 
 pub fn node(pod: &Pod) -> Option<&String> {
@@ -50,36 +57,79 @@ pub fn trainer(pod: &Pod) -> Option<&ContainerState> {
 
 /// Disruption is looked for first, since it makes the exit codes meaningless.
 pub fn presence(pod: &Pod) -> Presence {
-    let status = pod.status.as_ref();
-    // The operator's own release of a crashed pod also gives it a reason.
-    let reason = status
-        .and_then(|status| status.reason.as_ref())
-        .filter(|reason| has_ended(pod) && *reason != "DeadlineExceeded");
-    let explained = |reason: Option<&String>, message: Option<&String>| {
-        Presence::Lost(
-            [reason, message].into_iter().flatten().map(String::as_str).collect::<Vec<_>>().join(": "),
-        )
-    };
     let is_going = pod.metadata.deletion_timestamp.is_some();
     // An eviction can be called off, so its condition alone does not end a pod.
     let disruption =
         ["DisruptionTarget", KUEUE_PREEMPTION].iter().find_map(|kind| condition(pod, kind, "True"));
-    if let Some(disruption) = disruption.filter(|_| is_going || crash(pod).is_some()) {
-        explained(disruption.reason.as_ref(), disruption.message.as_ref())
+    if let Some(found) = disruption.filter(|_| is_going || has_ended(pod) || crash(pod).is_some()) {
+        Presence::Lost(Loss::Disrupted(explained(found.reason.as_ref(), found.message.as_ref())))
     } else if is_going {
-        Presence::Lost("it was deleted".into())
-    } else if reason.is_some() {
-        explained(reason, status.and_then(|status| status.message.as_ref()))
+        Presence::Lost(Loss::Deleted)
+    } else if let Some(ended) = ended_by_kubelet(pod) {
+        ended
     } else if let Some(exit) = crash(pod) {
         match exit.reason.as_deref() {
-            Some("Unknown" | "ContainerStatusUnknown") => Presence::Lost("its node lost track of it".into()),
+            Some("Unknown" | "ContainerStatusUnknown") => Presence::Lost(Loss::Vanished),
             _ => Presence::Crashed(exit),
         }
     } else if has_ended(pod) {
-        Presence::Lost("its pod ended before the training container started".into())
+        Presence::Lost(Loss::Refused("its pod ended before the training container started".into()))
     } else {
         Presence::Present
     }
+}
+
+/// The same for a pod whose agent got SIGTERM. The kubelet may add the cause only with the final phase.
+pub fn presence_after_signal(pod: &Pod) -> Presence {
+    match presence(pod) {
+        lost @ Presence::Lost(_) => lost,
+        Presence::Crashed(mut exit) if has_ended(pod) => {
+            exit.reason.get_or_insert_with(|| {
+                "SIGTERM with no eviction or deletion, as after a failed liveness or startup probe".into()
+            });
+            Presence::Crashed(exit)
+        }
+        _ => Presence::Terminating,
+    }
+}
+
+fn explained(reason: Option<&String>, message: Option<&String>) -> String {
+    let parts = [reason, message].into_iter().flatten().map(|part| part.trim_end_matches(['.', ' ']));
+    parts.collect::<Vec<_>>().join(": ")
+}
+
+/// For a pod that has a reason for its end, and no condition that says that it was disrupted.
+fn ended_by_kubelet(pod: &Pod) -> Option<Presence> {
+    let status = pod.status.as_ref().filter(|_| has_ended(pod))?;
+    let text = explained(status.reason.as_ref(), status.message.as_ref());
+    let own_fault = |text| {
+        let unknown = Exit {
+            code: KILLED,
+            reason: None,
+            cause: ExitCause::Own,
+            at: Moment(0),
+            last_lines: String::new(),
+        };
+        Presence::Crashed(Exit { reason: Some(text), ..crash(pod).unwrap_or(unknown) })
+    };
+    Some(match status.reason.as_deref()? {
+        "DeadlineExceeded" if is_released(pod) => return None,
+        "DeadlineExceeded" => own_fault(text),
+        _ if !has_started(pod) => Presence::Lost(Loss::Refused(text)),
+        // Pressure on the node comes with DisruptionTarget, so this pod is over its own storage limits.
+        "Evicted" => own_fault(text),
+        _ => Presence::Lost(Loss::Disrupted(text)),
+    })
+}
+
+fn has_started(pod: &Pod) -> bool {
+    let mut states =
+        init_containers(pod).iter().chain(containers(pod)).filter_map(|each| each.state.as_ref());
+    condition(pod, "Initialized", "True").is_some()
+        || states.any(|state| {
+            state.running.is_some()
+                || state.terminated.as_ref().is_some_and(|ended| ended.started_at.is_some())
+        })
 }
 
 fn crash(pod: &Pod) -> Option<Exit> {

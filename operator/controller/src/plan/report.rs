@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{Condition, FailureAction, HorovodJob, HorovodJobStatus, Incident, JOB_LABEL, Phase};
-use roundel_rendezvous::membership::{self, Cause, Ledger, Presence, Stage, Worker};
+use roundel_rendezvous::membership::{self, Cause, Ledger, Loss, Presence, Stage, Worker};
 
 use super::diagnosis::Obstacle;
 use super::{Observed, checkpoints, clock, goodput, holdup, ledger, pod_state};
@@ -66,10 +66,23 @@ pub fn incident(incident: &membership::Incident, status: &HorovodJobStatus, obse
             LONGEST_NOTE,
         ),
         rank: incident.rank.map(|rank| rank.0),
+        loss: if let Cause::Loss(loss) = &incident.cause { Some(kind_of(loss)) } else { None },
         exit_code: exit.map(|exit| exit.code),
         last_lines: exit.map(|exit| last_lines(&exit.last_lines)).unwrap_or_default(),
         pod,
         node,
+    }
+}
+
+fn kind_of(loss: &Loss) -> roundel_api::Loss {
+    match loss {
+        Loss::Deleted => roundel_api::Loss::Deleted,
+        Loss::Disrupted(_) => roundel_api::Loss::Disrupted,
+        Loss::Notice(_) => roundel_api::Loss::Notice,
+        Loss::Refused(_) => roundel_api::Loss::Refused,
+        Loss::Signalled => roundel_api::Loss::Signalled,
+        Loss::Silent => roundel_api::Loss::Silent,
+        Loss::Vanished => roundel_api::Loss::Vanished,
     }
 }
 
@@ -137,11 +150,11 @@ pub fn update(
     }
     match ledger.stage {
         Stage::Complete => events.push(event(EventType::Normal, reason, &message)),
-        Stage::Failed => events.push(event(
-            EventType::Warning,
-            reason,
-            message.lines().next().unwrap_or_default().trim_end_matches(" Its last lines:"),
-        )),
+        Stage::Failed if timed_out => events.push(event(EventType::Warning, reason, &message)),
+        Stage::Failed => {
+            let (_, note) = failure(job, status, |incident| incident.message.clone());
+            events.push(event(EventType::Warning, reason, &note));
+        }
         _ => {}
     }
     // An elastic job is expected to train while some of its pods find no node.
@@ -231,7 +244,6 @@ fn progress(
 ) -> (&'static str, String) {
     let last_incident =
         |describe: fn(&Incident) -> String| status.incidents.last().map(describe).unwrap_or_default();
-    let last_code = status.incidents.last().and_then(|incident| incident.exit_code);
     let wanted = job.spec.wanted_workers();
     let problem = status.checkpoint.as_ref().and_then(|checkpoint| checkpoint.problem.as_ref());
     let problem = problem.map(|problem| format!(" {problem}")).unwrap_or_default();
@@ -246,23 +258,7 @@ fn progress(
                 ),
             ),
         },
-        Stage::Failed if last_code.is_some_and(|code| job.spec.action_on(code) == FailureAction::FailJob) => {
-            (
-                "PodFailurePolicy",
-                format!("The podFailurePolicy allows no retry. {}", last_incident(with_output)),
-            )
-        }
-        Stage::Failed => {
-            let limit = job.spec.backoff_limit;
-            (
-                "BackoffLimitExceeded",
-                format!(
-                    "Failure {} is over the backoffLimit of {limit}. {}",
-                    ledger.failures,
-                    last_incident(with_output)
-                ),
-            )
-        }
+        Stage::Failed => failure(job, status, with_output),
         Stage::Running if ledger.elastic.held => {
             let left = counted(ledger.members.len(), "worker");
             ("TooFewWorkers", format!("Waiting with {left}, which is under minReplicas. The state is kept."))
@@ -308,10 +304,28 @@ fn progress(
     }
 }
 
+/// The reason and the message for a job that its last incident has failed.
+fn failure(
+    job: &HorovodJob,
+    status: &HorovodJobStatus,
+    describe: fn(&Incident) -> String,
+) -> (&'static str, String) {
+    let last = status.incidents.last();
+    let (code, last) = (last.and_then(|last| last.exit_code), last.map(describe).unwrap_or_default());
+    if code.is_some_and(|code| job.spec.action_on(code) == FailureAction::FailJob) {
+        return ("PodFailurePolicy", format!("The podFailurePolicy allows no retry. {last}"));
+    }
+    let (failures, limit) = (status.failures, job.spec.backoff_limit);
+    ("BackoffLimitExceeded", format!("Failure {failures} is over the backoffLimit of {limit}. {last}"))
+}
+
 /// Why a job that trains does not get the workers that it wants.
 fn failed_joins(status: &HorovodJobStatus, ledger: &Ledger) -> Option<String> {
     let times = Some(ledger.elastic.failed_joins).filter(|times| *times > 0)?;
-    let last = status.incidents.iter().rfind(|incident| incident.reason == JOIN_FAILED)?;
+    let last = status
+        .incidents
+        .iter()
+        .rfind(|incident| incident.reason == JOIN_FAILED || incident.rank.is_none())?;
     Some(format!(
         " New workers have failed to join {}, and are not started again before {}. {}",
         counted(times as usize, "time"),

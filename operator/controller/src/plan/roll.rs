@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use kube::ResourceExt;
 use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::WorkerId;
-use roundel_rendezvous::membership::{Incident, Ledger, Presence, Stage, Step, Worker};
+use roundel_rendezvous::membership::{Incident, Ledger, Loss, Presence, Stage, Step, Worker};
 
 use super::{Avoidance, Observed, pod_state};
 use crate::objects::{self, BLUEPRINT_ANNOTATION, Blueprint};
@@ -20,7 +20,7 @@ pub fn lacks_nodes(roll: &[WorkerPod], observed: &Observed) -> bool {
     roll.iter().any(|entry| observed.pods.get(&entry.name).is_none_or(|pod| pod_state::node(pod).is_none()))
 }
 
-/// The pods on the roll in order of index, then the members that have left the roll but still exist.
+/// The pods on the roll in order of index, then those in the ledger that have left the roll but still exist.
 pub fn workers(
     job: &HorovodJob,
     roll: &[WorkerPod],
@@ -37,21 +37,19 @@ pub fn workers(
         });
         let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod))
             && ledger.members.iter().all(|member| member.worker != id);
+        let is_signalled = heard.as_ref().is_some_and(|heard| heard.report.leaving);
         // A job that is not elastic gains nothing by leaving early.
         let notice = pod
-            .filter(|_| ledger.elastic.active)
+            .filter(|_| ledger.elastic.active || is_signalled)
             .and_then(|pod| observed.doomed_nodes.get(pod_state::node(pod)?))
-            .map(|taint| Presence::Lost(format!("its node got the taint {taint}")));
-        let presence = match pod.map(|pod| pod_state::presence(pod)) {
-            None if seen_before => Presence::Lost("it was deleted".into()),
+            .map(|taint| Presence::Lost(Loss::Notice(taint.clone())));
+        let judge = if is_signalled { pod_state::presence_after_signal } else { pod_state::presence };
+        let presence = match pod.map(|pod| judge(pod)) {
+            None if seen_before => Presence::Lost(Loss::Deleted),
+            Some(crashed @ Presence::Crashed(_)) if !is_signalled => crashed,
             // The operator itself deletes a pod on a doomed node, which must not hide the cause.
-            Some(lost @ Presence::Lost(_)) => notice.unwrap_or(lost),
-            // The exit code of a container that was signalled says nothing of the program.
-            _ if heard.as_ref().is_some_and(|heard| heard.report.leaving) => {
-                notice.unwrap_or_else(|| Presence::Lost("it was told to terminate".into()))
-            }
-            Some(crashed @ Presence::Crashed(_)) => crashed,
             _ if let Some(noticed) = notice => noticed,
+            Some(ending) if ending != Presence::Present => ending,
             _ if !wanted || outdated || misplaced => Presence::Retired,
             _ => Presence::Present,
         };
@@ -59,6 +57,9 @@ pub fn workers(
     };
     let listed: HashSet<_> = roll.iter().map(|entry| &entry.name).collect();
     let former = ledger.everyone().map(|member| &member.worker.0);
+    let former = former.chain(ledger.terminations.iter().map(|termination| &termination.worker.0));
+    let mut seen = HashSet::new();
+    let former = former.filter(|name| seen.insert(*name));
     let former = former.filter(|name| !listed.contains(name) && observed.pods.contains_key(*name));
     let mut workers: Vec<_> = roll.iter().map(|entry| worker(&entry.name, true, entry.observed)).collect();
     retire_surplus(&mut workers, job.spec.wanted_workers() as usize, ledger, observed);
@@ -95,7 +96,7 @@ pub fn renew(
     let members: HashSet<_> = before.everyone().map(|member| &member.worker).collect();
     let is_spent = |worker: &&Worker| match worker.presence {
         Presence::Present => step.dropped.contains(&worker.id),
-        Presence::Retired | Presence::Lost(_) => true,
+        Presence::Retired | Presence::Lost(_) | Presence::Terminating => true,
         // A crash stays on the roll until the state machine has seen it, so that it is counted.
         Presence::Crashed(_) => {
             members.contains(&worker.id) || step.incidents.iter().any(Incident::is_failure)

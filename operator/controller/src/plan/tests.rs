@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
+mod blame;
 mod completion;
 mod fuzz;
 mod gangs;
@@ -97,10 +98,13 @@ impl World {
     }
 
     fn edit_pod(&mut self, index: usize, change: impl FnOnce(&mut Value)) {
-        let name = self.name(index);
-        let mut pod = json!(self.observed.pods[&name]);
+        self.edit_named(&self.name(index), change);
+    }
+
+    fn edit_named(&mut self, name: &str, change: impl FnOnce(&mut Value)) {
+        let mut pod = json!(self.observed.pods[name]);
         change(&mut pod);
-        self.observed.pods.insert(name, serde_json::from_value(pod).unwrap());
+        self.observed.pods.insert(name.into(), serde_json::from_value(pod).unwrap());
     }
 
     /// The training container ends, and its agent with it.
@@ -285,7 +289,12 @@ fn no_way_of_losing_a_pod_costs_a_retry_or_completes_the_job() {
     let ways: [fn(&mut World); 6] = [
         |world| _ = world.observed.pods.remove(&world.name(0)),
         |world| world.edit_pod(0, |pod| pod["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z")),
-        |world| world.report(&world.name(0)).leaving = true,
+        |world| {
+            let name = world.name(0);
+            world.report(&name).leaving = true;
+            world.turn();
+            world.remove_pod(&name);
+        },
         |world| world.end_container(0, "Failed", json!({"exitCode": 255, "reason": "Unknown"})),
         |world| {
             world.end_container(0, "Succeeded", json!({"exitCode": 0}));

@@ -171,6 +171,7 @@ impl Driver {
             // Each host has a back-off of its own, so that a bad one holds up no other.
             max_backoff: MIN_BACKOFF,
             weigh: &|_| Weight::Free,
+            kept_work: Duration::ZERO,
             listening_since: Moment(0),
             now,
         };

@@ -1,7 +1,7 @@
 use std::fmt;
 
 use super::standing::Standing;
-use super::{Presence, STOP_TIMEOUT, Worker};
+use super::{Loss, Presence, Worker};
 use crate::{Exit, ExitCause, Rank, WorkerId};
 
 /// Why an attempt ended, or could not begin.
@@ -46,8 +46,8 @@ pub enum Cause {
     /// A newcomer ended before it held the state, and the job trains on. This never counts against
     /// the back-off limit.
     JoinFailure(Exit),
-    /// The worker was taken away, for the reason given. This never counts against the back-off limit.
-    Loss(String),
+    /// The worker was taken away. This never counts against the back-off limit.
+    Loss(Loss),
 }
 
 /// Completes a sentence that begins with a rank or a worker.
@@ -76,6 +76,7 @@ pub(super) fn before_start<'a>(workers: impl IntoIterator<Item = &'a Worker>) ->
         let cause = match &worker.presence {
             Presence::Crashed(exit) => Cause::Failure(exit.clone()),
             Presence::Lost(reason) => Cause::Loss(reason.clone()),
+            Presence::Terminating => Cause::Loss(Loss::Signalled),
             Presence::Present | Presence::Retired => return None,
         };
         Some(Incident { worker: worker.id.clone(), rank: None, cause })
@@ -86,16 +87,15 @@ pub(super) fn before_start<'a>(workers: impl IntoIterator<Item = &'a Worker>) ->
 /// When a machine goes, its peers crash in ways that look like their own fault. So a loss explains
 /// everything. Otherwise the blame goes to the first rank that failed without having lost a peer.
 pub(super) fn verdict(standings: &[Standing<'_>]) -> Option<Incident> {
-    let lost =
-        standings.iter().find_map(|standing| Some((standing, standing.loss()?.to_owned()))).or_else(|| {
-            let silent =
-                standings.iter().find(|standing| !standing.has_stopped() && !standing.member.finished)?;
-            Some((silent, format!("it did not answer for {} s", STOP_TIMEOUT.as_secs())))
-        });
-    match lost {
-        Some((standing, reason)) => Some(standing.incident(standing.first_rank, Cause::Loss(reason))),
-        None => first_failure(standings),
-    }
+    let losses = standings.iter().filter_map(Standing::incident_of_loss);
+    // A loss with a known cause goes before a signal, which may yet turn out to be a failure.
+    let lost = losses.min_by_key(|incident| incident.cause == Cause::Loss(Loss::Signalled));
+    let silent = || {
+        let silent =
+            standings.iter().find(|standing| !standing.has_stopped() && !standing.member.finished)?;
+        Some(silent.incident(silent.first_rank, Cause::Loss(Loss::Silent)))
+    };
+    lost.or_else(silent).or_else(|| first_failure(standings))
 }
 
 pub(super) fn first_failure<'a>(standings: impl IntoIterator<Item = &'a Standing<'a>>) -> Option<Incident> {
@@ -116,7 +116,7 @@ pub(super) fn of_newcomer(newcomer: &Standing<'_>) -> Option<Incident> {
 
 impl Standing<'_> {
     pub(super) fn incident_of_loss(&self) -> Option<Incident> {
-        Some(self.incident(self.first_rank, Cause::Loss(self.loss()?.into())))
+        Some(self.incident(self.first_rank, Cause::Loss(self.loss()?)))
     }
 
     pub(super) fn incident(&self, rank: Rank, cause: Cause) -> Incident {

@@ -9,11 +9,9 @@ use std::time::Duration;
 
 use super::ledger::ranks_of;
 use super::standing::Standing;
-use super::{Cause, Incident, Member, Situation, Stage, Step, Worker, blame, silence};
+use super::{Cause, Incident, Loss, Member, Situation, Stage, Step, Worker, blame, silence};
 use crate::{Activity, Epoch, Moment};
 
-/// Why a member that nobody can reach was lost.
-pub const SILENT: &str = "it stopped answering";
 /// Workers that come within this time of each other cost one epoch.
 pub(super) const SETTLE: Duration = Duration::from_secs(10);
 /// How long an agent may be out of touch while the others need it.
@@ -93,20 +91,17 @@ impl Step {
         let Lineup { members: next, leaving, broke } =
             self.line_up(situation, alive, company.joiners, !gone.is_empty());
 
-        let unstarted = situation.workers.iter().filter(|worker| !known.contains(&worker.id));
-        let newcomer = company
-            .joiners
+        let unstarted = situation
+            .workers
             .iter()
-            .find_map(blame::of_newcomer)
-            .map(|failure| Incident { rank: None, ..failure });
+            .filter(|worker| !known.contains(&worker.id) && !self.is_deferred(worker));
+        let newcomer = company.joiners.iter().find_map(blame::of_newcomer);
+        let newcomer = newcomer.or_else(|| company.joiners.iter().find_map(Standing::incident_of_loss));
+        let newcomer = newcomer.map(|incident| Incident { rank: None, ..incident });
+        let newcomer = newcomer.or_else(|| blame::before_start(unstarted));
         let held = next.len() < least.min(situation.wanted) || ranks_of(&next) < situation.least_ranks;
         self.ledger.elastic.forget_failed_joins(members, situation.wanted);
-        self.blame_departures(
-            situation,
-            gone.iter().chain(&leaving).copied(),
-            newcomer.or_else(|| blame::before_start(unstarted)),
-            held,
-        );
+        self.blame_departures(situation, gone.iter().chain(&leaving).copied(), newcomer, held);
         if self.ledger.stage == Stage::Failed {
             return true;
         }
@@ -182,10 +177,15 @@ impl Step {
     ) {
         let mut failure = None;
         for member in departed {
-            let lost =
-                member.loss().or_else(|| self.dropped.contains(&member.member.worker).then_some(SILENT));
-            if let Some(reason) = lost {
-                self.record(situation, member.incident(member.first_rank, Cause::Loss(reason.into())));
+            let lost = member
+                .loss()
+                .or_else(|| self.dropped.contains(&member.member.worker).then_some(Loss::Silent));
+            if let Some(loss) = lost {
+                let rank = (!member.is_newcomer()).then_some(member.first_rank);
+                self.record(
+                    situation,
+                    Incident { rank, ..member.incident(member.first_rank, Cause::Loss(loss)) },
+                );
             } else if member.is_newcomer() {
                 newcomer = newcomer.or_else(|| blame::of_newcomer(member));
             } else if failure.is_none() && !member.ended_by(self.ledger.elastic.blamed) {

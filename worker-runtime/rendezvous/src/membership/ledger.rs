@@ -1,4 +1,4 @@
-use super::Elasticity;
+use super::{Elasticity, Retries, Termination};
 use crate::{Attempt, Directive, Epoch, EpochKey, Host, Moment, Order, Rank, Role, Roster, Terms, WorkerId};
 
 /// All that must outlive the state machine's host. Store it before announcing it.
@@ -12,6 +12,10 @@ pub struct Ledger {
     pub attempt: Attempt,
     /// The program's failures so far.
     pub failures: u32,
+    /// What sets the length of the next back-off.
+    pub retries: Retries,
+    /// Workers whose blame is still to be decided, oldest first.
+    pub terminations: Vec<Termination>,
     /// Where the job stands.
     pub stage: Stage,
     /// The epoch's members in rank order. It is empty while gathering.
@@ -134,6 +138,11 @@ impl Ledger {
     /// Whether the current attempt began as that of an elastic job.
     pub fn is_elastic(&self) -> bool {
         self.elastic.wanted_at_start > 0
+    }
+
+    /// Whether the processes run, and go on when workers come and go.
+    pub fn is_adapting(&self) -> bool {
+        self.stage == Stage::Running && self.elastic.active
     }
 
     /// The members, then the joiners, then the leavers.

@@ -10,19 +10,23 @@
 mod blame;
 mod elastic;
 mod ledger;
+mod loss;
 mod retries;
 mod silence;
 mod standing;
+mod terminations;
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 pub use blame::{Cause, Incident};
+pub use elastic::Elasticity;
 use elastic::{Company, SETTLE};
-pub use elastic::{Elasticity, SILENT};
 pub use ledger::{Ledger, Member, Stage};
-pub use retries::{MAX_BACKOFF, MIN_BACKOFF, Weight, doubled};
+pub use loss::Loss;
+pub use retries::{MAX_BACKOFF, MIN_BACKOFF, Retries, Weight, doubled};
 use standing::Standing;
+pub use terminations::Termination;
 
 use crate::{Activity, Exit, Heard, Moment, Process, WorkerId};
 
@@ -36,8 +40,10 @@ pub enum Presence {
     Present,
     /// The host no longer wants it.
     Retired,
-    /// It is being taken away, for the reason given.
-    Lost(String),
+    /// It is being taken away.
+    Lost(Loss),
+    /// It got SIGTERM. Once it has ended, the host will know whether it is lost or has crashed.
+    Terminating,
     /// It died as a whole, agent and all, through no outside cause.
     Crashed(Exit),
 }
@@ -76,7 +82,7 @@ impl Worker {
 /// Everything that a decision depends on, besides the ledger.
 #[derive(Clone, Copy)]
 pub struct Situation<'a> {
-    /// The wanted workers in rank order, and the members that still exist.
+    /// The wanted workers in rank order, and the others in the ledger that still exist.
     pub workers: &'a [Worker],
     /// How many workers an epoch should have.
     pub wanted: usize,
@@ -92,6 +98,8 @@ pub struct Situation<'a> {
     pub max_backoff: Duration,
     /// What a failure with this exit code means.
     pub weigh: &'a dyn Fn(i32) -> Weight,
+    /// The time that went into the steps behind the present state. A rollback or a restart lowers it.
+    pub kept_work: Duration,
     /// Since when agents could reach this host. Silence before then proves nothing.
     pub listening_since: Moment,
     /// The time.
@@ -124,11 +132,12 @@ pub fn step(ledger: &Ledger, situation: &Situation<'_>) -> Step {
     let (members, others) = standings.split_at(ledger.members.len());
     let (joiners, leavers) = others.split_at(ledger.elastic.joiners.len());
     match ledger.stage {
+        Stage::Complete | Stage::Failed => {}
+        _ if step.explain_terminations(situation) => {}
         Stage::Gathering { not_before } => step.gather(situation, not_before),
         Stage::Running if step.adapt(situation, &Company { members, joiners, leavers }) => {}
         Stage::Running | Stage::Finishing => step.supervise(situation, members),
         Stage::Stopping { since, planned } => step.judge(situation, members, since, planned),
-        Stage::Complete | Stage::Failed => {}
     }
     if step.ledger != *ledger {
         step.ledger.revision += 1;
@@ -138,7 +147,11 @@ pub fn step(ledger: &Ledger, situation: &Situation<'_>) -> Step {
 
 impl Step {
     fn gather(&mut self, situation: &Situation<'_>, not_before: Moment) {
-        if let Some(incident) = blame::before_start(situation.workers) {
+        if self.awaits_blame(situation) {
+            return;
+        }
+        let unjudged = situation.workers.iter().filter(|worker| !self.is_deferred(worker));
+        if let Some(incident) = blame::before_start(unjudged) {
             return self.retry_or_fail(situation, Some(incident));
         }
         let members = gang(situation);
@@ -191,6 +204,7 @@ impl Step {
             if standings.iter().all(|standing| standing.is_finished() || standing.loss().is_some()) {
                 self.ledger.stage = Stage::Complete;
                 self.incidents.extend(standings.iter().filter_map(Standing::incident_of_loss));
+                self.close_terminations();
             }
         } else if situation.wanted == 0 || (!returned && self.is_resized(situation, standings)) {
             self.ledger.stage = stop(true);
@@ -224,7 +238,9 @@ impl Step {
 
     fn retry_or_fail(&mut self, situation: &Situation<'_>, incident: Option<Incident>) {
         self.ledger.stage = Stage::Gathering { not_before: situation.now };
-        incident.into_iter().for_each(|incident| self.record(situation, incident));
+        if let Some(incident) = incident {
+            self.record(situation, incident);
+        }
         self.ledger.members.clear();
         let restart_at = std::mem::take(&mut self.ledger.elastic).restart_at;
         if let Stage::Gathering { not_before } = &mut self.ledger.stage {

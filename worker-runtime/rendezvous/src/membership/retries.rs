@@ -3,11 +3,26 @@
 use std::time::Duration;
 
 use super::{Cause, Incident, Situation, Stage, Step};
+use crate::Moment;
 
 /// The first back-off of every kind.
 pub const MIN_BACKOFF: Duration = Duration::from_secs(1);
 /// No back-off is longer.
 pub const MAX_BACKOFF: Duration = Duration::from_secs(300);
+
+/// A job that has run for this long since its last back-off is not in a loop.
+const STABLE_AFTER: Duration = Duration::from_secs(600);
+
+/// What a job remembers of its incidents, across attempts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Retries {
+    /// How many attempts in a row have ended, or could not begin, with no progress and no counted failure.
+    pub setbacks: u32,
+    /// The end of the back-off after the last of those.
+    pub setback_until: Moment,
+    /// The most work that the job had kept at any of those. To keep more is progress.
+    pub setback_work: Duration,
+}
 
 /// What a failure of the program means for its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,23 +40,54 @@ pub fn doubled(first: Duration, times: u32, longest: Duration) -> Duration {
     longest.min(first.saturating_mul(2_u32.saturating_pow(times)))
 }
 
+/// When a back-off ends that has doubled so often. With `None` there is none.
+fn back_off(situation: &Situation<'_>, doublings: Option<u32>) -> Moment {
+    situation.now
+        + doublings.map_or(Duration::ZERO, |times| doubled(MIN_BACKOFF, times, situation.max_backoff))
+}
+
 impl Step {
     /// Counts `incident`, sets the back-off that follows it, and fails the job if that is due.
     pub(super) fn record(&mut self, situation: &Situation<'_>, incident: Incident) {
+        if self.defer(situation, &incident) {
+            return;
+        }
+        let (adapts, had_joined) = (self.ledger.is_adapting(), incident.rank.is_some());
         let doublings = match &incident.cause {
             Cause::Failure(exit) => match (situation.weigh)(exit.code) {
-                Weight::Free => Some(0),
+                Weight::Free if adapts && had_joined => Some(0),
+                Weight::Free if adapts => self.count_failed_join(situation),
+                Weight::Free => self.count_setback(situation, 0),
                 weight => Some(self.count_failure(situation, weight)),
             },
             Cause::JoinFailure(_) => self.count_failed_join(situation),
-            Cause::Loss(_) if incident.rank.is_some() => None,
-            // A node that turns every new worker away must not cause a storm of them.
-            Cause::Loss(_) => Some(0),
+            Cause::Loss(_) if adapts && had_joined => None,
+            Cause::Loss(_) if adapts => self.count_failed_join(situation),
+            // A member's replacement is asked for at once, the first time.
+            Cause::Loss(_) => self.count_setback(situation, had_joined.into()),
         };
-        let backoff =
-            doublings.map_or(Duration::ZERO, |times| doubled(MIN_BACKOFF, times, situation.max_backoff));
-        self.ledger.elastic.restart_at = self.ledger.elastic.restart_at.max(situation.now + backoff);
+        let restart_at = back_off(situation, doublings);
+        self.ledger.elastic.restart_at = self.ledger.elastic.restart_at.max(restart_at);
         self.incidents.push(incident);
+    }
+
+    /// Returns how often the back-off has doubled, or nothing for the first `free` setbacks in a row.
+    fn count_setback(&mut self, situation: &Situation<'_>, free: u32) -> Option<u32> {
+        let retries = &mut self.ledger.retries;
+        // One cause can take many workers, and those that go during the back-off do not lengthen it.
+        if situation.now < retries.setback_until {
+            return None;
+        }
+        if situation.now >= retries.setback_until + STABLE_AFTER {
+            *retries = Retries::default();
+        } else if situation.kept_work > retries.setback_work {
+            retries.setbacks = 0;
+        }
+        let doublings = retries.setbacks.checked_sub(free);
+        retries.setbacks += 1;
+        retries.setback_until = back_off(situation, doublings);
+        retries.setback_work = retries.setback_work.max(situation.kept_work);
+        doublings
     }
 
     /// Returns how many failures came before this one.

@@ -1,4 +1,4 @@
-use super::{Member, Presence, Worker};
+use super::{Loss, Member, Presence, Worker};
 use crate::{Activity, Attempt, Epoch, Exit, ExitCause, Process, Progress, Rank, Silence};
 
 /// How one member fares in the current attempt, by the host's view and its agent's together.
@@ -24,18 +24,17 @@ impl<'a> Standing<'a> {
     }
 
     /// Why the member was taken away before it had finished, if it was.
-    pub(super) fn loss(&self) -> Option<&'a str> {
+    pub(super) fn loss(&self) -> Option<Loss> {
         self.disruption().filter(|_| !self.member.finished)
     }
 
-    fn disruption(&self) -> Option<&'a str> {
-        let Some(worker) = self.worker else { return Some("it was deleted") };
+    fn disruption(&self) -> Option<Loss> {
+        let Some(worker) = self.worker else { return Some(Loss::Deleted) };
         match &worker.presence {
-            Presence::Lost(reason) => Some(reason),
-            _ if worker.heard.as_ref().is_some_and(|heard| heard.report.leaving) => {
-                Some("it was told to terminate")
-            }
-            _ => None,
+            Presence::Lost(loss) => Some(loss.clone()),
+            Presence::Terminating => Some(Loss::Signalled),
+            Presence::Crashed(_) => None,
+            _ => worker.heard.as_ref().filter(|heard| heard.report.leaving).map(|_| Loss::Signalled),
         }
     }
 

@@ -1,5 +1,7 @@
 """What the other tests take on trust from a node, which on the lab may be a test double."""
 
+import json
+
 import pytest
 
 from harness import manifests
@@ -48,3 +50,20 @@ def test_a_failed_liveness_probe_restarts_the_container_and_its_log_is_kept(name
 
     assert eventually("a restart", restarted)["lastState"]["terminated"]["exitCode"] == 137
     assert namespace.kubectl("logs", "net", "--previous") == "first\n"
+
+
+def test_a_startup_probe_holds_the_liveness_probe_back(namespace):
+    def probe(file, failures):
+        return {"exec": {"command": ["test", "-e", file]}, "periodSeconds": 1, "failureThreshold": failures}
+
+    probes = {"startupProbe": probe("/tmp/up", 60), "livenessProbe": probe("/tmp/up", 1)}
+    namespace.apply(pod("sleep 2; touch /tmp/up; exec sleep 600", {"restartPolicy": "Never"}, **probes))
+    namespace.kubectl("wait", "pod/net", "--for=condition=Ready")
+    namespace.kubectl("exec", "net", "--", "test", "-e", "/tmp/up")
+
+
+def test_a_pod_gets_500_kb_of_environment(namespace):
+    variables = [{"name": f"PART{number}", "value": "x" * 100_000} for number in range(5)]
+    large = pod('[ "${#PART4}" = 100000 ]', {"restartPolicy": "Never"}, env=variables)
+    namespace.kubectl("create", "-f", "-", stdin=json.dumps(large))
+    namespace.kubectl("wait", "pod/net", "--for=jsonpath={.status.phase}=Succeeded")

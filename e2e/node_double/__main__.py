@@ -20,8 +20,9 @@ async def follow_pods(node: Node, pods: dict[str, Pod]) -> None:
                 pods.pop(uid).forget()
             for uid, manifest in bound.items():
                 if uid not in pods:
+                    earlier = list(pods.values())
                     pods[uid] = Pod(node, manifest)
-                    tasks.create_task(pods[uid].live())
+                    tasks.create_task(pods[uid].live(earlier))
                 pods[uid].update(manifest)
 
 

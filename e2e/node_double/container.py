@@ -24,7 +24,9 @@ class Run:
         self.log = Log()
         self.id = f"double://{os.urandom(16).hex()}"
         self.is_ready = "readinessProbe" not in spec
-        self.is_alive = True
+        self.has_started = "startupProbe" not in spec
+        # The liveness or startup probe for which it must be stopped.
+        self.failed_probe: Manifest = {}
         self.ending: Manifest | None = None
         self._started_at = now()
         self._observer = asyncio.create_task(self._observe())
@@ -65,6 +67,10 @@ class Container:
         return bool(self.runs) and not self.runs[-1].ending
 
     @property
+    def has_started(self) -> bool:
+        return bool(self.runs) and self.runs[-1].has_started
+
+    @property
     def has_succeeded(self) -> bool:
         return bool(self.runs) and (self.runs[-1].ending or {}).get("exitCode") == 0
 
@@ -72,7 +78,7 @@ class Container:
     def is_ready(self) -> bool:
         if self.is_init and not self.is_sidecar:
             return self.has_succeeded
-        return self.is_running and self.runs[-1].is_ready
+        return self.is_running and self.has_started and self.runs[-1].is_ready
 
     def status(self) -> Manifest:
         states = [{}, *(run.state() for run in self.runs)]
@@ -84,7 +90,7 @@ class Container:
             "imageID": "",
             "containerID": self.runs[-1].id if self.runs else "",
             "ready": self.is_ready,
-            "started": self.is_running,
+            "started": self.is_running and self.has_started,
             "restartCount": max(0, len(self.runs) - 1),
             "state": states[-1],
             "lastState": states[-2],

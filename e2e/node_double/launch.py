@@ -1,8 +1,9 @@
 """Run one command in a new or a running container, and exit as it does.
 
 It is a program of its own, since a process with threads cannot change its mount namespace. The plan
-comes in the variable PLAN, so that `pgrep` finds a command only once. On the descriptor named by its
-argument it writes a line with the command's process id, and then any reason why it did not start.
+comes in a file, since an argument or a variable holds only 128 KiB. Its second argument names that
+descriptor. On the one named by its first it writes a line with the command's process id, and then
+any reason why it did not start.
 """
 
 import ctypes
@@ -148,7 +149,9 @@ def kill_leftovers() -> None:
 
 
 def main() -> int:
-    plan, report = Plan(*json.loads(os.environ["PLAN"])), int(sys.argv[1])
+    report = int(sys.argv[1])
+    with os.fdopen(int(sys.argv[2])) as plan_file:
+        plan = Plan(*json.load(plan_file))
     os.set_inheritable(report, False)
     for namespace in plan.namespaces:
         join(namespace)

@@ -20,7 +20,7 @@ DEFAULT_CAPABILITIES = {
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
     *("NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 }
-NOT_MODELLED = "lifecycle", "startupProbe", "volumeDevices"
+NOT_MODELLED = "lifecycle", "volumeDevices"
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from signal import SIGKILL, SIGTERM
 
-from node_double import probes
+from node_double import admission, eviction, probes
 from node_double.api import Manifest, Refused
 from node_double.container import Container, Run
 from node_double.node import Node
@@ -22,6 +22,7 @@ LEAST_GRACE_SECONDS = 2
 RETRY_SECONDS = 1
 RESTART_PAUSE_SECONDS = 10
 RENEWAL_SECONDS = 300
+STORAGE_CHECK_SECONDS = 1
 # What a spec that cannot be followed, or not yet, raises.
 OBSTACLES = Refused, LookupError, NotImplementedError, PermissionError
 
@@ -42,6 +43,7 @@ class Pod:
         self._changes = Changes()
         self._arrival = time.monotonic()
         self._is_stopping = self._is_out_of_grace = self._is_deleted = False
+        self._takes_room = True
 
     def update(self, manifest: Manifest) -> None:
         if manifest is self._latest:
@@ -56,9 +58,25 @@ class Pod:
     def forget(self) -> None:
         """The API server no longer has it."""
         self._is_deleted = True
+        self._takes_room = False
         self._stop(0)
 
-    async def live(self) -> None:
+    async def live(self, earlier: list["Pod"]) -> None:
+        """`earlier` has the pods that came to the node before this one."""
+        node = await self._node.api.get(f"/api/v1/nodes/{self._node.name}")
+        admitted = [each._spec for each in earlier if each._takes_room]
+        if refusal := admission.refusal(self._spec, node, admitted):
+            self._takes_room = False
+            with suppress(Refused):
+                await self._send_status(refusal | {"phase": "Failed"})
+        else:
+            await self._host()
+        await self._changes.until(lambda: self._is_deleted)
+        with suppress(Refused):
+            at_once = {"gracePeriodSeconds": 0, "preconditions": {"uid": self._uid}}
+            await self._node.api.send("DELETE", self._path, at_once)
+
+    async def _host(self) -> None:
         reporter = asyncio.create_task(self._report())
         is_on_host = self._spec.get("hostNetwork", False)
         hostname = self._node.name if is_on_host else self._spec.get("hostname", self.name[:63])
@@ -75,13 +93,10 @@ class Pod:
         if not is_on_host:
             self._node.network.release(address)
         self._status.has_ended = True
+        self._takes_room = False
         self._changes.announce()
         await reporter
         await volumes.remove()
-        await self._changes.until(lambda: self._is_deleted)
-        with suppress(Refused):
-            at_once = {"gracePeriodSeconds": 0, "preconditions": {"uid": self._uid}}
-            await self._node.api.send("DELETE", self._path, at_once)
 
     def _stop(self, grace: int | None = None) -> None:
         def end_grace() -> None:
@@ -101,6 +116,10 @@ class Pod:
     async def _pause(self, seconds: float) -> None:
         await self._changes.until(lambda: self._is_stopping, seconds)
 
+    async def _send_status(self, status: Manifest) -> None:
+        patch = {"metadata": {"uid": self._uid}, "status": status}
+        await self._node.api.send("PATCH", f"{self._path}/status", patch)
+
     async def _report(self) -> None:
         sent: Manifest = {}
 
@@ -111,8 +130,7 @@ class Pod:
             await self._changes.until(is_stale)
             sent = self._status.manifest()
             try:
-                patch = {"metadata": {"uid": self._uid}, "status": sent}
-                await self._node.api.send("PATCH", f"{self._path}/status", patch)
+                await self._send_status(sent)
             except Refused as error:
                 logging.warning("the status of %s: %s", self.name, error)
 
@@ -129,10 +147,19 @@ class Pod:
             with suppress(*OBSTACLES):
                 await volumes.prepare()
 
+    async def _enforce_storage_limits(self, volumes: Volumes) -> None:
+        """Unlike pressure on the node, this adds no DisruptionTarget condition."""
+        while not await self._changes.until(lambda: self._is_stopping, STORAGE_CHECK_SECONDS):
+            if message := next(eviction.excesses(self._spec, self.containers, volumes.places), None):
+                self._status.fields |= {"reason": "Evicted", "message": message}
+                self._stop(0)
+
     async def _run(self, planner: Planner) -> None:
         await self._provide_volumes(planner.volumes)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._renew_volumes(planner.volumes))
+            if eviction.has_limits(self._spec):
+                tasks.create_task(self._enforce_storage_limits(planner.volumes))
             if await self._initialize(planner, tasks):
                 self._status.is_initialized = True
                 main = [each for each in self.containers if not each.is_init]
@@ -146,7 +173,7 @@ class Pod:
                 await self._keep(container, planner)
                 return container.has_succeeded
             tasks.create_task(self._keep(container, planner))
-            return await self._changes.until(lambda: container.runs or self._is_stopping)
+            return await self._changes.until(lambda: container.has_started or self._is_stopping)
 
         for container in self.containers:
             if container.is_init and not await prepare(container):
@@ -180,9 +207,9 @@ class Pod:
             if not (run := await self._start(container, planner)):
                 await self._pause(RETRY_SECONDS)
                 continue
-            kinds = run.spec.keys() & {"readinessProbe", "livenessProbe"}
-            checks = (probes.repeat(kind, run, self._status.fields["podIP"]) for kind in kinds)
-            await asyncio.gather(self._supervise(container, run), *checks)
+            await asyncio.gather(
+                self._supervise(container, run), probes.follow(run, self._status.fields["podIP"])
+            )
             if policy == "Never" or (container.has_succeeded and not repeats_success):
                 return
             if len(container.runs) > 1 and not self._is_stopping:
@@ -194,9 +221,11 @@ class Pod:
             is_needed = any(each.is_running and not each.is_sidecar for each in self.containers)
             return self._is_stopping and not (container.is_sidecar and is_needed)
 
-        await self._changes.until(lambda: run.ending or must_stop() or not run.is_alive)
+        await self._changes.until(lambda: run.ending or must_stop() or run.failed_probe)
         run.process.send(SIGTERM)
-        grace = None if self._is_stopping else self._spec["terminationGracePeriodSeconds"]
+        grace = (
+            None if self._is_stopping else (self._spec | run.failed_probe)["terminationGracePeriodSeconds"]
+        )
         await self._changes.until(lambda: run.ending or self._is_out_of_grace, grace)
         run.process.send(SIGKILL)
         await self._changes.until(lambda: run.ending)

@@ -1,6 +1,7 @@
-"""Readiness and liveness probes."""
+"""Startup, readiness and liveness probes."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 import aiohttp
 
@@ -25,19 +26,45 @@ async def _attempt(probe: Manifest, run: Run, address: str) -> bool:
         return response.ok
 
 
-async def repeat(kind: str, run: Run, address: str) -> None:
-    """Follow the run's `readinessProbe` or `livenessProbe` until it ends."""
-    probe, failures = run.spec[kind], 0
-    pause = probe.get("initialDelaySeconds", 0)
+async def _verdicts(probe: Manifest, run: Run, address: str) -> AsyncIterator[bool]:
+    """Each result that has come often enough in a row, until the run ends."""
+    pause, last, streak = probe.get("initialDelaySeconds", 0), None, 0
     while not await run.changes.until(lambda: run.ending, pause):
         try:
             has_passed = await asyncio.wait_for(_attempt(probe, run, address), probe["timeoutSeconds"])
         except (OSError, aiohttp.ClientError):
             has_passed = False
-        pause, failures = probe["periodSeconds"], 0 if has_passed else failures + 1
-        if has_passed or failures >= probe["failureThreshold"]:
-            if kind == "readinessProbe":
-                run.is_ready = has_passed
-            else:
-                run.is_alive &= has_passed
-            run.changes.announce()
+        pause, streak, last = probe["periodSeconds"], streak + 1 if has_passed == last else 1, has_passed
+        if streak >= probe["successThreshold" if has_passed else "failureThreshold"]:
+            yield has_passed
+
+
+async def _startup(probe: Manifest, run: Run, address: str) -> None:
+    async for has_passed in _verdicts(probe, run, address):
+        run.has_started = has_passed
+        run.failed_probe = {} if has_passed else probe
+        return run.changes.announce()
+
+
+async def _readiness(probe: Manifest, run: Run, address: str) -> None:
+    async for has_passed in _verdicts(probe, run, address):
+        run.is_ready = has_passed
+        run.changes.announce()
+
+
+async def _liveness(probe: Manifest, run: Run, address: str) -> None:
+    async for has_passed in _verdicts(probe, run, address):
+        if not has_passed:
+            run.failed_probe = probe
+            return run.changes.announce()
+
+
+async def follow(run: Run, address: str) -> None:
+    """Follow the run's probes until it ends. The others wait for the startup probe to pass."""
+    if "startupProbe" in run.spec:
+        await _startup(run.spec["startupProbe"], run, address)
+    if run.has_started:
+        kinds = {"readinessProbe": _readiness, "livenessProbe": _liveness}.items()
+        await asyncio.gather(
+            *(check(run.spec[kind], run, address) for kind, check in kinds if kind in run.spec)
+        )

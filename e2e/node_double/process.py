@@ -9,6 +9,7 @@ from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from tempfile import TemporaryFile
 
 from node_double import launch
 
@@ -27,14 +28,24 @@ class Launched:
     async def start(cls, plan: launch.Plan, has_input: bool = False) -> "Launched":
         ours, theirs = os.pipe()
         with os.fdopen(ours) as report:
-            with os.fdopen(theirs, "w"):
+            with os.fdopen(theirs, "w"), TemporaryFile("w+", dir=".") as plan_file:
+                json.dump(plan, plan_file)
+                plan_file.seek(0)
                 launcher = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-I", "-S", "-Xutf8", launch.__file__, str(theirs)),
-                    env={"PLAN": json.dumps(plan)},
+                    *(
+                        sys.executable,
+                        "-I",
+                        "-S",
+                        "-Xutf8",
+                        launch.__file__,
+                        str(theirs),
+                        str(plan_file.fileno()),
+                    ),
+                    env={},
                     stdin=PIPE if has_input else DEVNULL,
                     stdout=PIPE,
                     stderr=PIPE,
-                    pass_fds=[theirs],
+                    pass_fds=[theirs, plan_file.fileno()],
                 )
             pid, _, failure = (await asyncio.to_thread(report.read)).partition("\n")
         return cls(launcher, int(pid), failure) if pid else cls(launcher, None, "cannot enter the container")

@@ -32,7 +32,7 @@ def _hosts(pod: Manifest, hostname: str) -> str:
 class Volumes:
     def __init__(self, folder: Path, pod: Manifest, sources: Sources) -> None:
         self._folder, self._pod, self._sources = folder, pod, sources
-        self._places: dict[str, Path] = {}
+        self.places: dict[str, Path] = {}
         self._in_memory: list[Path] = []
 
     async def add_standard_files(self, hostname: str, dns: str) -> None:
@@ -43,13 +43,13 @@ class Volumes:
     async def prepare(self) -> None:
         """Called again, it renews tokens and takes up edits of ConfigMaps."""
         for volume in self._pod["spec"].get("volumes", []):
-            self._places[volume["name"]] = await self._provide(volume)
+            self.places[volume["name"]] = await self._provide(volume)
 
     def mounts(self, container: Manifest) -> list[Mount]:
         usual = {"/dev/shm": "shm", "/etc/resolv.conf": "resolv.conf", "/etc/hosts": "hosts"}
         mounts = {target: Mount(str(self._folder / name), target, False) for target, name in usual.items()}
         for each in container.get("volumeMounts", []):
-            source = self._places[each["name"]] / each.get("subPath", "")
+            source = self.places[each["name"]] / each.get("subPath", "")
             if "subPath" in each and not source.exists():
                 source.mkdir(parents=True)
             mounts[each["mountPath"]] = Mount(str(source), each["mountPath"], each.get("readOnly", False))

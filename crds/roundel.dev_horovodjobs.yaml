@@ -54,7 +54,8 @@ spec:
                 default: 6
                 description: >-
                   How many failures of the program are retried before the job is Failed. A worker
-                  that is evicted or deleted does not count. Defaults to 6.
+                  that is evicted or deleted does not count, and a failure expires once the job
+                  has kept 10 more minutes of training. Defaults to 6.
                 maximum: 2147483647.0
                 minimum: 0.0
                 type: integer
@@ -436,7 +437,9 @@ spec:
                 x-kubernetes-list-type: map
               failures:
                 default: 0
-                description: How often the program has failed. This is what backoffLimit limits.
+                description: >-
+                  The failures of the program that count against backoffLimit. Each expires once
+                  the job has kept 10 more minutes of training.
                 minimum: 0.0
                 type: integer
               gang:
@@ -546,9 +549,9 @@ spec:
                       type: integer
                     reason:
                       description: >-
-                        WorkerFailed for a failure of the program, or StallTimeout for a hang.
-                        WorkerLost, and JoinFailed for a new worker that the job trains on without, never count
-                        against backoffLimit.
+                        WorkerFailed for a failure of the program, StallTimeout for a hang, or
+                        ResetLoop for ranks that keep starting over with no new step. WorkerLost, and JoinFailed
+                        for a new worker that the job trains on without, never count against backoffLimit.
                       type: string
                     time:
                       description: When the blame was decided.
@@ -831,6 +834,16 @@ spec:
                           - ports
                           type: object
                         type: array
+                      resetStep:
+                        description: The furthest step at any of those.
+                        minimum: 0.0
+                        type: integer
+                      resets:
+                        description: >-
+                          How often in a row the members have given an epoch up, with no new step in
+                          between.
+                        minimum: 0.0
+                        type: integer
                       restartTime:
                         description: The end of the back-off, before which no worker's processes start.
                         format: date-time
@@ -897,6 +910,18 @@ spec:
                     description: What sets the length of the next back-off.
                     nullable: true
                     properties:
+                      expiredFailures:
+                        description: How many failures no longer count.
+                        minimum: 0.0
+                        type: integer
+                      failureTrainingSeconds:
+                        description: >-
+                          For each of the last failures that count, the most training time that the job
+                          had kept by then.
+                        items:
+                          minimum: 0.0
+                          type: integer
+                        type: array
                       setbackTime:
                         description: The end of the back-off after the last of those.
                         format: date-time
@@ -931,6 +956,9 @@ spec:
                     - Complete
                     - Failed
                     type: string
+                  stalled:
+                    description: In Stopping, whether that is because the ranks have stalled.
+                    type: boolean
                   terminations:
                     description: Pods that got SIGTERM, and whose blame is still to be decided.
                     items:

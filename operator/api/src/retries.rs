@@ -13,6 +13,12 @@ pub struct Retries {
     pub setback_time: Option<MicroTime>,
     /// The most training time that the job had kept at any of those.
     pub setback_training_seconds: u32,
+    /// For each of the last failures that count, the most training time that the job had kept by then.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failure_training_seconds: Vec<u32>,
+    /// How many failures no longer count.
+    #[serde(default, skip_serializing_if = "crate::status::is_default")]
+    pub expired_failures: u32,
 }
 
 /// A pod that has left the job on SIGTERM. Its final status will show whether that was its own fault.

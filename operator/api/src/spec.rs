@@ -65,7 +65,8 @@ pub struct HorovodJobSpec {
     pub slots_per_worker: Option<u32>,
 
     /// How many failures of the program are retried before the job is Failed. A worker that is
-    /// evicted or deleted does not count. Defaults to 6.
+    /// evicted or deleted does not count, and a failure expires once the job has kept 10 more minutes
+    /// of training. Defaults to 6.
     #[serde(default = "default_backoff_limit")]
     #[schemars(range(max = i32::MAX))]
     pub backoff_limit: u32,

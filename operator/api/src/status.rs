@@ -52,7 +52,8 @@ pub struct HorovodJobStatus {
     #[serde(default)]
     pub restarts: u32,
 
-    /// How often the program has failed. This is what backoffLimit limits.
+    /// The failures of the program that count against backoffLimit. Each expires once the job has kept
+    /// 10 more minutes of training.
     #[serde(default)]
     pub failures: u32,
 
@@ -164,7 +165,8 @@ pub struct Condition {
 pub struct Incident {
     /// When the blame was decided.
     pub time: Time,
-    /// WorkerFailed for a failure of the program, or StallTimeout for a hang. WorkerLost, and JoinFailed
+    /// WorkerFailed for a failure of the program, StallTimeout for a hang, or ResetLoop for ranks that
+    /// keep starting over with no new step. WorkerLost, and JoinFailed
     /// for a new worker that the job trains on without, never count against backoffLimit.
     pub reason: String,
     /// What happened, in a sentence.
@@ -214,6 +216,9 @@ pub struct Rendezvous {
     /// In Gathering, when the back-off ends. In Stopping and Reshaping, when that stage began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<MicroTime>,
+    /// In Stopping, whether that is because the ranks have stalled.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stalled: bool,
     /// The epoch's workers. Ranks count through their ports in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub members: Vec<Member>,
@@ -260,6 +265,12 @@ pub struct Elasticity {
     /// The revision at the last of those.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failed_join_revision: u64,
+    /// How often in a row the members have given an epoch up, with no new step in between.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resets: u32,
+    /// The furthest step at any of those.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reset_step: u64,
 }
 
 /// Where a rendezvous stands.

@@ -49,7 +49,10 @@ const FIGURES: [Figure; 15] = [
     ("workers_wanted", "Workers that the job wants.", |job, _| Some(job.spec.wanted_workers().into())),
     ("workers_ready", "Workers that train, or are ready to.", |_, status| Some(status.ready_replicas.into())),
     ("restarts_total", "Restarts of the job's processes.", |_, status| Some(status.restarts.into())),
-    ("failures_total", "Failures of the job's program.", |_, status| Some(status.failures.into())),
+    ("failures_total", "Failures of the job's program.", |_, status| {
+        let retries = status.rendezvous.as_ref().and_then(|rendezvous| rendezvous.retries.as_ref());
+        Some(f64::from(status.failures) + f64::from(retries.map_or(0, |retries| retries.expired_failures)))
+    }),
     ("stalled", "1 while ranks have not submitted a collective that is overdue.", |_, status| {
         Some(is_held_up(status, "RanksMissing"))
     }),

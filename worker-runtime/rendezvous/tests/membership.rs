@@ -70,6 +70,7 @@ impl World {
                 backoff_limit,
                 max_backoff: MAX_BACKOFF,
                 kept_work: Duration::ZERO,
+                stall: None,
                 listening_since,
                 now,
             },

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{HorovodJobStatus, Phase, Progress};
-use roundel_rendezvous::membership::{Ledger, Stage};
+use roundel_rendezvous::membership::{Ledger, Stage, StopCause};
 use roundel_rendezvous::{Moment, Pace};
 
 use super::report::{counted, event};
@@ -107,7 +107,8 @@ fn follow_membership(progress: &mut Progress, before: &Ledger, after: &Ledger, n
         progress.resizes += u32::from(![0, ranks].contains(&progress.ranks));
         progress.ranks = ranks;
     }
-    let is_stopping = |ledger: &Ledger| matches!(ledger.stage, Stage::Stopping { planned: false, .. });
+    let is_stopping =
+        |ledger: &Ledger| matches!(ledger.stage, Stage::Stopping { cause, .. } if cause != StopCause::Resize);
     if after.elastic.sound_since > before.elastic.sound_since || (is_stopping(after) && !is_stopping(before))
     {
         progress.fault_time.get_or_insert(clock::micro_time(now));

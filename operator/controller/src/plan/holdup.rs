@@ -1,14 +1,13 @@
 //! Ranks that the others wait for, from what rank 0 reports. No figure that changes gets into the status.
 
 use kube::runtime::events::{Event, EventType};
-use roundel_api::{Holdup, HorovodJob, HorovodJobStatus, Incident};
-use roundel_rendezvous::membership::{Ledger, Stage};
+use roundel_api::{Holdup, HorovodJob, HorovodJobStatus};
+use roundel_rendezvous::membership::{Cause, Incident, Ledger, Stage};
 use roundel_rendezvous::{Absence, Diagnosis, Rank, Stall, WorkerId};
 
 use super::report::{LONGEST_NOTE, counted, event, shortened};
-use super::{Observed, clock, ledger};
+use super::{Observed, ledger};
 
-pub const STALL_TIMEOUT: &str = "StallTimeout";
 const MISSING: &str = "RanksMissing";
 const SLOW: &str = "RanksSlow";
 const MOST_DESCRIBED: usize = 3;
@@ -116,37 +115,18 @@ pub fn update(status: &mut HorovodJobStatus, ledger: &Ledger, observed: &Observe
     }
 }
 
-/// Stops a job that has stalled for longer than it allows. That counts as a failure, or a job that
-/// always hangs would restart for ever.
-pub fn enforce_timeout(
+/// The stall that has lasted for longer than the job allows, if there is one.
+pub fn overdue(
     job: &HorovodJob,
     status: &HorovodJobStatus,
-    before: &Ledger,
-    ledger: &mut Ledger,
+    ledger: &Ledger,
     observed: &Observed,
 ) -> Option<Incident> {
-    let limit = job.spec.runtime.stall_timeout_seconds.filter(|_| ledger == before)?;
+    let limit = job.spec.runtime.stall_timeout_seconds?;
     let (witness, diagnosis, stall) =
-        stall(before, observed).filter(|found| found.2.seconds >= limit.into())?;
-    let (places, rank) = (Places { ledger: before, status, observed, diagnosis }, stall.missing[0].rank);
-    let pod = places.pod(rank).unwrap_or(&witness.0);
-    (ledger.failures, ledger.revision) = (ledger.failures + 1, ledger.revision + 1);
-    ledger.stage = if ledger.failures > job.spec.backoff_limit {
-        Stage::Failed
-    } else {
-        // The blame is settled, so the exits that follow must get none.
-        Stage::Stopping { since: observed.now, planned: true }
-    };
-    let message = format!("The job stalled for its stallTimeoutSeconds of {limit}. {}", places.stall(stall));
-    Some(Incident {
-        time: clock::time(observed.now),
-        reason: STALL_TIMEOUT.into(),
-        message: shortened(&message, LONGEST_NOTE),
-        rank: Some(rank.0),
-        pod: pod.into(),
-        node: ledger::node_of(pod, status, observed),
-        loss: None,
-        exit_code: None,
-        last_lines: String::new(),
-    })
+        stall(ledger, observed).filter(|found| found.2.seconds >= limit.into())?;
+    let (places, rank) = (Places { ledger, status, observed, diagnosis }, stall.missing[0].rank);
+    let worker = WorkerId(places.pod(rank).unwrap_or(&witness.0).into());
+    let account = format!("The job stalled for its stallTimeoutSeconds of {limit}. {}", places.stall(stall));
+    Some(Incident { worker, rank: Some(rank), cause: Cause::Stall(account) })
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use roundel_api::{self as api, HorovodJobStatus};
-use roundel_rendezvous::membership::{Elasticity, Ledger, Member, Retries, Stage, Termination};
+use roundel_rendezvous::membership::{Elasticity, Ledger, Member, Retries, Stage, StopCause, Termination};
 use roundel_rendezvous::{Attempt, Epoch, Host, Moment, Rank, WorkerId};
 
 use super::{Observed, clock, pod_state};
@@ -31,11 +31,19 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
         restart_at: moment(&stored.restart_time),
         failed_joins: stored.failed_joins,
         failed_join_revision: stored.failed_join_revision,
+        resets: stored.resets,
+        reset_step: stored.reset_step,
     };
     let retries = |stored: &api::Retries| Retries {
         setbacks: stored.setbacks,
         setback_until: moment(&stored.setback_time),
         setback_work: Duration::from_secs(stored.setback_training_seconds.into()),
+        failure_marks: stored
+            .failure_training_seconds
+            .iter()
+            .map(|mark| Duration::from_secs((*mark).into()))
+            .collect(),
+        expired_failures: stored.expired_failures,
     };
     let termination = |stored: &api::Termination| Termination {
         worker: WorkerId(stored.pod.clone()),
@@ -56,8 +64,11 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
             api::Stage::Gathering => Stage::Gathering { not_before: time },
             api::Stage::Running => Stage::Running,
             api::Stage::Finishing => Stage::Finishing,
-            api::Stage::Stopping => Stage::Stopping { since: time, planned: false },
-            api::Stage::Reshaping => Stage::Stopping { since: time, planned: true },
+            api::Stage::Stopping if stored.stalled => {
+                Stage::Stopping { since: time, cause: StopCause::Stall }
+            }
+            api::Stage::Stopping => Stage::Stopping { since: time, cause: StopCause::Fault },
+            api::Stage::Reshaping => Stage::Stopping { since: time, cause: StopCause::Resize },
             api::Stage::Complete => Stage::Complete,
             api::Stage::Failed => Stage::Failed,
         },
@@ -77,8 +88,8 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         Stage::Gathering { not_before } => (api::Stage::Gathering, Some(not_before)),
         Stage::Running => (api::Stage::Running, None),
         Stage::Finishing => (api::Stage::Finishing, None),
-        Stage::Stopping { since, planned: false } => (api::Stage::Stopping, Some(since)),
-        Stage::Stopping { since, planned: true } => (api::Stage::Reshaping, Some(since)),
+        Stage::Stopping { since, cause: StopCause::Resize } => (api::Stage::Reshaping, Some(since)),
+        Stage::Stopping { since, .. } => (api::Stage::Stopping, Some(since)),
         Stage::Complete => (api::Stage::Complete, None),
         Stage::Failed => (api::Stage::Failed, None),
     };
@@ -105,6 +116,8 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
             restart_time: micro_time(elastic.restart_at),
             failed_joins: elastic.failed_joins,
             failed_join_revision: elastic.failed_join_revision,
+            resets: elastic.resets,
+            reset_step: elastic.reset_step,
         }
     });
     let retries = Some(&ledger.retries).filter(|retries| **retries != Retries::default());
@@ -112,6 +125,8 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         setbacks: retries.setbacks,
         setback_time: micro_time(retries.setback_until),
         setback_training_seconds: retries.setback_work.as_secs() as u32,
+        failure_training_seconds: retries.failure_marks.iter().map(|mark| mark.as_secs() as u32).collect(),
+        expired_failures: retries.expired_failures,
     });
     let termination = |Termination { worker, rank, since }: &Termination| api::Termination {
         pod: worker.0.clone(),
@@ -126,6 +141,7 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         attempt: ledger.attempt.0,
         stage,
         time: time.and_then(micro_time),
+        stalled: matches!(ledger.stage, Stage::Stopping { cause: StopCause::Stall, .. }),
         members,
         elastic,
         retries,

@@ -109,9 +109,8 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     if timed_out {
         (step.ledger.stage, step.ledger.revision) = (Stage::Failed, before.revision + 1);
     }
-    let hang = holdup::enforce_timeout(job, &status, &before, &mut step.ledger, observed);
     let incidents = step.incidents.iter().map(|incident| report::incident(incident, &status, observed));
-    let incidents = incidents.chain(hang).collect();
+    let incidents = incidents.collect();
     roll::renew(job, &mut status, &workers, &before, &step);
 
     let finished = step.ledger.stage.is_final();
@@ -204,6 +203,7 @@ fn decide_membership(
     workers: &[Worker],
     observed: &Observed,
 ) -> Step {
+    let stall = holdup::overdue(job, status, ledger, observed);
     let situation = Situation {
         workers,
         wanted: job.spec.wanted_workers() as usize,
@@ -218,6 +218,7 @@ fn decide_membership(
             FailureAction::FailJob => Weight::Fatal,
         },
         kept_work: goodput::kept_work(status),
+        stall: stall.as_ref(),
         listening_since: observed.listening_since,
         now: observed.now,
     };

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{Condition, FailureAction, HorovodJob, HorovodJobStatus, Incident, JOB_LABEL, Phase};
-use roundel_rendezvous::membership::{self, Cause, Ledger, Loss, Presence, Stage, Worker};
+use roundel_rendezvous::membership::{self, Cause, Ledger, Loss, Presence, Stage, StopCause, Worker};
 
 use super::diagnosis::Obstacle;
 use super::{Observed, checkpoints, clock, goodput, holdup, ledger, pod_state};
@@ -56,15 +56,18 @@ pub fn incident(incident: &membership::Incident, status: &HorovodJobStatus, obse
     let reason = match incident.cause {
         Cause::Failure(_) => "WorkerFailed",
         Cause::JoinFailure(_) => JOIN_FAILED,
+        Cause::Stall(_) => "StallTimeout",
+        Cause::ResetLoop(_) => "ResetLoop",
         Cause::Loss(_) => "WorkerLost",
+    };
+    let message = match &incident.cause {
+        Cause::Stall(account) => account.clone(),
+        cause => format!("{subject} {}.", cause.to_string().trim_end_matches('.')),
     };
     Incident {
         time: clock::time(observed.now),
         reason: reason.into(),
-        message: shortened(
-            &format!("{subject} {}.", incident.cause.to_string().trim_end_matches('.')),
-            LONGEST_NOTE,
-        ),
+        message: shortened(&message, LONGEST_NOTE),
         rank: incident.rank.map(|rank| rank.0),
         loss: if let Cause::Loss(loss) = &incident.cause { Some(kind_of(loss)) } else { None },
         exit_code: exit.map(|exit| exit.code),
@@ -276,18 +279,13 @@ fn progress(
         Stage::Finishing => ("Finishing", format!("A rank has finished. Waiting for the others.{problem}")),
         _ if job.spec.suspend => ("Suspended", "The job is suspended.".into()),
         _ if wanted == 0 => ("Paused", "The job is paused, because replicas is 0.".into()),
-        Stage::Stopping { since, .. }
-            if status.incidents.last().is_some_and(|last| {
-                last.reason == holdup::STALL_TIMEOUT && last.time == clock::time(since)
-            }) =>
-        {
-            ("Stopping", "Stopping all ranks, because they have stalled.".into())
-        }
-        Stage::Stopping { planned: true, .. } => {
-            ("Stopping", "Stopping all ranks, because the spec has changed.".into())
-        }
-        Stage::Stopping { planned: false, .. } => {
-            ("Stopping", "Stopping all ranks, because one has failed or was lost.".into())
+        Stage::Stopping { cause, .. } => {
+            let why = match cause {
+                StopCause::Fault => "one has failed or was lost",
+                StopCause::Resize => "the spec has changed",
+                StopCause::Stall => "they have stalled",
+            };
+            ("Stopping", format!("Stopping all ranks, because {why}."))
         }
         Stage::Gathering { not_before } if observed.now < not_before => (
             "BackingOff",

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use kube::ResourceExt;
 use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::WorkerId;
-use roundel_rendezvous::membership::{Incident, Ledger, Loss, Presence, Stage, Step, Worker};
+use roundel_rendezvous::membership::{Ledger, Loss, Presence, Stage, Step, Worker};
 
 use super::{Avoidance, Observed, pod_state};
 use crate::objects::{self, BLUEPRINT_ANNOTATION, Blueprint};
@@ -99,7 +99,7 @@ pub fn renew(
         Presence::Retired | Presence::Lost(_) | Presence::Terminating => true,
         // A crash stays on the roll until the state machine has seen it, so that it is counted.
         Presence::Crashed(_) => {
-            members.contains(&worker.id) || step.incidents.iter().any(Incident::is_failure)
+            members.contains(&worker.id) || step.incidents.iter().any(|incident| incident.exit().is_some())
         }
     };
     let spent: HashSet<_> = workers.iter().filter(is_spent).map(|worker| &worker.id.0).collect();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use roundel_rendezvous::membership::{
-    self, Cause, Incident, Ledger, MIN_BACKOFF, Presence, Situation, Stage, Weight,
+    self, Cause, Incident, Ledger, MIN_BACKOFF, Presence, Situation, Stage, StopCause, Weight,
 };
 use roundel_rendezvous::network::INTERFACE_VARIABLE;
 use roundel_rendezvous::{EpochKey, Moment, local};
@@ -172,24 +172,27 @@ impl Driver {
             max_backoff: MIN_BACKOFF,
             weigh: &|_| Weight::Free,
             kept_work: Duration::ZERO,
+            stall: None,
             listening_since: Moment(0),
             now,
         };
         let step = membership::step(ledger, &situation);
         // With nobody left to hand the state on, the job ends instead of starting again.
-        let has_failed = matches!(ledger.stage, Stage::Stopping { planned: false, .. })
+        let has_failed = matches!(ledger.stage, Stage::Stopping { cause: StopCause::Fault, .. })
             && step.ledger.stage != ledger.stage;
         self.ledger = step.ledger;
         step.dropped.iter().for_each(|worker| self.crew.give_up_on(worker));
         for incident in step.incidents.into_iter().filter(Incident::is_failure) {
-            if matches!(incident.cause, Cause::JoinFailure(_)) {
-                self.excuse(&incident, now);
-                continue;
+            match &incident.cause {
+                Cause::JoinFailure(_) => self.excuse(&incident, now),
+                Cause::ResetLoop(_) => self.verdict = Some(format!("a rank {}", incident.cause)),
+                cause => {
+                    if let Some(host) = self.crew.ban(&incident.worker, now).filter(|_| !has_failed) {
+                        say(format_args!("horovodrun: going on without {host}, where a process {cause}."));
+                    }
+                    self.last_failure = Some(incident);
+                }
             }
-            if let Some(host) = self.crew.ban(&incident.worker, now).filter(|_| !has_failed) {
-                say(format_args!("horovodrun: going on without {host}, where a process {}.", incident.cause));
-            }
-            self.last_failure = Some(incident);
         }
         if has_failed {
             self.fail(None);

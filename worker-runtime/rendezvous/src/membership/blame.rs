@@ -18,14 +18,14 @@ pub struct Incident {
 impl Incident {
     /// Whether the program is to blame.
     pub fn is_failure(&self) -> bool {
-        self.exit().is_some()
+        !matches!(self.cause, Cause::Loss(_))
     }
 
-    /// How the program ended, if it is to blame.
+    /// How the program ended, if it is to blame and did end.
     pub fn exit(&self) -> Option<&Exit> {
         match &self.cause {
             Cause::Failure(exit) | Cause::JoinFailure(exit) => Some(exit),
-            Cause::Loss(_) => None,
+            Cause::Stall(_) | Cause::ResetLoop(_) | Cause::Loss(_) => None,
         }
     }
 
@@ -46,6 +46,10 @@ pub enum Cause {
     /// A newcomer ended before it held the state, and the job trains on. This never counts against
     /// the back-off limit.
     JoinFailure(Exit),
+    /// The others have waited too long for this rank. The text is the host's account of it.
+    Stall(String),
+    /// The ranks have given up so many epochs in a row, with no new step and no member lost.
+    ResetLoop(u32),
     /// The worker was taken away. This never counts against the back-off limit.
     Loss(Loss),
 }
@@ -55,6 +59,13 @@ impl fmt::Display for Cause {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let exit = match self {
             Self::Loss(reason) => return write!(formatter, "was lost: {reason}"),
+            Self::Stall(account) => return write!(formatter, "kept the others waiting. {account}"),
+            Self::ResetLoop(times) => {
+                return write!(
+                    formatter,
+                    "has met a HorovodInternalError {times} times in a row, with no new step and no worker lost"
+                );
+            }
             Self::Failure(exit) | Self::JoinFailure(exit) => exit,
         };
         write!(formatter, "exited with code {}", exit.code)?;

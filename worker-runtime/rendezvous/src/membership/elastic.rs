@@ -9,15 +9,13 @@ use std::time::Duration;
 
 use super::ledger::ranks_of;
 use super::standing::Standing;
-use super::{Cause, Incident, Loss, Member, Situation, Stage, Step, Worker, blame, silence};
+use super::{Cause, Incident, Loss, Member, Situation, Stage, Step, StopCause, Worker, blame, silence};
 use crate::{Activity, Epoch, Moment};
 
 /// Workers that come within this time of each other cost one epoch.
 pub(super) const SETTLE: Duration = Duration::from_secs(10);
 /// How long an agent may be out of touch while the others need it.
 const CONTACT_WITHIN: Duration = Duration::from_secs(10);
-/// When an epoch breaks, news of the cause is usually just behind.
-const CAUSE_WITHIN: Duration = Duration::from_secs(1);
 
 /// What an elastic job remembers on top of its members. It starts afresh with each attempt.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,6 +42,10 @@ pub struct Elasticity {
     pub failed_joins: u32,
     /// The ledger's revision at the last of those. A worker with a higher life was started since.
     pub failed_join_revision: u64,
+    /// How often in a row the members have given an epoch up, with no new step in between.
+    pub resets: u32,
+    /// The furthest step at any of those.
+    pub reset_step: u64,
 }
 
 /// The members, joiners and leavers as they stand.
@@ -84,12 +86,12 @@ impl Step {
         if !alive.iter().any(|member| member.holds_state() || member.is_unheard()) {
             // Nobody can hand the state on, so the job starts again.
             self.dropped.clear();
-            self.ledger.stage = Stage::Stopping { since: situation.now, planned: false };
+            self.ledger.stage = Stage::Stopping { since: situation.now, cause: StopCause::Fault };
             return true;
         }
         let known: HashSet<_> = self.ledger.everyone().map(|member| member.worker.clone()).collect();
         let Lineup { members: next, leaving, broke } =
-            self.line_up(situation, alive, company.joiners, !gone.is_empty());
+            self.line_up(situation, alive, company, !gone.is_empty());
 
         let unstarted = situation
             .workers
@@ -102,11 +104,16 @@ impl Step {
         let held = next.len() < least.min(situation.wanted) || ranks_of(&next) < situation.least_ranks;
         self.ledger.elastic.forget_failed_joins(members, situation.wanted);
         self.blame_departures(situation, gone.iter().chain(&leaving).copied(), newcomer, held);
+        let same_company = gone.is_empty() && leaving.is_empty() && next.len() == members.len();
+        if broke && same_company && self.ledger.stage != Stage::Failed {
+            self.count_reset(situation, members);
+        }
         if self.ledger.stage == Stage::Failed {
+            self.ledger.members.clear();
+            self.ledger.elastic = Elasticity::default();
             return true;
         }
         let leaver_vanished = self.ledger.elastic.keep_leavers(company.leavers, &leaving);
-        let same_company = gone.is_empty() && leaving.is_empty() && next.len() == members.len();
         if broke || !same_company || self.ledger.elastic.held != held {
             self.ledger.epoch.0 += 1;
             self.ledger.members = next;
@@ -145,7 +152,7 @@ impl Step {
         &mut self,
         situation: &Situation<'_>,
         alive: Vec<&'a Standing<'a>>,
-        joiners: &[Standing<'_>],
+        company: &Company<'_>,
         lost_some: bool,
     ) -> Lineup<'a> {
         // The last holders of the state stay, doomed or not, until they have passed it on.
@@ -154,11 +161,11 @@ impl Step {
             alive.into_iter().partition(|member| has_heir && member.is_doomed());
         staying.sort_by_key(|member| !member.holds_state());
         let broke = staying.iter().any(|member| member.has_abandoned(self.ledger.epoch))
-            && self.is_past(situation, self.ledger.elastic.changed_at + CAUSE_WITHIN);
+            && self.is_past(situation, self.reset_due(situation, company.members));
         let lasting = staying.iter().filter(|member| !member.is_doomed()).count();
         let room = situation.wanted.min(situation.most - usize::from(!has_heir)).saturating_sub(lasting);
         let urgent = lost_some || !leaving.is_empty() || broke || !has_heir;
-        let admitted = self.admit(situation, joiners, room, urgent);
+        let admitted = self.admit(situation, company.joiners, room, urgent);
         while staying.len() + admitted.len() > situation.most
             && let Some(last) = staying.iter().rposition(|member| member.is_doomed()).filter(|last| *last > 0)
         {
@@ -199,10 +206,6 @@ impl Step {
         let newcomer = if held { newcomer } else { newcomer.map(Incident::excused) };
         if let Some(incident) = failure.or(newcomer) {
             self.record(situation, incident);
-        }
-        if self.ledger.stage == Stage::Failed {
-            self.ledger.members.clear();
-            self.ledger.elastic = Elasticity::default();
         }
     }
 

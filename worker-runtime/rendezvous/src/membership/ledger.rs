@@ -10,7 +10,7 @@ pub struct Ledger {
     pub epoch: Epoch,
     /// The current or last attempt.
     pub attempt: Attempt,
-    /// The program's failures so far.
+    /// The program's failures that count against the back-off limit.
     pub failures: u32,
     /// What sets the length of the next back-off.
     pub retries: Retries,
@@ -42,13 +42,24 @@ pub enum Stage {
     Stopping {
         /// When the members were told.
         since: Moment,
-        /// The host asked for other workers, so nobody is to blame.
-        planned: bool,
+        /// Why.
+        cause: StopCause,
     },
     /// Final.
     Complete,
     /// Final.
     Failed,
+}
+
+/// Why a job's members are being stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StopCause {
+    /// One has failed or was lost. The blame is decided once all have stopped.
+    Fault,
+    /// The host asked for other workers, so nobody is to blame.
+    Resize,
+    /// They have stalled. That has been counted, so the exits that follow get no blame.
+    Stall,
 }
 
 impl Default for Stage {

@@ -11,6 +11,7 @@ mod blame;
 mod elastic;
 mod ledger;
 mod loss;
+mod resets;
 mod retries;
 mod silence;
 mod standing;
@@ -22,9 +23,9 @@ use std::time::Duration;
 pub use blame::{Cause, Incident};
 pub use elastic::Elasticity;
 use elastic::{Company, SETTLE};
-pub use ledger::{Ledger, Member, Stage};
+pub use ledger::{Ledger, Member, Stage, StopCause};
 pub use loss::Loss;
-pub use retries::{MAX_BACKOFF, MIN_BACKOFF, Retries, Weight, doubled};
+pub use retries::{FAILURES_EXPIRE_AFTER, MAX_BACKOFF, MIN_BACKOFF, Retries, Weight, doubled};
 use standing::Standing;
 pub use terminations::Termination;
 
@@ -100,6 +101,8 @@ pub struct Situation<'a> {
     pub weigh: &'a dyn Fn(i32) -> Weight,
     /// The time that went into the steps behind the present state. A rollback or a restart lowers it.
     pub kept_work: Duration,
+    /// A stall that has lasted for longer than the job allows.
+    pub stall: Option<&'a Incident>,
     /// Since when agents could reach this host. Silence before then proves nothing.
     pub listening_since: Moment,
     /// The time.
@@ -137,7 +140,13 @@ pub fn step(ledger: &Ledger, situation: &Situation<'_>) -> Step {
         Stage::Gathering { not_before } => step.gather(situation, not_before),
         Stage::Running if step.adapt(situation, &Company { members, joiners, leavers }) => {}
         Stage::Running | Stage::Finishing => step.supervise(situation, members),
-        Stage::Stopping { since, planned } => step.judge(situation, members, since, planned),
+        Stage::Stopping { since, cause } => step.judge(situation, members, since, cause),
+    }
+    if step.ledger == *ledger && matches!(ledger.stage, Stage::Running | Stage::Finishing) {
+        match situation.stall {
+            Some(stall) => step.stop_stalled(situation, stall.clone()),
+            None => step.expire_failures(situation),
+        }
     }
     if step.ledger != *ledger {
         step.ledger.revision += 1;
@@ -195,11 +204,11 @@ impl Step {
         // rank may have output of its own to write, even after another has exited 0.
         let returned = standings.iter().any(|standing| standing.any_is(Activity::Left));
         let needed = if returned { &standings[..standings.len().min(1)] } else { standings };
-        let stop = |planned| Stage::Stopping { since: situation.now, planned };
+        let stop = |cause| Stage::Stopping { since: situation.now, cause };
         if standings.iter().any(|standing| standing.failures().next().is_some())
             || needed.iter().any(|standing| standing.loss().is_some())
         {
-            self.ledger.stage = stop(false);
+            self.ledger.stage = stop(StopCause::Fault);
         } else if finishing {
             if standings.iter().all(|standing| standing.is_finished() || standing.loss().is_some()) {
                 self.ledger.stage = Stage::Complete;
@@ -207,8 +216,14 @@ impl Step {
                 self.close_terminations();
             }
         } else if situation.wanted == 0 || (!returned && self.is_resized(situation, standings)) {
-            self.ledger.stage = stop(true);
+            self.ledger.stage = stop(StopCause::Resize);
         }
+    }
+
+    /// A stall counts as a failure, or a job that always hangs would restart for ever.
+    fn stop_stalled(&mut self, situation: &Situation<'_>, stall: Incident) {
+        self.ledger.stage = Stage::Stopping { since: situation.now, cause: StopCause::Stall };
+        self.record(situation, stall);
     }
 
     /// An elastic job that started short of workers is not restarted just because more have come.
@@ -218,7 +233,13 @@ impl Step {
         standings.iter().any(Standing::is_retired) || (asked && gang(situation).len() == situation.wanted)
     }
 
-    fn judge(&mut self, situation: &Situation<'_>, standings: &[Standing<'_>], since: Moment, planned: bool) {
+    fn judge(
+        &mut self,
+        situation: &Situation<'_>,
+        standings: &[Standing<'_>],
+        since: Moment,
+        cause: StopCause,
+    ) {
         let deadline = since.max(situation.listening_since) + STOP_TIMEOUT;
         let silent: Vec<_> = standings.iter().filter(|standing| !standing.has_stopped()).collect();
         if !silent.is_empty() && !self.is_past(situation, deadline) {
@@ -232,7 +253,7 @@ impl Step {
         };
         self.retry_or_fail(
             situation,
-            blame::verdict(standings).filter(|incident| !planned && !is_echo(incident)),
+            blame::verdict(standings).filter(|incident| cause == StopCause::Fault && !is_echo(incident)),
         );
     }
 

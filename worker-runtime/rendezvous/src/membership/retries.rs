@@ -10,6 +10,10 @@ pub const MIN_BACKOFF: Duration = Duration::from_secs(1);
 /// No back-off is longer.
 pub const MAX_BACKOFF: Duration = Duration::from_secs(300);
 
+/// A failure no longer counts once the job has kept this much more work.
+pub const FAILURES_EXPIRE_AFTER: Duration = Duration::from_secs(600);
+/// Older failures expire with the oldest that has a mark.
+const MAX_FAILURE_MARKS: usize = 32;
 /// A job that has run for this long since its last back-off is not in a loop.
 const STABLE_AFTER: Duration = Duration::from_secs(600);
 
@@ -22,6 +26,10 @@ pub struct Retries {
     pub setback_until: Moment,
     /// The most work that the job had kept at any of those. To keep more is progress.
     pub setback_work: Duration,
+    /// For each of the last failures that count, the most work that the job had kept by then.
+    pub failure_marks: Vec<Duration>,
+    /// How many failures no longer count.
+    pub expired_failures: u32,
 }
 
 /// What a failure of the program means for its job.
@@ -60,6 +68,7 @@ impl Step {
                 Weight::Free => self.count_setback(situation, 0),
                 weight => Some(self.count_failure(situation, weight)),
             },
+            Cause::Stall(_) | Cause::ResetLoop(_) => Some(self.count_failure(situation, Weight::Counted)),
             Cause::JoinFailure(_) => self.count_failed_join(situation),
             Cause::Loss(_) if adapts && had_joined => None,
             Cause::Loss(_) if adapts => self.count_failed_join(situation),
@@ -79,7 +88,8 @@ impl Step {
             return None;
         }
         if situation.now >= retries.setback_until + STABLE_AFTER {
-            *retries = Retries::default();
+            retries.setbacks = 0;
+            retries.setback_work = Duration::ZERO;
         } else if situation.kept_work > retries.setback_work {
             retries.setbacks = 0;
         }
@@ -90,8 +100,24 @@ impl Step {
         doublings
     }
 
+    /// Forgets the failures that the job has got well past.
+    pub(super) fn expire_failures(&mut self, situation: &Situation<'_>) {
+        let marks = &mut self.ledger.retries.failure_marks;
+        let count = marks.len();
+        marks.retain(|mark| situation.kept_work < *mark + FAILURES_EXPIRE_AFTER);
+        if marks.len() < count {
+            let left = self.ledger.failures.min(marks.len() as u32);
+            self.ledger.retries.expired_failures += self.ledger.failures - left;
+            self.ledger.failures = left;
+        }
+    }
+
     /// Returns how many failures came before this one.
     fn count_failure(&mut self, situation: &Situation<'_>, weight: Weight) -> u32 {
+        // Work that is done again after a restart is no progress, so a mark is never below an earlier one.
+        let marks = &mut self.ledger.retries.failure_marks;
+        marks.push(marks.last().copied().unwrap_or_default().max(situation.kept_work));
+        marks.drain(..marks.len().saturating_sub(MAX_FAILURE_MARKS));
         self.ledger.failures += 1;
         if weight == Weight::Fatal || self.ledger.failures > situation.backoff_limit {
             self.ledger.stage = Stage::Failed;

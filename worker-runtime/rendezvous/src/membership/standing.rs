@@ -93,6 +93,11 @@ impl Standing<'_> {
         self.progress().filter(holds).count() == self.member.host.ports.len()
     }
 
+    /// The last step that it has reported, which only a rank 0 does.
+    pub(super) fn step(&self) -> Option<u64> {
+        self.processes.iter().find_map(|process| Some(process.pace?.step))
+    }
+
     pub(super) fn any_is(&self, activity: Activity) -> bool {
         self.progress().any(|progress| progress.activity == activity)
     }

@@ -103,3 +103,57 @@ fn losses_back_off_until_the_job_makes_progress_or_stays_up() {
     assert_eq!(wait_after(&mut world, lose), 0);
     world.assert_state(Phase::Running, 8, 0);
 }
+
+#[test]
+fn failures_expire_after_ten_minutes_of_kept_work() {
+    let mut world = World::running(1, 2);
+    for crash in 1..=7 {
+        report_pace(&mut world, 400, crash * 100, crash * 400);
+        world.turn();
+        world.exit(&world.name(0), 1, ExitCause::Own, "");
+        world.settle();
+    }
+    world.assert_state(Phase::Running, 7, 2);
+    assert_eq!(world.ledger().retries.expired_failures, 5);
+}
+
+#[test]
+fn work_that_each_restart_throws_away_expires_no_failure() {
+    let mut world = World::running(1, 2);
+    for _ in 0..3 {
+        report_pace(&mut world, 10, 1, 10);
+        report_pace(&mut world, 3600, 360, 3600);
+        world.turn();
+        world.exit(&world.name(0), 1, ExitCause::Own, "");
+        world.settle();
+    }
+    world.assert_state(Phase::Failed, 2, 3);
+}
+
+/// Every rank gives its epoch up. Returns the seconds until the next.
+fn reset(world: &mut World) -> u64 {
+    let (start, epoch) = (world.observed.now, world.ledger().epoch);
+    (0..2).for_each(|index| world.progress(&world.name(index), Activity::Waiting, true));
+    while world.ledger().epoch == epoch && world.status().phase == Phase::Running {
+        world.observed.now = world.turn().unwrap();
+    }
+    start.until(world.observed.now).as_secs()
+}
+
+#[test]
+fn resets_with_no_new_step_back_off_and_then_count() {
+    let mut world = World::elastic(2, 1, 1);
+    assert_eq!([(); 8].map(|()| reset(&mut world)), [0, 1, 2, 4, 8, 16, 32, 64]);
+    assert_eq!(world.reasons(), ["ResetLoop"; 2]);
+    world.assert_says("BackoffLimitExceeded", "HorovodInternalError 8 times in a row");
+}
+
+#[test]
+fn resets_between_which_the_job_gets_further_are_free() {
+    let mut world = World::elastic(2, 1, 0);
+    for step in 1..20 {
+        report_pace(&mut world, 5, step, step);
+        assert_eq!(reset(&mut world), 0);
+    }
+    world.assert_state(Phase::Running, 0, 0);
+}

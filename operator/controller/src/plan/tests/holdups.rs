@@ -57,3 +57,12 @@ fn slow_ranks_are_named_and_many_are_counted() {
     assert_eq!((holdup.reason.as_str(), holdup.ranks), ("RanksSlow", vec![1, 2, 3, 4]));
     assert!(holdup.message.ends_with("keeps the others waiting. In all, 4 ranks are slow."));
 }
+
+#[test]
+fn a_restart_after_a_stall_backs_off_and_is_timed_as_a_recovery() {
+    let mut world = World::running(3, 1);
+    world.job.spec.runtime.stall_timeout_seconds = Some(100);
+    diagnose(&mut world, stalled(100));
+    report_pace(&mut world, 2, 1, 1);
+    assert_eq!(world.status().progress.as_ref().unwrap().last_recovery_seconds, Some(3.0));
+}

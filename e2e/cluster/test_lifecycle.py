@@ -79,6 +79,15 @@ def test_a_deleted_pod_restarts_the_gang_once_and_its_exit_0_is_not_success(subm
         assert job.pod_name(1) != doomed
 
 
+def test_a_pod_that_goes_silent_is_replaced_although_no_process_notices(submit):
+    job = submit(manifests.with_router(sh("sleep 2; echo up; sleep 600", replicas=2, backoffLimit=0)))
+    job.until_logged(0, "(?m)^up$")
+    silent = job.pod_name(1)
+    job.shell(1, "ip link set eth0 down", container="router")
+    job.until_logged(0, "attempt 2")
+    assert [(each["pod"], each["loss"]) for each in job.status()["incidents"]] == [(silent, "Silent")]
+
+
 def test_a_pod_stuck_in_terminating_does_not_block_the_restart(submit):
     manifest = sh("trap '' TERM; echo up; while true; do sleep 1; done", replicas=2, backoffLimit=0)
     pod_spec(manifest)["terminationGracePeriodSeconds"] = 3600

@@ -1,4 +1,4 @@
-//! Agents of an elastic job ping each other over UDP, to find a node or a link that has gone
+//! The agents of a job ping each other over UDP, to find a node or a link that has gone
 //! silent. No process is involved, so a slow one is never mistaken for a dead one.
 
 use std::collections::BTreeMap;

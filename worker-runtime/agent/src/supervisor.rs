@@ -137,9 +137,12 @@ impl Supervisor {
                 Ok(()) = self.directives.changed() => {}
                 () = self.changed.notified() => {}
                 () = self.heartbeat.listen() => {}
-                _ = ticks.tick(), if self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some()) => {
+                _ = ticks.tick(), if self.roster.is_some() => {
                     self.heartbeat.tick();
-                    self.processes.iter_mut().for_each(Process::check_pulse);
+                    // Only the processes of an elastic job send pulses.
+                    if self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some()) {
+                        self.processes.iter_mut().for_each(Process::check_pulse);
+                    }
                 }
                 () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
             }
@@ -212,7 +215,9 @@ impl Supervisor {
                 } else if self.roster.as_ref() != Some(&roster) {
                     self.processes.iter().for_each(|process| process.record().reseat(&roster));
                 }
-                if roster.elastic.is_some() && self.roster.as_ref() != Some(&roster) {
+                // A launcher cannot replace a host of a fixed-size job, so it waits for one that is paused.
+                let can_replace = roster.elastic.is_some() || self.setting == Setting::Pod;
+                if can_replace && self.roster.as_ref() != Some(&roster) {
                     self.heartbeat.watch(&roster);
                 }
                 (self.roster, self.running) = (Some(roster), Some(revision));

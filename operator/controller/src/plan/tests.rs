@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use roundel_api::Phase;
 use roundel_rendezvous::{
-    Activity, Epoch, EpochKey, Exit, ExitCause, Host, Order, Pace, Process, Progress, Rank, Report, Trouble,
+    Activity, Epoch, EpochKey, Exit, ExitCause, Host, Order, Pace, Process, Progress, Rank, Report, Silence,
+    Trouble,
 };
 use serde_json::{Value, json};
 
@@ -140,7 +141,8 @@ impl World {
         if self.pods_start {
             pod["spec"]["nodeName"] = json!("node1");
             pod["status"] = json!({"phase": "Running", "containerStatuses": [running("train")]});
-            let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 1].into(), ports: vec![1] }));
+            let ports = vec![self.created.len() as u16];
+            let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 1].into(), ports }));
             self.observed.heard.insert(WorkerId(name.clone()), Heard { report, connected: true });
         }
         self.observed.pods.insert(name, serde_json::from_value(pod).unwrap());

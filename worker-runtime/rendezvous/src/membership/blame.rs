@@ -97,15 +97,11 @@ pub(super) fn before_start<'a>(workers: impl IntoIterator<Item = &'a Worker>) ->
 
 /// When a machine goes, its peers crash in ways that look like their own fault. So a loss explains
 /// everything. Otherwise the blame goes to the first rank that failed without having lost a peer.
-pub(super) fn verdict(standings: &[Standing<'_>]) -> Option<Incident> {
+pub(super) fn verdict(standings: &[Standing<'_>], dropped: &[&Standing<'_>]) -> Option<Incident> {
     let losses = standings.iter().filter_map(Standing::incident_of_loss);
     // A loss with a known cause goes before a signal, which may yet turn out to be a failure.
     let lost = losses.min_by_key(|incident| incident.cause == Cause::Loss(Loss::Signalled));
-    let silent = || {
-        let silent =
-            standings.iter().find(|standing| !standing.has_stopped() && !standing.member.finished)?;
-        Some(silent.incident(silent.first_rank, Cause::Loss(Loss::Silent)))
-    };
+    let silent = || Some(dropped.iter().find(|standing| !standing.member.finished)?.incident_of_silence());
     lost.or_else(silent).or_else(|| first_failure(standings))
 }
 
@@ -126,6 +122,10 @@ pub(super) fn of_newcomer(newcomer: &Standing<'_>) -> Option<Incident> {
 }
 
 impl Standing<'_> {
+    pub(super) fn incident_of_silence(&self) -> Incident {
+        self.incident(self.first_rank, Cause::Loss(Loss::Silent))
+    }
+
     pub(super) fn incident_of_loss(&self) -> Option<Incident> {
         Some(self.incident(self.first_rank, Cause::Loss(self.loss()?)))
     }

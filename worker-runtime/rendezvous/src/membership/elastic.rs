@@ -136,8 +136,7 @@ impl Step {
             && members.iter().any(Standing::is_out_of_touch);
         let since = self.ledger.elastic.changed_at.max(situation.listening_since);
         let overdue = needed && self.is_past(situation, since + CONTACT_WITHIN);
-        let silent: HashSet<_> =
-            silence::culprits(members).into_iter().map(|position| members[position].first_rank).collect();
+        let silent = silence::silent(members);
         let is_cut_off = |member: &Standing<'_>| {
             silent.contains(&member.first_rank) || (overdue && member.is_out_of_touch())
         };

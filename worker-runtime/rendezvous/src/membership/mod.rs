@@ -205,14 +205,18 @@ impl Step {
         let returned = standings.iter().any(|standing| standing.any_is(Activity::Left));
         let needed = if returned { &standings[..standings.len().min(1)] } else { standings };
         let stop = |cause| Stage::Stopping { since: situation.now, cause };
-        if standings.iter().any(|standing| standing.failures().next().is_some())
-            || needed.iter().any(|standing| standing.loss().is_some())
+        let is_cut_off = silence::cut_off(standings);
+        let is_lost = |standing: &Standing<'_>| standing.loss().is_some() || is_cut_off(standing);
+        if standings.iter().any(|standing| standing.failures().next().is_some()) || needed.iter().any(is_lost)
         {
             self.ledger.stage = stop(StopCause::Fault);
         } else if finishing {
-            if standings.iter().all(|standing| standing.is_finished() || standing.loss().is_some()) {
+            if standings.iter().all(|standing| standing.is_finished() || is_lost(standing)) {
                 self.ledger.stage = Stage::Complete;
-                self.incidents.extend(standings.iter().filter_map(Standing::incident_of_loss));
+                let lost = standings.iter().filter(|standing| !standing.is_finished());
+                self.incidents.extend(
+                    lost.map(|lost| lost.incident_of_loss().unwrap_or_else(|| lost.incident_of_silence())),
+                );
                 self.close_terminations();
             }
         } else if situation.wanted == 0 || (!returned && self.is_resized(situation, standings)) {
@@ -241,11 +245,14 @@ impl Step {
         cause: StopCause,
     ) {
         let deadline = since.max(situation.listening_since) + STOP_TIMEOUT;
-        let silent: Vec<_> = standings.iter().filter(|standing| !standing.has_stopped()).collect();
-        if !silent.is_empty() && !self.is_past(situation, deadline) {
+        let is_cut_off = silence::cut_off(standings);
+        let awaited = standings.iter().any(|standing| !standing.has_stopped() && !is_cut_off(standing));
+        if awaited && !self.is_past(situation, deadline) {
             return;
         }
-        self.dropped = silent.iter().map(|standing| standing.member.worker.clone()).collect();
+        let dropped: Vec<_> =
+            standings.iter().filter(|standing| !standing.has_stopped() || is_cut_off(standing)).collect();
+        self.dropped = dropped.iter().map(|standing| standing.member.worker.clone()).collect();
         let Elasticity { active, blamed, .. } = self.ledger.elastic;
         let is_echo = |incident: &Incident| {
             let mut culprit = standings.iter().filter(|standing| standing.member.worker == incident.worker);
@@ -253,7 +260,8 @@ impl Step {
         };
         self.retry_or_fail(
             situation,
-            blame::verdict(standings).filter(|incident| cause == StopCause::Fault && !is_echo(incident)),
+            blame::verdict(standings, &dropped)
+                .filter(|incident| cause == StopCause::Fault && !is_echo(incident)),
         );
     }
 

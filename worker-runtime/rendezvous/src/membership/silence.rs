@@ -1,12 +1,24 @@
 //! Which members to drop when agents report that they no longer hear each other.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::standing::Standing;
+use crate::Rank;
+
+/// The first ranks of the members to drop.
+pub(super) fn silent(members: &[Standing<'_>]) -> HashSet<Rank> {
+    culprits(members).into_iter().map(|position| members[position].first_rank).collect()
+}
+
+/// Tells the members whose silence nothing else explains.
+pub(super) fn cut_off(members: &[Standing<'_>]) -> impl Fn(&Standing<'_>) -> bool + use<> {
+    let silent = silent(members);
+    move |member| silent.contains(&member.first_rank) && !member.has_known_end()
+}
 
 /// The positions of a few members that explain every report. It takes the member in the most
 /// reports, again and again, which finds the fewest for a dead node or one broken link.
-pub(super) fn culprits(members: &[Standing<'_>]) -> Vec<usize> {
+fn culprits(members: &[Standing<'_>]) -> Vec<usize> {
     let positions: HashMap<_, _> = members
         .iter()
         .zip(0..)
@@ -14,9 +26,10 @@ pub(super) fn culprits(members: &[Standing<'_>]) -> Vec<usize> {
         .collect();
     let mut reports: Vec<[usize; 2]> = Vec::new();
     let mut overdue = false;
-    for (accuser, member) in members.iter().enumerate() {
+    for (accuser, member) in members.iter().enumerate().filter(|(_, member)| !member.member.finished) {
         for silence in member.silent_peers() {
-            if let Some(&accused) = positions.get(&silence.peer) {
+            // A member that has finished need not answer.
+            if let Some(&accused) = positions.get(&silence.peer).filter(|at| !members[**at].member.finished) {
                 reports.push([accuser, accused]);
                 overdue |= silence.overdue;
             }

@@ -38,6 +38,12 @@ impl<'a> Standing<'a> {
         }
     }
 
+    /// Whether the host knows that it has crashed, or is being taken away.
+    pub(super) fn has_known_end(&self) -> bool {
+        self.disruption().is_some()
+            || self.worker.is_some_and(|worker| matches!(worker.presence, Presence::Crashed(_)))
+    }
+
     pub(super) fn is_retired(&self) -> bool {
         self.worker.is_some_and(|worker| worker.presence == Presence::Retired)
     }

@@ -157,3 +157,40 @@ fn resets_between_which_the_job_gets_further_are_free() {
     }
     world.assert_state(Phase::Running, 0, 0);
 }
+
+/// Worker `accuser` has had no answer from `accused`.
+fn accuse(world: &mut World, accuser: usize, accused: usize) {
+    let peer = world.ledger().members[accused].host.heartbeat_address();
+    world.report(&world.name(accuser)).silent.push(Silence { peer, overdue: true });
+}
+
+#[test]
+fn a_silent_member_of_a_fixed_size_job_is_dropped_without_a_wait_and_counts_against_its_node() {
+    let mut world = World::running(3, 0);
+    for restarts in 1..=3 {
+        let (start, silent) = (world.observed.now, world.name(2));
+        world.edit_pod(2, |pod| pod["spec"]["nodeName"] = json!("bad"));
+        world.observed.heard.remove(&WorkerId(silent.clone()));
+        (0..2).for_each(|accuser| accuse(&mut world, accuser, 2));
+        world.settle();
+        world.assert_state(Phase::Running, restarts, 0);
+        let incident = world.status().incidents.last().unwrap();
+        assert_eq!((&incident.pod, &incident.time), (&silent, &clock::time(start)));
+    }
+    assert!(world.status().incidents[0].message.ends_with("on node bad) was lost: it stopped answering."));
+    assert!(world.events.iter().any(|event| event.starts_with("NodeAvoided")));
+}
+
+#[test]
+fn the_silence_of_a_member_that_has_finished_or_crashed_is_no_loss() {
+    let mut world = World::running(3, 0);
+    world.exit(&world.name(1), 0, ExitCause::Own, "");
+    world.settle();
+    accuse(&mut world, 0, 1);
+    world.settle();
+    world.assert_state(Phase::Running, 0, 0);
+    accuse(&mut world, 0, 2);
+    world.end_container(2, "Failed", json!({"exitCode": 137}));
+    world.settle();
+    world.assert_state(Phase::Failed, 0, 1);
+}

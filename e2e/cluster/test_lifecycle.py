@@ -227,3 +227,24 @@ def test_a_job_made_again_under_its_name_never_meets_the_pods_of_the_first(names
     status = submit(manifest).until_phase("Running")
     assert old in str(job.pods()) and old not in str(status)
     assert (status["workers"], status["restarts"], status["replicas"]) == ("1/1", 0, 1)
+
+
+def test_pods_that_outlive_their_job_end_with_their_script(namespace, submit):
+    job = submit(sh("echo up; until [ -e /dev/shm/finish ]; do sleep 0.1; done"))
+    job.until_logged(0, "(?m)^up$")
+    pod = job.pod_name(0)
+    namespace.kubectl("delete", "hvd/net", "--cascade=orphan")
+    namespace.kubectl("exec", pod, "--", "sh", "-c", "(sleep 1; touch /dev/shm/finish) >/dev/null 2>&1 &")
+    eventually("the pod to succeed", lambda: phases(job) == ["Succeeded"], 30)
+
+
+def test_a_shell_that_sets_its_own_python_path_still_finds_horovod(submit):
+    manifest = manifests.with_pytorch(
+        sh(
+            "PYTHONPATH=/mine python -c 'import horovod, os; print(os.environ[\"PYTHONPATH\"])'",
+            backoffLimit=0,
+        )
+    )
+    job = submit(manifest)
+    job.until_phase("Complete")
+    assert "/.roundel/runtime/python:/mine\n" in job.log(0)

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use crate::python_shim::{self, INTERPRETERS};
+
 /// The agent is `horovodrun` too, when it is called by that name.
 pub(crate) const HOROVODRUN: &str = "horovodrun";
 const COMMANDS: &str = "bin";
@@ -17,16 +19,21 @@ pub(crate) fn commands() -> Option<PathBuf> {
 pub(crate) fn install(target: &Path) -> io::Result<()> {
     let program = std::env::current_exe()?;
     let (folder, name) = program.parent().zip(program.file_name()).ok_or(io::ErrorKind::NotFound)?;
-    copy_tree(folder, target)
-        .and_then(|()| link(&target.join(COMMANDS), &Path::new("..").join(name)))
-        .map_err(|error| {
-            io::Error::other(format!("cannot copy the runtime to {}: {error}", target.display()))
+    let install = || {
+        copy_tree(folder, target)?;
+        link(&target.join(COMMANDS), HOROVODRUN, &Path::new("..").join(name))?;
+        INTERPRETERS.into_iter().try_for_each(|interpreter| {
+            link(&python_shim::folder(target, interpreter), interpreter, &Path::new("../..").join(name))
         })
+    };
+    install().map_err(|error| {
+        io::Error::other(format!("cannot copy the runtime to {}: {error}", target.display()))
+    })
 }
 
-fn link(commands: &Path, agent: &Path) -> io::Result<()> {
-    fs::create_dir_all(commands)?;
-    match std::os::unix::fs::symlink(agent, commands.join(HOROVODRUN)) {
+fn link(folder: &Path, name: &str, agent: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    match std::os::unix::fs::symlink(agent, folder.join(name)) {
         // An init container may run again.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         outcome => outcome,

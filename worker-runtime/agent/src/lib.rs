@@ -14,6 +14,7 @@ mod pod;
 mod ports;
 mod process;
 mod program;
+mod python_shim;
 mod reception;
 mod supervisor;
 mod timeline;

@@ -14,6 +14,7 @@ use crate::console::Console;
 use crate::install::{self, HOROVODRUN};
 use crate::output::say;
 use crate::program::Program;
+use crate::python_shim;
 use crate::supervisor::{Ending, Setting, Supervisor};
 
 /// Lets the last report reach the operator.
@@ -65,7 +66,7 @@ struct Run {
     #[arg(long, env = "ROUNDEL_SLOTS", value_parser = clap::value_parser!(u16).range(1..=256))]
     slots: u16,
     /// A folder to put first on the processes' PYTHONPATH
-    #[arg(long, env = "ROUNDEL_PYTHON_PATH")]
+    #[arg(long, env = python_shim::PACKAGE_VARIABLE)]
     python_path: Option<OsString>,
     /// The training command
     #[arg(last = true, required = true)]
@@ -74,6 +75,9 @@ struct Run {
 
 /// Runs `roundel-agent` with these arguments, the program's name first, and returns its exit code.
 pub fn agent(arguments: Vec<OsString>) -> u8 {
+    if let Some(interpreter) = python_shim::interpreter(&arguments) {
+        return python_shim::run(interpreter, &arguments[1..]);
+    }
     if is_horovodrun(&arguments) {
         return crate::horovodrun(&arguments, vec!["roundel-agent".into(), "remote".into()]).unwrap_or_else(
             || {
@@ -107,6 +111,12 @@ impl Run {
             Program { command: self.command, environment: Vec::new(), hostname: None, call: None, outlet };
         if let Some(folder) = self.python_path {
             put_first(&mut program, "PYTHONPATH", folder, None);
+        }
+        if python_shim::interpreter(&program.command).is_none() {
+            let path = program.variable("PATH").unwrap_or_else(|| USUAL_PATH.into());
+            for folder in python_shim::folders_for(&path) {
+                put_first(&mut program, "PATH", folder.into(), Some(USUAL_PATH));
+            }
         }
         if let Some(folder) = install::commands() {
             if is_horovodrun(&program.command) {

@@ -193,8 +193,10 @@ impl Supervisor {
         }
     }
 
+    /// Whether the processes would wait in vain for a membership that lets them go.
     fn abandoned(&self) -> bool {
-        self.directives.borrow().as_ref().is_some_and(|directive| directive.order == Order::Abandon)
+        self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some())
+            && self.directives.borrow().as_ref().is_some_and(|directive| directive.order == Order::Abandon)
     }
 
     fn obey(&mut self) -> io::Result<Option<Ending>> {
@@ -227,6 +229,12 @@ impl Supervisor {
             }
             Order::Exit { success: true } if idle => return Ok(Some(Ending::Complete)),
             Order::Exit { success: false } if idle => return Ok(Some(Ending::Failed(self.own_failure()))),
+            // A pod can outlive its job, if that was deleted without its dependents.
+            Order::Abandon if idle => {
+                let mut exits = self.processes.iter().filter_map(Process::exit);
+                let is_done = !self.processes.is_empty() && exits.all(|exit| exit.code == 0);
+                return Ok(Some(if is_done { Ending::Complete } else { Ending::Failed(self.own_failure()) }));
+            }
             order if self.holding_back => self.end_processes(Signal::TERM, order != Order::Abandon),
             Order::Abandon => {}
             _ => self.processes.iter_mut().for_each(Process::stop),

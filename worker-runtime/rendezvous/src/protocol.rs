@@ -318,7 +318,7 @@ pub enum Order {
         /// Some rank has exited 0.
         finishing: bool,
     },
-    /// The job has been deleted, so no further order will come. Sent only in elastic jobs.
+    /// The job has been deleted, so no further order will come. The agent ends once its processes have.
     Abandon,
     /// The job is over.
     Exit {

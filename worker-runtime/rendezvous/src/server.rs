@@ -179,10 +179,8 @@ async fn converse<Job: Clone + Eq + Hash>(mut wire: Box<Wire>, mut line: Line<'_
                     if announced.is_ok() { continue } else { return Ok(()) }
                 };
                 if announced.is_err() {
-                    // An agent that holds SIGTERM back from its processes must stop doing so.
-                    if announcement.ledger.is_elastic() {
-                        wire.send(&Directive { revision: u64::MAX, order: Order::Abandon }).await?;
-                    }
+                    // An agent must stop holding SIGTERM back, and stop waiting for an order to exit.
+                    wire.send(&Directive { revision: u64::MAX, order: Order::Abandon }).await?;
                     return Ok(());
                 }
                 let gist = Some(announcement.ledger.gist(&line.worker));

@@ -16,8 +16,8 @@ pub use companion::{Companion, Kind};
 use kube::{Resource, ResourceExt};
 pub use placement::GANG_GATE;
 pub use pod::{
-    BLUEPRINT_ANNOTATION, Blueprint, TOKEN_AUDIENCE, TRAINER_ANNOTATION, pod_generation, pod_name,
-    unique_name,
+    BLUEPRINT_ANNOTATION, Blueprint, CA_ANNOTATION, TOKEN_AUDIENCE, TRAINER_ANNOTATION, ca_hash,
+    pod_generation, pod_name, unique_name,
 };
 use roundel_api::{HorovodJob, JOB_LABEL};
 use serde_json::{Value, json};

@@ -12,6 +12,8 @@ use crate::schedulers::{self, Gang};
 pub const TRAINER_ANNOTATION: &str = "roundel.dev/trainer";
 /// Holds a hash of the spec that the pod was made from.
 pub const BLUEPRINT_ANNOTATION: &str = "roundel.dev/blueprint";
+/// Holds a hash of the CA certificate that the pod's agent trusts.
+pub const CA_ANNOTATION: &str = "roundel.dev/ca";
 /// A token for this audience is of no use against the API server.
 pub const TOKEN_AUDIENCE: &str = "roundel.dev/rendezvous";
 
@@ -24,6 +26,10 @@ const SHARED_MEMORY: &str = "/dev/shm";
 
 fn hash(text: &str, characters: usize) -> String {
     hex::encode(digest(&SHA256, text.as_bytes()))[..characters].to_owned()
+}
+
+pub fn ca_hash(installation: &Installation) -> String {
+    hash(&installation.authority_pem, 16)
 }
 
 pub fn pod_name(job: &HorovodJob, index: u32, generation: u32) -> String {
@@ -93,6 +99,7 @@ impl Blueprint {
         metadata["labels"][JOB_LABEL] = json!(job.name_any());
         metadata["annotations"][TRAINER_ANNOTATION] = trainer.clone();
         metadata["annotations"][BLUEPRINT_ANNOTATION] = json!(hash);
+        metadata["annotations"][CA_ANNOTATION] = json!(ca_hash(installation));
         default(&mut metadata["annotations"]["kubectl.kubernetes.io/default-container"], trainer.clone());
         Ok(Self {
             pod: json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),

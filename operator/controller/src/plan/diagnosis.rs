@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use roundel_api::HorovodJobStatus;
 use roundel_rendezvous::membership::{Ledger, Presence, Stage};
 use roundel_rendezvous::{Moment, Trouble, WorkerId};
 
 use super::report::shortened;
 use super::{Observed, clock, pod_state};
+use crate::objects::{CA_ANNOTATION, Installation, ca_hash};
 
 /// An agent or a scheduler that works is heard from well within this.
 const CONTACT_WITHIN: Duration = Duration::from_secs(10);
@@ -30,6 +32,7 @@ pub fn diagnose(
     status: &HorovodJobStatus,
     ledger: &Ledger,
     template_error: Option<&String>,
+    installation: &Installation,
     observed: &Observed,
 ) -> (Option<Obstacle>, Option<Moment>) {
     if !matches!(ledger.stage, Stage::Gathering { .. } | Stage::Running) {
@@ -67,7 +70,7 @@ pub fn diagnose(
         .or_else(|| {
             pods()
                 .find(|pod| contact_due(*pod).is_some_and(|due| due <= observed.now))
-                .map(|(name, _)| out_of_touch(name))
+                .map(|(name, pod)| out_of_touch(name, pod, installation, observed))
         })
         .or_else(|| pods().find(|pod| verdict_due(*pod).is_some_and(|due| due <= observed.now)).map(unseen))
         .or_else(|| cut_off(ledger, observed));
@@ -123,15 +126,26 @@ fn unseen((name, pod): (&str, &Pod)) -> Obstacle {
     Obstacle::new("Unschedulable", message)
 }
 
-fn out_of_touch(name: &str) -> Obstacle {
-    let advice =
-        "Check its DNS settings, and any NetworkPolicy or service mesh between it and the operator's Service";
-    Obstacle::new(
-        "OperatorUnreachable",
+fn out_of_touch(name: &str, pod: &Pod, installation: &Installation, observed: &Observed) -> Obstacle {
+    if pod.annotations().get(CA_ANNOTATION).is_some_and(|trusted| *trusted != ca_hash(installation)) {
+        let message = format!(
+            "Pod {name} does not trust the operator, whose CA Secret has been replaced since the pod was made. \
+             Restore that Secret and restart the operator, or delete the job's pods."
+        );
+        return Obstacle::new("OperatorNotTrusted", message);
+    }
+    let message = if observed.heard.contains_key(&WorkerId(name.into())) {
+        let node = pod_state::node(pod).map_or("", String::as_str);
         format!(
-            "Pod {name} is running but cannot reach the operator. {advice}. `kubectl logs {name}` has the error."
-        ),
-    )
+            "Pod {name} has lost contact with the operator. Check that its node {node} is up and can be reached."
+        )
+    } else {
+        format!(
+            "Pod {name} is running but cannot reach the operator. Check its DNS settings, and any NetworkPolicy or \
+             service mesh between it and the operator's Service. `kubectl logs {name}` has the error."
+        )
+    };
+    Obstacle::new("OperatorUnreachable", message)
 }
 
 fn cut_off(ledger: &Ledger, observed: &Observed) -> Option<Obstacle> {

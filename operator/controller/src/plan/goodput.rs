@@ -14,6 +14,8 @@ use super::{Observed, clock};
 const LEAST_BETWEEN_UPDATES: Duration = Duration::from_secs(2);
 /// The rate is 0 once no step has ended for this long, and for three times as long as a step took.
 const STANDSTILL: Duration = Duration::from_secs(30);
+/// Steps that took less than this in all give no rate.
+const MIN_SECONDS_FOR_RATE: f64 = 1.0;
 
 /// Brings `status.progress` up to date. `status.phase` must be so already.
 pub fn update(
@@ -77,12 +79,18 @@ fn take_in(progress: &mut Progress, pace: Pace, ledger: &Ledger, now: Moment) ->
     // After a restart no process remembers a rollback, but the step has gone back.
     let went_back = (progress.step + 1).saturating_sub(pace.step);
     let lost = if pace.epoch.0 > progress.epoch { pace.rolled_back.max(went_back) } else { 0 };
+    let kept = pace.training_milliseconds as f64 / 1000.0;
+    // An epoch's first report spans one step, or a part of one. The mean of all steps stands in for it.
+    let rate = match pace.epoch.0 > progress.epoch {
+        true if kept < MIN_SECONDS_FOR_RATE => 0.0,
+        true => pace.step as f64 / kept,
+        false => pace.steps_per_hour as f64 / 3600.0,
+    };
     count_time(progress, now);
     (progress.epoch, progress.step) = (pace.epoch.0, pace.step.min(i64::MAX as u64));
     progress.steps_lost = progress.steps_lost.saturating_add(lost).min(i64::MAX as u64);
-    progress.steps_per_second = rounded(pace.steps_per_hour as f64 / 3600.0);
+    progress.steps_per_second = rounded(rate);
     progress.training_seconds = (pace.training_milliseconds / 1000).min(i32::MAX as u64) as u32;
-    let kept = pace.training_milliseconds as f64 / 1000.0;
     progress.goodput = rounded(kept / progress.elapsed_seconds.max(kept).max(0.001));
     if pace.epoch < ledger.epoch
         || ledger.members.is_empty()

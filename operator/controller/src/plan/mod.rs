@@ -122,7 +122,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     let create = unobserved.take(pod_group::room(&status, observed)).cloned().collect();
 
     let (obstacle, recheck_at) =
-        diagnosis::diagnose(&status, &step.ledger, blueprint.as_ref().err(), observed);
+        diagnosis::diagnose(&status, &step.ledger, blueprint.as_ref().err(), installation, observed);
     let obstacle = match obstacle {
         Some(found) if found.reason != "Unschedulable" => Some(found),
         vague => pod_group::obstacle(job, &status, observed).or(vague),

@@ -349,6 +349,17 @@ fn each_obstacle_shows_its_cause() {
 }
 
 #[test]
+fn a_pod_out_of_touch_is_told_from_one_that_trusts_a_lost_ca() {
+    let mut world = World::running(1, 0);
+    world.observed.heard.values_mut().for_each(|heard| heard.connected = false);
+    world.settle();
+    world.assert_says("OperatorUnreachable", "its node node1 is up");
+    world.installation.authority_pem = "another".into();
+    world.settle();
+    world.assert_says("OperatorNotTrusted", "CA Secret has been replaced");
+}
+
+#[test]
 fn a_failing_init_container_uses_up_the_retries() {
     let failed = container("fetch", "terminated", json!({"exitCode": 2, "message": "no such bucket\n"}));
     let pod_status = json!({"phase": "Failed", "initContainerStatuses": [failed]});
@@ -485,6 +496,16 @@ fn goodput_leaves_out_a_suspension_and_a_standstill_has_no_rate() {
     report_pace(&mut world, 10, 151, 75);
     let after = world.status().progress.clone().unwrap();
     assert_eq!((after.elapsed_seconds - before.elapsed_seconds, after.steps_lost), (10.0, before.step - 150));
+}
+
+#[test]
+fn the_first_step_of_an_epoch_does_not_set_the_rate() {
+    let mut world = World::running(2, 0);
+    report_pace(&mut world, 100, 500, 100);
+    let rate = |world: &World| world.status().progress.as_ref().unwrap().steps_per_second;
+    assert_eq!(rate(&world), 5.0);
+    report_pace(&mut world, 5, 510, 105);
+    assert_eq!(rate(&world), 2.0);
 }
 
 #[test]

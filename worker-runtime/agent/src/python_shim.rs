@@ -1,0 +1,71 @@
+//! A command such as `sh -c 'PYTHONPATH=/code python train.py'` drops the injected package from the
+//! path. So the agent stands in for `python` on the shell's PATH, and puts the package back.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io};
+
+use crate::output::say;
+use crate::process::CANNOT_START;
+
+/// Each has a folder of its own, so that a shell finds only those that the image has.
+pub(crate) const INTERPRETERS: [&str; 2] = ["python", "python3"];
+pub(crate) const PACKAGE_VARIABLE: &str = "ROUNDEL_PYTHON_PATH";
+
+/// The folder with the link that is called `interpreter`.
+pub(crate) fn folder(runtime: &Path, interpreter: &str) -> PathBuf {
+    runtime.join("shims").join(interpreter)
+}
+
+/// The interpreter that `command` runs, if it runs one.
+pub(crate) fn interpreter(command: &[OsString]) -> Option<&'static str> {
+    let name = Path::new(command.first()?).file_name()?;
+    INTERPRETERS.into_iter().find(|each| name == *each)
+}
+
+fn shims() -> Vec<(&'static str, PathBuf)> {
+    let Ok(agent) = env::current_exe() else { return Vec::new() };
+    let folders =
+        agent.parent().into_iter().flat_map(|runtime| INTERPRETERS.map(|name| (name, folder(runtime, name))));
+    folders.filter(|(name, folder)| folder.join(name).is_symlink()).collect()
+}
+
+fn find(interpreter: &str, path: &OsStr) -> Option<PathBuf> {
+    let is_program = |file: &PathBuf| {
+        file.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    env::split_paths(path).map(|folder| folder.join(interpreter)).find(is_program)
+}
+
+/// The folders to put before `path`.
+pub(crate) fn folders_for(path: &OsStr) -> impl Iterator<Item = PathBuf> {
+    shims().into_iter().filter(|(name, _)| find(name, path).is_some()).map(|(_, folder)| folder)
+}
+
+/// Becomes the image's own `interpreter`. Returns an exit code only if it cannot.
+pub(crate) fn run(interpreter: &str, arguments: &[OsString]) -> u8 {
+    let Err(error) = exec(interpreter, arguments);
+    say(format_args!("roundel: cannot start {interpreter}: {error}"));
+    CANNOT_START as u8
+}
+
+fn exec(interpreter: &str, arguments: &[OsString]) -> io::Result<std::convert::Infallible> {
+    // The shims leave the PATH, or a wrapper such as pyenv's could find them again without end.
+    let (shims, path) = (shims(), env::var_os("PATH").unwrap_or_default());
+    let others = env::split_paths(&path).filter(|folder| shims.iter().all(|(_, shim)| shim != folder));
+    let path = env::join_paths(others).map_err(io::Error::other)?;
+    let mut command = Command::new(find(interpreter, &path).ok_or(io::ErrorKind::NotFound)?);
+    if let Some(mut list) = env::var_os(PACKAGE_VARIABLE) {
+        let own = env::var_os("PYTHONPATH").unwrap_or_default();
+        if !env::split_paths(&own).any(|folder| folder == list) {
+            if !own.is_empty() {
+                list.extend([":".into(), own]);
+            }
+            command.env("PYTHONPATH", list);
+        }
+    }
+    Err(command.args(arguments).env("PATH", path).exec())
+}

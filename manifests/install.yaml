@@ -300,7 +300,9 @@ spec:
                   until this is false again.
                 type: boolean
               template:
-                description: The pod template of each worker. Changing it replaces the workers.
+                description: >-
+                  The pod template of each worker. Changing it replaces the workers. Those of an
+                  elastic job train on until their successors have the state.
                 properties:
                   metadata:
                     description: Metadata for each worker pod.
@@ -1036,6 +1038,21 @@ spec:
                 description: How often all the job's processes have been started again, for any reason.
                 minimum: 0.0
                 type: integer
+              rollout:
+                description: While an elastic job replaces its workers on a full pool, how far it has come.
+                nullable: true
+                properties:
+                  awaitedWorkers:
+                    description: No more workers are given up until this many successors have the state.
+                    minimum: 0.0
+                    type: integer
+                  templateHash:
+                    description: A hash of the spec that the successors are made from.
+                    type: string
+                required:
+                - awaitedWorkers
+                - templateHash
+                type: object
               runId:
                 description: Names this run of the job, for its whole life. Scripts get it as ROUNDEL_RUN_ID.
                 type: string
@@ -1278,13 +1295,13 @@ spec:
             - --longest-turn-seconds=3600
             - "--log-level=info"
             - "--notice-taint=aws-node-termination-handler/asg-lifecycle-termination"
-            - "--notice-taint=aws-node-termination-handler/scheduled-maintenance"
             - "--notice-taint=aws-node-termination-handler/spot-itn"
             - "--notice-taint=cloud.google.com/impending-node-termination"
-            - "--notice-taint=karpenter.sh/disrupted"
-            - "--notice-taint=karpenter.sh/disruption"
             - "--notice-taint=remediator.kubernetes.azure.com/unschedulable"
-            - "--notice-taint=ToBeDeletedByClusterAutoscaler"
+            - "--drain-taint=aws-node-termination-handler/scheduled-maintenance"
+            - "--drain-taint=karpenter.sh/disrupted"
+            - "--drain-taint=karpenter.sh/disruption"
+            - "--drain-taint=ToBeDeletedByClusterAutoscaler"
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}

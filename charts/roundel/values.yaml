@@ -52,15 +52,19 @@ crds:
   # Set this to false if you apply crds/ yourself. Uninstalling never removes the CRD or a job.
   install: true
 
-# The keys of taints which say that a node is about to be taken away. Elastic jobs move off it.
+# The keys of taints which say that a node is about to be taken away. Elastic jobs leave it at once.
 noticeTaints:
   - aws-node-termination-handler/asg-lifecycle-termination
-  - aws-node-termination-handler/scheduled-maintenance
   - aws-node-termination-handler/spot-itn
   - cloud.google.com/impending-node-termination
+  - remediator.kubernetes.azure.com/unschedulable
+
+# The keys of taints whose owner can wait, or may change its mind. A worker of an elastic job trains
+# on there until its successor has the state.
+drainTaints:
+  - aws-node-termination-handler/scheduled-maintenance
   - karpenter.sh/disrupted
   - karpenter.sh/disruption
-  - remediator.kubernetes.azure.com/unschedulable
   - ToBeDeletedByClusterAutoscaler
 
 # error, warn, info, debug or trace.

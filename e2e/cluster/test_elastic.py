@@ -1,5 +1,6 @@
 """Jobs that go on in the same processes while workers come and go."""
 
+import json
 import re
 
 import pytest
@@ -50,15 +51,18 @@ def test_a_spot_taint_is_notice_and_a_cordon_is_not(namespace, elastic):
         namespace.kubectl("cordon", node)
         job.until_training(0, 2)
         assert job.status()["rendezvous"]["epoch"] == 1
-        namespace.kubectl("taint", "node", node, "karpenter.sh/disrupted:NoSchedule")
+        namespace.kubectl("taint", "node", node, "aws-node-termination-handler/spot-itn:NoSchedule")
         job.until("a replacement", lambda status: doomed not in str(status["pods"]))
         job.until_gone(doomed)
     finally:
         namespace.kubectl("uncordon", node)
-        namespace.kubectl("taint", "node", node, "karpenter.sh/disrupted-")
+        namespace.kubectl("taint", "node", node, "aws-node-termination-handler/spot-itn-")
     job.until_training(1, 2)
     status = job.finish(0)
-    assert job.repeated_steps(0) == 0 and "karpenter.sh/disrupted" in status["incidents"][0]["message"]
+    assert (
+        job.repeated_steps(0) == 0
+        and "aws-node-termination-handler/spot-itn" in status["incidents"][0]["message"]
+    )
 
 
 def test_killed_and_frozen_processes_cost_the_survivor_a_step_each_at_most(elastic):
@@ -257,3 +261,27 @@ def test_an_edit_of_the_template_replaces_the_workers_and_keeps_the_state(namesp
     job.until_gone(old)
     job.until_training(0, 1)
     assert job.steps(0)[0][0] > step and job.status()["restarts"] == 0
+
+
+def test_on_a_full_quota_a_broken_edit_leaves_the_old_workers_training_and_a_sound_one_rolls_through(
+    namespace, elastic
+):
+    def edit(image):
+        changes = [
+            {"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": image},
+            {"op": "add", "path": "/spec/template/metadata", "value": {"labels": {"edition": "second"}}},
+        ]
+        namespace.kubectl("patch", "hvd/net", "--type=json", f"--patch={json.dumps(changes)}")
+
+    job = elastic(2, least=1)
+    namespace.limit_pods("two", 2)
+    old, step = job.pod_name(0), job.steps(0)[-1][0]
+    image = namespace.get("pod", old)["spec"]["containers"][0]["image"]
+    edit("127.0.0.1:1/typo")
+    job.until("room for one", lambda status: "rollout" in status)
+    eventually("steps alone", lambda: namespace.kubectl("logs", old, "--tail=3").count("of 1") == 3)
+    job.until_reason("ImagePullFailed", "1 old worker will train on")
+    edit(image)
+    job.until_gone(old)
+    job.until_training(0, 2)
+    assert job.steps(0)[0][0] > step and "incidents" not in job.finish(0)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from harness.cluster import eventually
 from harness.job import Job
 
-TAINT = "karpenter.sh/disrupted"
+TAINT = "aws-node-termination-handler/spot-itn"
 
 
 def _signal(job: Job, pod: str, name: str, program: str) -> None:

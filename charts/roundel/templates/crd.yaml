@@ -273,7 +273,9 @@ spec:
                   until this is false again.
                 type: boolean
               template:
-                description: The pod template of each worker. Changing it replaces the workers.
+                description: >-
+                  The pod template of each worker. Changing it replaces the workers. Those of an
+                  elastic job train on until their successors have the state.
                 properties:
                   metadata:
                     description: Metadata for each worker pod.
@@ -1009,6 +1011,21 @@ spec:
                 description: How often all the job's processes have been started again, for any reason.
                 minimum: 0.0
                 type: integer
+              rollout:
+                description: While an elastic job replaces its workers on a full pool, how far it has come.
+                nullable: true
+                properties:
+                  awaitedWorkers:
+                    description: No more workers are given up until this many successors have the state.
+                    minimum: 0.0
+                    type: integer
+                  templateHash:
+                    description: A hash of the spec that the successors are made from.
+                    type: string
+                required:
+                - awaitedWorkers
+                - templateHash
+                type: object
               runId:
                 description: Names this run of the job, for its whole life. Scripts get it as ROUNDEL_RUN_ID.
                 type: string

@@ -50,6 +50,9 @@ spec:
             {{- range .Values.noticeTaints }}
             - {{ print "--notice-taint=" . | quote }}
             {{- end }}
+            {{- range .Values.drainTaints }}
+            - {{ print "--drain-taint=" . | quote }}
+            {{- end }}
             {{- range .Values.watchNamespaces }}
             - {{ print "--namespace=" . | quote }}
             {{- end }}

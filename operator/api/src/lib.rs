@@ -8,6 +8,7 @@ mod holdup;
 mod manifest;
 mod progress;
 mod retries;
+mod rollout;
 mod scheduling;
 mod spec;
 mod status;
@@ -19,6 +20,7 @@ pub use holdup::Holdup;
 pub use manifest::{crd, generated_files};
 pub use progress::Progress;
 pub use retries::{Loss, Retries, Termination};
+pub use rollout::Rollout;
 pub use scheduling::{Gang, GangState, PodGroup, Scheduler, Scheduling};
 pub use spec::{HorovodJob, HorovodJobSpec, MOST_SLOTS, Runtime};
 pub use status::{

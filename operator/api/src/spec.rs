@@ -108,7 +108,8 @@ pub struct HorovodJobSpec {
     #[serde(default)]
     pub runtime: Runtime,
 
-    /// The pod template of each worker. Changing it replaces the workers.
+    /// The pod template of each worker. Changing it replaces the workers. Those of an elastic job train on
+    /// until their successors have the state.
     #[schemars(schema_with = "crate::template::schema")]
     pub template: serde_json::Value,
 }

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckpointStatus, Gang, Holdup, Loss, PodGroup, Progress, Retries, Termination};
+use crate::{CheckpointStatus, Gang, Holdup, Loss, PodGroup, Progress, Retries, Rollout, Termination};
 
 /// How the job is doing. Only the operator writes this.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +76,10 @@ pub struct HorovodJobStatus {
     /// The group in which the site's scheduler knows the job's pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_group: Option<PodGroup>,
+
+    /// While an elastic job replaces its workers on a full pool, how far it has come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Rollout>,
 
     /// The last ten failures and lost workers, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

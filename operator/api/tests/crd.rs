@@ -56,6 +56,7 @@ fn stored_jobs_open_whole() {
         include_str!("stored/v1-failed-joins.json"),
         include_str!("stored/v1-terminations.json"),
         include_str!("stored/v1-expired-failures.json"),
+        include_str!("stored/v1-rollout.json"),
     ] {
         let stored: Value = serde_json::from_str(text).unwrap();
         assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);

@@ -163,13 +163,14 @@ impl Cluster {
 
     pub fn observe(&self, job: &JobKey) -> Observed {
         let pods = self.pods.owned_by(job);
-        let nodes = pods
-            .values()
-            .filter_map(|pod| self.nodes.store.get(&ObjectRef::new(pod.spec.as_ref()?.node_name.as_ref()?)));
+        let tainted = |keys: &[String]| {
+            let names = pods.values().filter_map(|pod| pod.spec.as_ref()?.node_name.as_ref());
+            let nodes = names.filter_map(|name| self.nodes.store.get(&ObjectRef::new(name)));
+            nodes.filter_map(|node| Some((node.name_any(), taint_among(&node, keys)?))).collect()
+        };
         Observed {
-            doomed_nodes: nodes
-                .filter_map(|node| self.notice(&node).map(|taint| (node.name_any(), taint)))
-                .collect(),
+            doomed_nodes: tainted(&self.installation.notice_taints),
+            draining_nodes: tainted(&self.installation.drain_taints),
             heard: self.switchboard.heard(job, |worker| pods.contains_key(&worker.0)),
             pods,
             has_service: self.services.owned_by(job).contains_key(&job.name),
@@ -184,19 +185,10 @@ impl Cluster {
         JobKey::owning(object).iter().for_each(|job| self.wake(job));
     }
 
-    /// The taint which says that `node` is about to be taken away.
-    fn notice(&self, node: &Node) -> Option<String> {
-        let taints = node.spec.as_ref()?.taints.as_ref()?;
-        taints
-            .iter()
-            .map(|taint| &taint.key)
-            .find(|key| self.installation.notice_taints.contains(key))
-            .cloned()
-    }
-
     fn warn_tenants(&self, change: Change<'_, Node>) {
+        let Installation { notice_taints, drain_taints, .. } = &self.installation;
         if let Change::Present(node) = change
-            && self.notice(node).is_some()
+            && taint_among(node, notice_taints).or_else(|| taint_among(node, drain_taints)).is_some()
         {
             let is_there =
                 |pod: &Pod| pod.spec.as_ref().is_some_and(|spec| spec.node_name == node.metadata.name);
@@ -239,6 +231,12 @@ impl Cluster {
             }
         }
     }
+}
+
+/// The first of `node`'s taints that has one of these `keys`.
+fn taint_among(node: &Node, keys: &[String]) -> Option<String> {
+    let taints = node.spec.as_ref()?.taints.as_ref()?;
+    taints.iter().map(|taint| &taint.key).find(|key| keys.contains(key)).cloned()
 }
 
 pub fn recorder(client: &Client) -> Recorder {

@@ -69,6 +69,9 @@ struct Options {
     /// The key of a taint which says that a node is about to be taken away (repeatable)
     #[arg(long = "notice-taint")]
     notice_taints: Vec<String>,
+    /// The key of a taint which says that somebody would like a node emptied, and can wait (repeatable)
+    #[arg(long = "drain-taint")]
+    drain_taints: Vec<String>,
     /// Run only the jobs of this namespace (repeatable)
     #[arg(long = "namespace")]
     namespaces: Vec<String>,
@@ -127,6 +130,7 @@ async fn run(mut options: Options) -> Result<(), Fatal> {
         runtime_pull_policy: options.runtime_pull_policy,
         rendezvous_address: options.rendezvous_address,
         notice_taints: options.notice_taints,
+        drain_taints: options.drain_taints,
         authority_pem: authority.certificate_pem.clone(),
     };
     let (cluster, triggers) = Cluster::new(client, installation, authority.epoch_secret)?;

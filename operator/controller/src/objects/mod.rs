@@ -15,9 +15,11 @@ pub use checkpoint::{checkpoint_folder, run_id};
 pub use companion::{Companion, Kind};
 use kube::{Resource, ResourceExt};
 pub use placement::GANG_GATE;
+#[cfg(test)]
+pub use pod::BLUEPRINT_ANNOTATION;
 pub use pod::{
-    BLUEPRINT_ANNOTATION, Blueprint, CA_ANNOTATION, TOKEN_AUDIENCE, TRAINER_ANNOTATION, ca_hash,
-    pod_generation, pod_name, unique_name,
+    Blueprint, CA_ANNOTATION, TOKEN_AUDIENCE, TRAINER_ANNOTATION, ca_hash, pod_generation, pod_index,
+    pod_name, unique_name,
 };
 use roundel_api::{HorovodJob, JOB_LABEL};
 use serde_json::{Value, json};
@@ -30,6 +32,7 @@ pub struct Installation {
     pub rendezvous_address: String,
     pub authority_pem: String,
     pub notice_taints: Vec<String>,
+    pub drain_taints: Vec<String>,
     /// If empty, all.
     pub namespaces: Vec<String>,
     pub runtime_pull_secrets: Vec<String>,

@@ -1,3 +1,4 @@
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use ring::digest::{SHA256, digest};
 use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, MOST_SLOTS, PodGroup, Scheduler, WorkerPod};
@@ -43,6 +44,10 @@ pub fn unique_name(job: &JobKey) -> String {
 
 pub fn pod_generation(name: &str) -> Option<u32> {
     name.rsplit('-').next()?.parse().ok()
+}
+
+pub fn pod_index(name: &str) -> Option<u32> {
+    name.rsplit('-').nth(2)?.parse().ok()
 }
 
 /// All that a job's pods have in common.
@@ -106,6 +111,11 @@ impl Blueprint {
             job: job.name_any(),
             hash,
         })
+    }
+
+    /// Whether `pod` was made from another spec.
+    pub fn outdates(&self, pod: &Pod) -> bool {
+        pod.annotations().get(BLUEPRINT_ANNOTATION) != Some(&self.hash)
     }
 
     pub fn avoiding(mut self, avoided: &Avoided) -> Self {

@@ -58,15 +58,13 @@ pub fn diagnose(
     let refusal = observed.refusal.as_ref().filter(|_| status.pods.iter().any(|entry| !entry.observed));
     let obstacle = template_error
         .map(|error| Obstacle::new("InvalidTemplate", error.clone()))
-        .or_else(|| {
-            refusal.map(|refusal| {
-                Obstacle::new(
-                    "PodRejected",
-                    format!("The API server rejected a worker pod: {}", refusal.message),
-                )
-            })
-        })
+        // A pod that has its room and still cannot start says more than those that wait for room.
         .or_else(|| pods().find_map(|(name, pod)| cannot_start(name, pod)))
+        .or_else(|| {
+            let message = &refusal?.message;
+            Some(Obstacle::new("PodRejected", format!("The API server rejected a worker pod: {message}")))
+        })
+        .or_else(|| pods().find_map(|(name, pod)| unplaced(name, pod)))
         .or_else(|| {
             pods()
                 .find(|pod| contact_due(*pod).is_some_and(|due| due <= observed.now))
@@ -78,15 +76,13 @@ pub fn diagnose(
     (obstacle, dues.filter(|due| *due > observed.now).min())
 }
 
+fn unplaced(name: &str, pod: &Pod) -> Option<Obstacle> {
+    let unplaced = pod_state::condition(pod, "PodScheduled", "False").filter(|_| !is_held_by_us(pod))?;
+    let cause = unplaced.message.as_deref().unwrap_or_default();
+    Some(Obstacle::new("Unschedulable", format!("Pod {name} has no node. The scheduler says: {cause}")))
+}
+
 fn cannot_start(name: &str, pod: &Pod) -> Option<Obstacle> {
-    if let Some(unplaced) = pod_state::condition(pod, "PodScheduled", "False").filter(|_| !is_held_by_us(pod))
-    {
-        let cause = unplaced.message.as_deref().unwrap_or_default();
-        return Some(Obstacle::new(
-            "Unschedulable",
-            format!("Pod {name} has no node. The scheduler says: {cause}"),
-        ));
-    }
     if let Presence::Crashed(exit) = pod_state::presence(pod) {
         return Some(Obstacle::new(
             "ContainerFailed",

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use roundel_api::HorovodJobStatus;
-use roundel_rendezvous::membership::{Ledger, Presence};
-use roundel_rendezvous::{Moment, WorkerId};
+use roundel_rendezvous::Moment;
+use roundel_rendezvous::membership::{Ledger, Presence, Stage};
 
 use super::{Observed, clock, pod_state};
 use crate::objects::pod_generation;
@@ -47,14 +47,14 @@ pub fn dispose(
                     .incidents
                     .iter()
                     .any(|incident| incident.pod == *name && incident.exit_code.is_some()));
-        let is_signalled =
-            observed.heard.get(&WorkerId(name.clone())).is_some_and(|heard| heard.report.leaving);
-        let is_evidence =
-            is_evidence || unexplained.contains(name) || (is_signalled && members.contains(name));
+        let is_evidence = is_evidence
+            || unexplained.contains(name)
+            || (observed.is_signalled(name) && members.contains(name));
+        let is_needed = members.contains(name) && is_member_needed(pod, status, ledger, observed);
         let overdue = exit_by.is_some_and(|exit_by| observed.now >= exit_by);
         // A placed pod's phase can lag behind a short job, and its logs should stay.
         let never_ran = pod_state::phase(pod) == "Pending" && (overdue || pod_state::node(pod).is_none());
-        if !(current.contains(name) || is_evidence)
+        if !(current.contains(name) || is_evidence || is_needed)
             || (exit_by.is_some() && never_ran)
             || (expired && (overdue || !awaits_message))
         {
@@ -68,6 +68,14 @@ pub fn dispose(
         }
     }
     disposal
+}
+
+/// A member that is off the roll may be the last with the state, so no deletion starts its grace period.
+fn is_member_needed(pod: &Pod, status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> bool {
+    // Its node is going anyway, and SIGTERM makes it save every commit until then.
+    let should_save = status.checkpoint.is_some()
+        && pod_state::node(pod).is_some_and(|node| observed.doomed_nodes.contains_key(node));
+    !matches!(ledger.stage, Stage::Stopping { .. }) && !(should_save && ledger.is_adapting())
 }
 
 fn has_only_sidecars_left(pod: &Pod) -> bool {

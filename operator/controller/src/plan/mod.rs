@@ -15,6 +15,7 @@ mod pod_group;
 mod pod_state;
 mod report;
 mod roll;
+mod rollout;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -45,6 +46,8 @@ pub struct Observed {
     pub heard: HashMap<WorkerId, Heard>,
     /// Those of the pods' nodes that are about to be taken away, each with the taint that says so.
     pub doomed_nodes: HashMap<String, String>,
+    /// Likewise those that somebody would like emptied, and can wait for.
+    pub draining_nodes: HashMap<String, String>,
     pub has_service: bool,
     /// Why the API server last turned a pod down.
     pub refusal: Option<Refusal>,
@@ -58,6 +61,11 @@ pub struct Observed {
 }
 
 impl Observed {
+    /// Whether the pod's agent has got SIGTERM.
+    fn is_signalled(&self, pod: &str) -> bool {
+        self.heard.get(&WorkerId(pod.into())).is_some_and(|heard| heard.report.leaving)
+    }
+
     /// Every process that an agent has reported on, with its attempt.
     fn processes(&self) -> impl Iterator<Item = (Attempt, &Process)> {
         let reports = self.heard.values().map(|heard| &heard.report);
@@ -98,9 +106,13 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     roll::take_attendance(&mut status.pods, observed);
     pod_group::advance(asked, &mut status, &before, blueprint.as_ref().ok(), observed);
     let job = &*pod_group::as_admitted(asked, &status);
+    rollout::reinstate(job, &mut status, &before, blueprint.as_ref().ok(), observed);
     let mut placement = gang::advance(job, &mut status, &before, installation.longest_turn, observed);
     let avoidance = Avoidance::of(job, &status, observed);
-    let workers = roll::workers(job, &status.pods, &before, blueprint.as_ref().ok(), &avoidance, observed);
+    let mut workers =
+        roll::workers(job, &status.pods, &before, blueprint.as_ref().ok(), &avoidance, observed);
+    let rollout =
+        rollout::make_room(job, &mut status, &before, &mut workers, blueprint.as_ref().ok(), observed);
 
     let mut step = decide_membership(job, &status, &before, &workers, observed);
     lifetime::start_clock(job, &mut status, observed.now);
@@ -115,7 +127,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
 
     let finished = step.ledger.stage.is_final();
     if finished {
-        (status.gang, status.pod_group) = (None, None);
+        (status.gang, status.pod_group, status.rollout) = (None, None, None);
     }
     let may_create = blueprint.is_ok() && !placement.backing_off && wants_pods(&step.ledger, observed.now);
     let unobserved = status.pods.iter().filter(|pod| may_create && !pod.observed);
@@ -129,8 +141,15 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     };
     let obstacle = placement.explain(obstacle).filter(|_| !finished);
     let fixed_size = pod_group::fixed_size(asked, &status);
-    let findings =
-        Findings { ledger: &step.ledger, workers: &workers, incidents, obstacle, fixed_size, timed_out };
+    let findings = Findings {
+        ledger: &step.ledger,
+        workers: &workers,
+        incidents,
+        obstacle,
+        rollout,
+        fixed_size,
+        timed_out,
+    };
     let mut events = report::update(job, &mut status, findings, observed);
     let awaits_message = lifetime::collect_message(&mut status, observed);
     let (job_expiry, pod_expiry) = (lifetime::job_expiry(job, &status), lifetime::pod_expiry(job, &status));

@@ -12,6 +12,7 @@ use super::{Observed, checkpoints, clock, goodput, holdup, ledger, pod_state};
 use crate::objects;
 
 const JOIN_FAILED: &str = "JoinFailed";
+const TRAINING: &str = "Training";
 const KEPT_INCIDENTS: usize = 10;
 const KEPT_LINES: usize = 20;
 const KEPT_OUTPUT_BYTES: usize = 2048;
@@ -23,6 +24,8 @@ pub struct Findings<'a> {
     pub workers: &'a [Worker],
     pub incidents: Vec<Incident>,
     pub obstacle: Option<Obstacle>,
+    /// How the replacement of the workers stands, if one is under way.
+    pub rollout: Option<String>,
     /// The reason and the message of the FixedSize condition.
     pub fixed_size: Option<(&'static str, String)>,
     pub timed_out: bool,
@@ -116,7 +119,7 @@ pub fn update(
     findings: Findings<'_>,
     observed: &Observed,
 ) -> Vec<Event> {
-    let Findings { ledger, workers, incidents, obstacle, fixed_size, timed_out } = findings;
+    let Findings { ledger, workers, incidents, obstacle, rollout, fixed_size, timed_out } = findings;
     let before = ledger::load(status);
     let mut events = Vec::new();
     status.observed_generation = job.metadata.generation.unwrap_or_default();
@@ -163,7 +166,9 @@ pub fn update(
     // An elastic job is expected to train while some of its pods find no node.
     let unhindered =
         obstacle.as_ref().is_none_or(|obstacle| ledger.is_elastic() && obstacle.reason == "Unschedulable");
+    let rollout = rollout.filter(|_| ledger.is_adapting());
     let healthy = unhindered
+        && rollout.is_none()
         && !ledger.elastic.held
         && !(status.phase == Phase::Running && checkpoints::is_failing(status))
         && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused | Phase::Suspended);
@@ -178,8 +183,15 @@ pub fn update(
             events.push(event(EventType::Warning, reason, message));
         }
     }
+    let newcomers = failed_joins(status, ledger).unwrap_or_default();
     let (reason, message) =
-        obstacle.map_or((reason, message), |obstacle| (obstacle.reason, obstacle.message));
+        obstacle.map_or((reason, message), |obstacle| (obstacle.reason, obstacle.message + &newcomers));
+    let (reason, message) = match rollout {
+        Some(note) => {
+            (if reason == TRAINING { "ReplacingWorkers" } else { reason }, format!("{note} {message}"))
+        }
+        None => (reason, message),
+    };
     let message =
         status.holdup.iter().fold(message, |message, holdup| format!("{message} {}", holdup.message));
     set_conditions(status, ledger, (healthy, reason, &message), fixed_size, observed);
@@ -222,7 +234,8 @@ fn count(
     // A member trains on while it is out of touch with the operator.
     let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker).collect();
     let is_ready = |worker: &&Worker| {
-        worker.is_ready() || (worker.presence == Presence::Present && members.contains(&worker.id))
+        let stays = matches!(worker.presence, Presence::Present | Presence::Superseded);
+        worker.is_ready() || (stays && members.contains(&worker.id))
     };
     let live = status
         .pods
@@ -232,7 +245,7 @@ fn count(
     (status.replicas, status.ready_replicas) = if ledger.stage.is_final() {
         (0, 0)
     } else {
-        (live.count() as u32, workers.iter().filter(is_ready).count() as u32)
+        (live.count() as u32, (workers.iter().filter(is_ready).count() as u32).min(job.spec.wanted_workers()))
     };
     status.workers = format!("{}/{}", status.ready_replicas, job.spec.wanted_workers());
     status.selector = format!("{JOB_LABEL}={}", job.name_any());
@@ -272,7 +285,7 @@ fn progress(
             let newcomers = failed_joins(status, ledger).unwrap_or_default();
             let attempt = ledger.attempt;
             (
-                if checkpoints::is_failing(status) { checkpoints::FAILED } else { "Training" },
+                if checkpoints::is_failing(status) { checkpoints::FAILED } else { TRAINING },
                 format!("Training with {ranks} on {workers}, attempt {attempt}.{problem}{newcomers}"),
             )
         }

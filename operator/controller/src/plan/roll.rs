@@ -2,13 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use kube::ResourceExt;
 use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::WorkerId;
 use roundel_rendezvous::membership::{Ledger, Loss, Presence, Stage, Step, Worker};
 
-use super::{Avoidance, Observed, pod_state};
-use crate::objects::{self, BLUEPRINT_ANNOTATION, Blueprint};
+use super::{Avoidance, Observed, pod_state, rollout};
+use crate::objects::{self, Blueprint};
 
 pub fn take_attendance(roll: &mut [WorkerPod], observed: &Observed) {
     for entry in roll {
@@ -29,31 +28,40 @@ pub fn workers(
     avoidance: &Avoidance,
     observed: &Observed,
 ) -> Vec<Worker> {
+    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker).collect();
+    let hands_over = rollout::is_possible(job, ledger);
     let worker = |name: &str, wanted: bool, seen_before: bool| {
         let id = WorkerId(name.into());
         let (pod, heard) = (observed.pods.get(name), observed.heard.get(&id).cloned());
-        let outdated = pod.zip(blueprint).is_some_and(|(pod, blueprint)| {
-            pod.annotations().get(BLUEPRINT_ANNOTATION) != Some(&blueprint.hash)
-        });
-        let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod))
-            && ledger.members.iter().all(|member| member.worker != id);
-        let is_signalled = heard.as_ref().is_some_and(|heard| heard.report.leaving);
+        let outdated = pod.zip(blueprint).is_some_and(|(pod, blueprint)| blueprint.outdates(pod));
+        let is_member = members.contains(&id);
+        let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod)) && !is_member;
+        let is_signalled = observed.is_signalled(name);
         // A job that is not elastic gains nothing by leaving early.
-        let notice = pod
-            .filter(|_| ledger.elastic.active || is_signalled)
-            .and_then(|pod| observed.doomed_nodes.get(pod_state::node(pod)?))
-            .map(|taint| Presence::Lost(Loss::Notice(taint.clone())));
+        let heeding = pod.filter(|_| ledger.elastic.active || is_signalled);
+        let doom = heeding.and_then(|pod| observed.doomed_nodes.get(pod_state::node(pod)?));
+        let drain = heeding.and_then(|pod| rollout::drain_taint(pod, observed));
+        let notice = |taint: &String| Presence::Lost(Loss::Notice(taint.clone()));
         let judge = if is_signalled { pod_state::presence_after_signal } else { pod_state::presence };
         let presence = match pod.map(|pod| judge(pod)) {
             None if seen_before => Presence::Lost(Loss::Deleted),
             Some(crashed @ Presence::Crashed(_)) if !is_signalled => crashed,
             // The operator itself deletes a pod on a doomed node, which must not hide the cause.
-            _ if let Some(noticed) = notice => noticed,
+            _ if let Some(taint) = doom.or(drain.filter(|_| !is_member)) => notice(taint),
+            Some(Presence::Terminating | Presence::Lost(Loss::Deleted)) if let Some(taint) = drain => {
+                notice(taint)
+            }
             Some(ending) if ending != Presence::Present => ending,
+            _ if is_member && hands_over && (outdated || drain.is_some()) => Presence::Superseded,
             _ if !wanted || outdated || misplaced => Presence::Retired,
             _ => Presence::Present,
         };
-        Worker { id, presence, heard }
+        let mut worker = Worker { id, presence, heard };
+        // A newcomer that is still taking over the state has nothing to hand on.
+        if worker.presence == Presence::Superseded && worker.is_newcomer() {
+            worker.presence = Presence::Retired;
+        }
+        worker
     };
     let listed: HashSet<_> = roll.iter().map(|entry| &entry.name).collect();
     let former = ledger.everyone().map(|member| &member.worker.0);
@@ -76,7 +84,9 @@ fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &Ledger, observ
         workers.iter_mut().filter(|worker| worker.presence == Presence::Present).collect();
     present.sort_by_key(|worker| {
         let node = observed.pods.get(&worker.id.0).and_then(|pod| pod_state::node(pod));
-        let doomed = node.is_some_and(|node| observed.doomed_nodes.contains_key(node));
+        let doomed = node.is_some_and(|node| {
+            observed.doomed_nodes.contains_key(node) || observed.draining_nodes.contains_key(node)
+        });
         (node.is_none(), doomed, positions.get(&worker.id).copied().unwrap_or(usize::MAX))
     });
     present.into_iter().skip(wanted).for_each(|worker| worker.presence = Presence::Retired);
@@ -96,7 +106,7 @@ pub fn renew(
     let members: HashSet<_> = before.everyone().map(|member| &member.worker).collect();
     let is_spent = |worker: &&Worker| match worker.presence {
         Presence::Present => step.dropped.contains(&worker.id),
-        Presence::Retired | Presence::Lost(_) | Presence::Terminating => true,
+        Presence::Retired | Presence::Superseded | Presence::Lost(_) | Presence::Terminating => true,
         // A crash stays on the roll until the state machine has seen it, so that it is counted.
         Presence::Crashed(_) => {
             members.contains(&worker.id) || step.incidents.iter().any(|incident| incident.exit().is_some())

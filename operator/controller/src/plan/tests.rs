@@ -18,6 +18,7 @@ mod fuzz;
 mod gangs;
 mod holdups;
 mod newcomers;
+mod rollouts;
 
 struct World {
     job: HorovodJob,

@@ -88,7 +88,7 @@ pub(super) fn before_start<'a>(workers: impl IntoIterator<Item = &'a Worker>) ->
             Presence::Crashed(exit) => Cause::Failure(exit.clone()),
             Presence::Lost(reason) => Cause::Loss(reason.clone()),
             Presence::Terminating => Cause::Loss(Loss::Signalled),
-            Presence::Present | Presence::Retired => return None,
+            Presence::Present | Presence::Retired | Presence::Superseded => return None,
         };
         Some(Incident { worker: worker.id.clone(), rank: None, cause })
     });

@@ -2,7 +2,7 @@
 //!
 //! A new worker is first a *joiner*: its processes run, but nobody waits for them until they ask to
 //! be admitted. A worker that got notice becomes a *leaver*: it is in no new epoch, but trains on
-//! in its old one until the next commit.
+//! in its old one until the next commit. A *superseded* one stays a member until a successor has the state.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -161,12 +161,27 @@ impl Step {
         staying.sort_by_key(|member| !member.holds_state());
         let broke = staying.iter().any(|member| member.has_abandoned(self.ledger.epoch))
             && self.is_past(situation, self.reset_due(situation, company.members));
-        let lasting = staying.iter().filter(|member| !member.is_doomed()).count();
-        let room = situation.wanted.min(situation.most - usize::from(!has_heir)).saturating_sub(lasting);
+        let lasting = staying.iter().filter(|member| member.is_lasting()).count();
+        let successors = staying.iter().filter(|member| member.is_lasting() && member.holds_state()).count();
+        let mut superseded = staying.iter().filter(|member| member.is_superseded()).count();
+        while has_heir
+            && superseded + successors > situation.wanted
+            && let Some(last) = staying.iter().rposition(|member| member.is_superseded())
+        {
+            leaving.push(staying.remove(last));
+            superseded -= 1;
+        }
+        let mut room =
+            situation.wanted.min(situation.most - usize::from(successors == 0)).saturating_sub(lasting);
+        if successors == 0 && superseded > 0 {
+            // Until one newcomer has shown that it can take the state, only one member makes way.
+            room = room.min(situation.most.saturating_sub(staying.len()).max(usize::from(lasting == 0)));
+        }
         let urgent = lost_some || !leaving.is_empty() || broke || !has_heir;
         let admitted = self.admit(situation, company.joiners, room, urgent);
         while staying.len() + admitted.len() > situation.most
-            && let Some(last) = staying.iter().rposition(|member| member.is_doomed()).filter(|last| *last > 0)
+            && let Some(last) = staying.iter().rposition(|member| !member.is_lasting())
+            && (last > 0 || successors > 0)
         {
             leaving.push(staying.remove(last));
         }
@@ -201,8 +216,8 @@ impl Step {
         if failure.is_some() {
             self.ledger.elastic.blamed = self.ledger.epoch;
         }
-        // A job that cannot train without its newcomers would otherwise wait for ever.
-        let newcomer = if held { newcomer } else { newcomer.map(Incident::excused) };
+        let newcomer =
+            if situation.excuses_newcomers(held) { newcomer.map(Incident::excused) } else { newcomer };
         if let Some(incident) = failure.or(newcomer) {
             self.record(situation, incident);
         }
@@ -250,7 +265,7 @@ impl Step {
 impl Elasticity {
     /// Failed joins are over once a later newcomer has the state, or the job needs none.
     fn forget_failed_joins(&mut self, members: &[Standing<'_>], wanted: usize) {
-        let holders = || members.iter().filter(|member| member.holds_state() && !member.is_doomed());
+        let holders = || members.iter().filter(|member| member.holds_state() && member.is_lasting());
         if holders().count() >= wanted
             || holders().any(|holder| holder.member.life > self.failed_join_revision)
         {

@@ -41,6 +41,8 @@ pub enum Presence {
     Present,
     /// The host no longer wants it.
     Retired,
+    /// The host wants another worker in its place, and can wait until that has the state.
+    Superseded,
     /// It is being taken away.
     Lost(Loss),
     /// It got SIGTERM. Once it has ended, the host will know whether it is lost or has crashed.
@@ -72,6 +74,11 @@ impl Worker {
         let processes = self.heard.as_ref().map_or(&[][..], |heard| &heard.report.processes);
         let is_synced = |process: &Process| process.progress.is_some_and(|progress| progress.synced);
         !processes.is_empty() && processes.iter().all(|process| process.exit.is_none() && is_synced(process))
+    }
+
+    /// Whether it was started in a job that was under way, and is known not to have the state.
+    pub fn is_newcomer(&self) -> bool {
+        self.heard.as_ref().is_some_and(|heard| heard.report.life > 0) && !self.holds_state()
     }
 
     fn as_member(&self) -> Option<Member> {
@@ -107,6 +114,14 @@ pub struct Situation<'a> {
     pub listening_since: Moment,
     /// The time.
     pub now: Moment,
+}
+
+impl Situation<'_> {
+    /// Whether a newcomer's failure leaves the job as it was. A held job would wait for ever, unless
+    /// it only waits for successors: to fail it would destroy the state for the sake of an edit.
+    fn excuses_newcomers(&self, held: bool) -> bool {
+        !held || self.workers.iter().any(|worker| worker.presence == Presence::Superseded)
+    }
 }
 
 /// One decision.
@@ -234,7 +249,8 @@ impl Step {
     fn is_resized(&self, situation: &Situation<'_>, standings: &[Standing<'_>]) -> bool {
         let asked =
             situation.wanted != self.ledger.elastic.wanted_at_start && situation.wanted != standings.len();
-        standings.iter().any(Standing::is_retired) || (asked && gang(situation).len() == situation.wanted)
+        standings.iter().any(|standing| standing.is_retired() || standing.is_superseded())
+            || (asked && gang(situation).len() == situation.wanted)
     }
 
     fn judge(

@@ -44,6 +44,10 @@ impl<'a> Standing<'a> {
             || self.worker.is_some_and(|worker| matches!(worker.presence, Presence::Crashed(_)))
     }
 
+    pub(super) fn is_superseded(&self) -> bool {
+        self.worker.is_some_and(|worker| worker.presence == Presence::Superseded)
+    }
+
     pub(super) fn is_retired(&self) -> bool {
         self.worker.is_some_and(|worker| worker.presence == Presence::Retired)
     }
@@ -150,6 +154,11 @@ impl Standing<'_> {
     /// It is being taken away, or is no longer wanted.
     pub(super) fn is_doomed(&self) -> bool {
         self.disruption().is_some() || self.is_retired()
+    }
+
+    /// The host wants it for the rest of the job.
+    pub(super) fn is_lasting(&self) -> bool {
+        !self.is_doomed() && !self.is_superseded()
     }
 
     /// It cannot take part in another collective.

@@ -1,0 +1,149 @@
+//! Replaces the workers of an elastic job after an edit or a drain taint, without risk to its state.
+//! The old ones train on until successors have it. On a full pool a few at a time make room.
+
+use std::collections::{HashMap, HashSet};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use roundel_api::{HorovodJob, HorovodJobStatus, Rollout, Scheduler, WorkerPod};
+use roundel_rendezvous::membership::{Ledger, Presence, Worker};
+
+use super::report::counted;
+use super::{Observed, clock, pod_state};
+use crate::objects::{self, Blueprint};
+
+/// Once a successor has the state, one worker in this many makes room at a time.
+const WORKERS_PER_BATCH: usize = 4;
+const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+
+/// Whether members can hand the state on to new workers.
+pub fn is_possible(job: &HorovodJob, ledger: &Ledger) -> bool {
+    ledger.is_adapting() && job.spec.min_replicas.is_some() && job.spec.wanted_workers() > 0
+}
+
+/// The taint which asks the pod to leave its node, unless the pod has declined.
+pub fn drain_taint<'a>(pod: &Pod, observed: &'a Observed) -> Option<&'a String> {
+    let declines = pod.annotations().get(DO_NOT_DISRUPT).is_some_and(|value| value == "true");
+    observed.draining_nodes.get(pod_state::node(pod)?).filter(|_| !declines)
+}
+
+/// Puts a member back on the roll if its edit was reverted or its taint lifted, and no successor has joined.
+pub fn reinstate(
+    job: &HorovodJob,
+    status: &mut HorovodJobStatus,
+    ledger: &Ledger,
+    blueprint: Option<&Blueprint>,
+    observed: &Observed,
+) {
+    // The pod's group has ended with the edit.
+    let Some(blueprint) = blueprint.filter(|_| is_possible(job, ledger) && status.pod_group.is_none()) else {
+        return;
+    };
+    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker.0).collect();
+    let listed: HashSet<_> = status.pods.iter().map(|entry| entry.name.clone()).collect();
+    for name in ledger.members.iter().map(|member| &member.worker.0).filter(|name| !listed.contains(*name)) {
+        let Some((pod, index)) = observed.pods.get(name).zip(objects::pod_index(name)) else { continue };
+        let is_sound = pod_state::presence(pod) == Presence::Present
+            && !observed.is_signalled(name)
+            && pod_state::node(pod).is_none_or(|node| !observed.doomed_nodes.contains_key(node));
+        if is_sound
+            && !blueprint.outdates(pod)
+            && drain_taint(pod, observed).is_none()
+            && let Some(entry) = status.pods.iter_mut().find(|entry| entry.index == index)
+            && !members.contains(&entry.name)
+        {
+            *entry = WorkerPod { index, name: name.clone(), observed: true };
+        }
+    }
+}
+
+/// Retires a few superseded `workers` if their successors lack room. Returns how the rollout stands.
+pub fn make_room(
+    job: &HorovodJob,
+    status: &mut HorovodJobStatus,
+    ledger: &Ledger,
+    workers: &mut [Worker],
+    blueprint: Option<&Blueprint>,
+    observed: &Observed,
+) -> Option<String> {
+    let superseded = workers.iter().filter(|worker| worker.presence == Presence::Superseded).count();
+    let Some(blueprint) = blueprint.filter(|_| superseded > 0) else {
+        status.rollout = None;
+        return None;
+    };
+    status.rollout.take_if(|rollout| rollout.template_hash != blueprint.hash);
+    let note = format!("{} will train on until replaced.", counted(superseded, "old worker"));
+    if job.spec.max_replicas == Some(1) {
+        return Some(format!("{note} Raise maxReplicas to 2, so that a successor can take over the state."));
+    }
+    let positions: HashMap<_, _> =
+        ledger.members.iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
+    let is_successor = |worker: &&Worker| {
+        worker.presence == Presence::Present && positions.contains_key(&worker.id) && worker.holds_state()
+    };
+    let successors: HashSet<_> =
+        workers.iter().filter(is_successor).map(|worker| worker.id.0.clone()).collect();
+    let is_awaited =
+        status.rollout.as_ref().is_some_and(|rollout| successors.len() < rollout.awaited_workers as usize);
+    if is_awaited || !lacks_room(status, observed) || is_under_way(status, ledger, &successors, observed) {
+        return Some(note);
+    }
+
+    let least = job.spec.least_workers() as usize;
+    let (needed, wished) = match status.pod_group.as_ref().map(|group| group.scheduler) {
+        _ if !successors.is_empty() => (1, (ledger.members.len() / WORKERS_PER_BATCH).max(1)),
+        None => (1, 1),
+        // A site's scheduler places no pod of a new group until it has room for the group's minimum.
+        Some(Scheduler::Kueue) => (job.spec.wanted_workers() as usize, 0),
+        Some(_) => (least, least),
+    };
+    let spare = (superseded + successors.len()).saturating_sub(least);
+    if spare < needed {
+        let way_out = if job.spec.checkpoint.is_some() { ", or suspend the job and resume it" } else { "" };
+        return Some(format!(
+            "{note} To make room would take the job under minReplicas. Add room, or lower minReplicas{way_out}."
+        ));
+    }
+    // Room on a node that is being drained is of no use.
+    let frees_room = |worker: &&mut Worker| {
+        worker.presence == Presence::Superseded
+            && observed.pods.get(&worker.id.0).is_some_and(|pod| drain_taint(pod, observed).is_none())
+    };
+    // Who else holds the state is known only from reports.
+    let is_known =
+        workers.iter().all(|worker| worker.presence != Presence::Superseded || worker.holds_state());
+    let mut outdated: Vec<_> = workers.iter_mut().filter(frees_room).filter(|_| is_known).collect();
+    outdated.sort_by_key(|worker| positions.get(&worker.id).copied());
+    for worker in outdated.into_iter().rev().take(wished.min(spare)) {
+        worker.presence = Presence::Retired;
+        let awaited_workers = successors.len() as u32 + 1;
+        status.rollout = Some(Rollout { template_hash: blueprint.hash.clone(), awaited_workers });
+    }
+    Some(note)
+}
+
+fn lacks_room(status: &HorovodJobStatus, observed: &Observed) -> bool {
+    status.pods.iter().any(|entry| match observed.pods.get(&entry.name) {
+        Some(pod) => {
+            pod_state::node(pod).is_none()
+                && pod_state::condition(pod, "PodScheduled", "False")
+                    .is_some_and(|unplaced| unplaced.reason.as_deref() == Some("Unschedulable"))
+        }
+        None => observed.refusal.as_ref().is_some_and(|refusal| refusal.is_over_quota),
+    })
+}
+
+/// Whether room is about to come free, or a new pod has some and has yet to show that it works.
+fn is_under_way(
+    status: &HorovodJobStatus,
+    ledger: &Ledger,
+    successors: &HashSet<String>,
+    observed: &Observed,
+) -> bool {
+    let is_placed = |name| observed.pods.get(name).is_some_and(|pod| pod_state::node(pod).is_some());
+    let mut grace_ends = observed.pods.values().filter_map(|pod| pod.metadata.deletion_timestamp.as_ref());
+    ledger.elastic.failed_joins > 0
+        || !ledger.elastic.leavers.is_empty()
+        || grace_ends.any(|end| observed.now < clock::moment(end.0))
+        || status.pods.iter().any(|entry| is_placed(&entry.name) && !successors.contains(&entry.name))
+}

@@ -93,7 +93,7 @@ def test_a_job_that_is_not_elastic_loses_no_step_to_an_eviction(namespace, elast
     assert job.repeated_steps(0) == status["failures"] == status["progress"]["stepsLost"] == 0
 
 
-def test_a_store_that_breaks_is_reported_and_training_goes_on(namespace, elastic):
+def test_a_store_that_breaks_is_reported_and_a_suspension_waits_for_it(namespace, elastic):
     often = {"volume": "saved", "intervalSeconds": 1}
     job = elastic(1, least=1, change=shared_volume(namespace), checkpoint=often)
     folder = job.until("a checkpoint", saved_step)["checkpoint"]["location"]
@@ -102,9 +102,21 @@ def test_a_store_that_breaks_is_reported_and_training_goes_on(namespace, elastic
     job.until_reason("CheckpointFailed", "Cannot save")
     assert condition(job.status(), "Ready")["status"] == "False"
     job.until_event("CheckpointFailed")
+    suspend(namespace, "true")
+    job.until_reason("ChangeDeferred", "Cannot save")
     job.until_training(0, 1)
-    job.shell(0, f"rm {folder}; mv -T {folder}.away {folder}")
-    job.until_reason("Saved")
+    step = job.steps(0)[-1][0]
+    job.shell(0, f"(sleep 1; rm {folder}; mv -T {folder}.away {folder}) >/dev/null 2>&1 &")
+    assert saved_step(job.until_phase("Suspended")) >= step
+
+
+def test_a_fixed_size_job_that_is_given_checkpoints_trains_on(namespace, elastic):
+    job = elastic(1, least=None)
+    job.until("a step", lambda status: status["progress"]["step"])
+    edit = '{"spec": {"checkpoint": {"url": "s3://bucket"}}}'
+    namespace.kubectl("patch", "hvd/net", "--type=merge", f"--patch={edit}")
+    job.until_reason("ChangeDeferred")
+    job.until_training(0, 1)
     job.finish(0)
 
 

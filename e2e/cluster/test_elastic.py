@@ -117,6 +117,7 @@ def test_a_deleted_job_does_not_train_on_through_its_grace_period(namespace, ela
     job = elastic(2, least=1)
     namespace.kubectl("delete", "hvd/net")
     eventually("the pods to go", lambda: not job.pods(), seconds=60)
+    job.until_event("WorkDiscarded", "deleted with no checkpoint")
 
 
 def test_a_script_that_is_not_elastic_starts_short_and_says_that_a_resize_restarts_it(namespace, submit):

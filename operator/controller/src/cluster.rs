@@ -23,7 +23,7 @@ use crate::leadership::Leader;
 use crate::line::Line;
 use crate::metrics::Metrics;
 use crate::objects::Installation;
-use crate::plan::Observed;
+use crate::plan::{Observed, deletion_event};
 use crate::reconcile::{self, Memory};
 use crate::schedulers::kueue;
 
@@ -124,7 +124,10 @@ impl Cluster {
     pub async fn watch(self: Arc<Self>) {
         let on_job = |change: Change<'_, GuardedJob>| match change {
             Change::Present(job) => self.wake(&JobKey::of(job)),
-            Change::Gone(job) => self.abandon(&JobKey::of(job)),
+            Change::Gone(job) => {
+                self.abandon(&JobKey::of(job));
+                self.tell_cost_of_deletion(job);
+            }
         };
         tokio::join!(
             self.follow(&self.jobs, "", on_job),
@@ -206,6 +209,14 @@ impl Cluster {
         self.line.retain(self, |other| other != job);
         if self.pods.owned_by(job).values().any(|pod| kueue::is_open(pod)) {
             self.sweep_due.notify_one();
+        }
+    }
+
+    fn tell_cost_of_deletion(&self, job: &GuardedJob) {
+        let Ok(job) = &job.0 else { return };
+        if let Some(event) = job.status.as_ref().and_then(deletion_event) {
+            let (recorder, job) = (recorder(&self.client), job.clone());
+            tokio::spawn(async move { reconcile::publish(&recorder, &job, &event).await });
         }
     }
 

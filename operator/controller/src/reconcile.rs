@@ -222,7 +222,7 @@ async fn delete(job: &HorovodJob, key: &JobKey, cluster: &Cluster) -> kube::Resu
     jobs.delete(&key.name, &DeleteParams::background().preconditions(same)).await.map(drop)
 }
 
-async fn publish(recorder: &Recorder, job: &(impl Resource<DynamicType = ()> + Sync), event: &Event) {
+pub async fn publish(recorder: &Recorder, job: &(impl Resource<DynamicType = ()> + Sync), event: &Event) {
     let JobKey { namespace, name, .. } = JobKey::of(job);
     tracing::info!(namespace, job = name, reason = event.reason, note = event.note);
     if let Err(error) = recorder.publish(event, &job.object_ref(&())).await {

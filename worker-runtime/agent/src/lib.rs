@@ -9,6 +9,7 @@ mod heartbeat;
 mod horovodrun;
 mod install;
 mod interface;
+mod last_save;
 mod output;
 mod pod;
 mod ports;

@@ -12,6 +12,7 @@ use roundel_rendezvous::Client;
 
 use crate::console::Console;
 use crate::install::{self, HOROVODRUN};
+use crate::last_save::DEFAULT_GRACE_PERIOD;
 use crate::output::say;
 use crate::program::Program;
 use crate::python_shim;
@@ -68,6 +69,9 @@ struct Run {
     /// A folder to put first on the processes' PYTHONPATH
     #[arg(long, env = python_shim::PACKAGE_VARIABLE)]
     python_path: Option<OsString>,
+    /// The pod's terminationGracePeriodSeconds, which a last checkpoint may take
+    #[arg(long, env = "ROUNDEL_GRACE_SECONDS", default_value_t = DEFAULT_GRACE_PERIOD.as_secs())]
+    grace_seconds: u64,
     /// The training command
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -132,7 +136,7 @@ impl Run {
                 self.rendezvous
             )),
         }));
-        let ending = supervisor.run().await?;
+        let ending = supervisor.with_grace_period(Duration::from_secs(self.grace_seconds)).run().await?;
         if matches!(ending, Ending::Signalled(_)) {
             tokio::time::sleep(FAREWELL).await;
         }

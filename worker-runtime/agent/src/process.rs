@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::heartbeat::SILENT_AFTER_TICKS;
+use crate::last_save::Allowance;
 use crate::output::{self, Kind, Source, Stream};
 use crate::program::Program;
 use crate::reception::Record;
@@ -25,8 +26,10 @@ const KILL_AFTER: Duration = Duration::from_secs(5);
 /// A process that is already exiting gets this long unsignalled. It may be the one that failed
 /// first, and a signal would replace its exit code.
 const LEAVE_WITHIN: Duration = Duration::from_secs(10);
-/// For the next commit and its checkpoint. The rendezvous gives up on a worker a little later.
+/// For the next commit. The rendezvous gives up on a worker a little later, unless that has rank 0.
 const SAVE_WITHIN: Duration = Duration::from_secs(20);
+/// Rank 0's time to save is extended by this much, again and again.
+const SAVE_EXTENSION: Duration = Duration::from_secs(2);
 /// What a shell returns for a command that it cannot start.
 pub(crate) const CANNOT_START: i32 = 127;
 
@@ -50,6 +53,8 @@ pub(crate) struct Process {
     pid: Option<Pid>,
     state: State,
     record: Arc<Mutex<Record>>,
+    /// When it was first dismissed, and the step that it had saved by then.
+    dismissal: Option<(Instant, Option<u64>)>,
     /// Closing this tells the thread that copies its output to finish.
     alive: Option<PipeWriter>,
     output_ended: Arc<AtomicBool>,
@@ -66,8 +71,15 @@ impl Process {
     ) -> Self {
         let seat = record.lock().seat.clone();
         let state = State::Running(Stop::NotAsked);
-        let mut process =
-            Self { rank: seat.rank(), pid: None, state, record, alive: None, output_ended: Arc::default() };
+        let mut process = Self {
+            rank: seat.rank(),
+            pid: None,
+            state,
+            record,
+            dismissal: None,
+            alive: None,
+            output_ended: Arc::default(),
+        };
         if let Err(error) = process.spawn(program, &seat, setting, ticket, changed.clone()) {
             let last_lines = format!("cannot start {:?}: {error}", program.command[0]);
             output::say(format_args!("roundel: rank {} {last_lines}", process.rank));
@@ -167,8 +179,21 @@ impl Process {
         let told = record.dismissible && record.tell(&Notice::Dismissed);
         if told {
             *stop = Stop::Dismissed { terminate_at: insist.then(|| Instant::now() + SAVE_WITHIN) };
+            self.dismissal.get_or_insert((Instant::now(), record.saves.saved.map(|(step, _)| step)));
         }
         told
+    }
+
+    /// Puts off the signal for a dismissed rank 0, while `allowance` covers its last save.
+    pub(crate) fn extend_save(&mut self, allowance: Allowance) {
+        let record = self.record.lock();
+        if let State::Running(Stop::Dismissed { terminate_at: Some(due) }) = &mut self.state
+            && let Some((since, saved_before)) = self.dismissal
+            && record.saves_on_stop()
+            && allowance.covers(since.elapsed(), saved_before, &record.saves)
+        {
+            *due = (Instant::now() + SAVE_EXTENSION).max(*due);
+        }
     }
 
     /// Reaps this process alone, if it has exited.
@@ -277,6 +302,7 @@ impl Process {
             progress: record.progress,
             pace: record.pace,
             saves: record.saves.clone(),
+            saves_on_stop: record.saves_on_stop(),
             diagnosis: record.diagnosis.clone(),
         }
     }

@@ -76,6 +76,11 @@ impl Record {
             && self.progress.is_some_and(|progress| progress.synced && progress.activity != Activity::Left)
     }
 
+    /// Every rank can be dismissed, but only rank 0 has a checkpoint to save then.
+    pub(crate) fn saves_on_stop(&self) -> bool {
+        self.dismissible && self.seat.roster.position == 0 && self.seat.slot == 0
+    }
+
     pub(crate) fn tell_finishing(&mut self) {
         self.finishing = true;
         self.tell(&Notice::Finishing);

@@ -15,6 +15,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::heartbeat::Heartbeat;
+use crate::last_save::{Allowance, DEFAULT_GRACE_PERIOD};
 use crate::output::say;
 use crate::ports::{self, Ports};
 use crate::process::Process;
@@ -54,6 +55,7 @@ impl Ending {
 pub(crate) struct Supervisor {
     program: Program,
     setting: Setting,
+    grace_period: Duration,
     listeners: Vec<Arc<TcpListener>>,
     _reservation: Socket,
     /// A pod has none, since its processes end with its container.
@@ -95,6 +97,7 @@ impl Supervisor {
         let supervisor = Self {
             program,
             setting,
+            grace_period: DEFAULT_GRACE_PERIOD,
             listeners,
             _reservation: reservation,
             warden: (setting == Setting::Launcher).then(Warden::start).transpose()?,
@@ -112,6 +115,10 @@ impl Supervisor {
             holding_back: false,
         };
         Ok((supervisor, Uplink { reports, directives: directives_sender }))
+    }
+
+    pub(crate) fn with_grace_period(self, grace_period: Duration) -> Self {
+        Self { grace_period, ..self }
     }
 
     pub(crate) async fn run(mut self) -> io::Result<Ending> {
@@ -166,6 +173,13 @@ impl Supervisor {
     }
 
     fn advance(&mut self) -> Option<Instant> {
+        let is_pod = self.setting == Setting::Pod;
+        let allowance = Allowance {
+            grace_period: self.grace_period,
+            outlasts_failures: is_pod,
+            awaits_commit: is_pod && !self.heartbeat.silent().iter().any(|silence| silence.overdue),
+        };
+        self.processes.iter_mut().for_each(|process| process.extend_save(allowance));
         self.processes.iter_mut().filter_map(Process::advance).min()
     }
 

@@ -147,6 +147,9 @@ pub struct Process {
     /// What it has done with checkpoints.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saves: Saves,
+    /// When told to stop, it saves a checkpoint first, and its agent allows it the time for that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub saves_on_stop: bool,
     /// What holds the job up. Only rank 0 says, unless that is the one that does not answer.
     #[serde(default, skip_serializing_if = "is_default")]
     pub diagnosis: Option<Arc<Diagnosis>>,

@@ -18,8 +18,8 @@ pub use placement::GANG_GATE;
 #[cfg(test)]
 pub use pod::BLUEPRINT_ANNOTATION;
 pub use pod::{
-    Blueprint, CA_ANNOTATION, TOKEN_AUDIENCE, TRAINER_ANNOTATION, ca_hash, pod_generation, pod_index,
-    pod_name, unique_name,
+    Blueprint, CA_ANNOTATION, CHECKPOINT_ANNOTATION, TOKEN_AUDIENCE, TRAINER_ANNOTATION, ca_hash,
+    pod_generation, pod_index, pod_name, unique_name,
 };
 use roundel_api::{HorovodJob, JOB_LABEL};
 use serde_json::{Value, json};

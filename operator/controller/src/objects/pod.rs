@@ -15,6 +15,8 @@ pub const TRAINER_ANNOTATION: &str = "roundel.dev/trainer";
 pub const BLUEPRINT_ANNOTATION: &str = "roundel.dev/blueprint";
 /// Holds a hash of the CA certificate that the pod's agent trusts.
 pub const CA_ANNOTATION: &str = "roundel.dev/ca";
+/// Holds the folder of the pod's checkpoints. It is empty if the pod keeps none.
+pub const CHECKPOINT_ANNOTATION: &str = "roundel.dev/checkpoint";
 /// A token for this audience is of no use against the API server.
 pub const TOKEN_AUDIENCE: &str = "roundel.dev/rendezvous";
 
@@ -89,6 +91,11 @@ impl Blueprint {
         if job.spec.min_replicas.is_some() || job.spec.checkpoint.is_some() {
             default(&mut spec["terminationGracePeriodSeconds"], json!(ELASTIC_GRACE_SECONDS));
         }
+        let grace = spec["terminationGracePeriodSeconds"].as_u64().filter(|_| job.spec.checkpoint.is_some());
+        append(
+            &mut spec["containers"][0]["env"],
+            grace.map(|seconds| variable("ROUNDEL_GRACE_SECONDS", seconds)),
+        );
         spec["restartPolicy"] = json!("Never");
         default(&mut spec["subdomain"], json!(job.name_any()));
         if spec["hostNetwork"] == true {
@@ -104,6 +111,8 @@ impl Blueprint {
         metadata["labels"][JOB_LABEL] = json!(job.name_any());
         metadata["annotations"][TRAINER_ANNOTATION] = trainer.clone();
         metadata["annotations"][BLUEPRINT_ANNOTATION] = json!(hash);
+        metadata["annotations"][CHECKPOINT_ANNOTATION] =
+            json!(checkpoint::checkpoint_folder(job).unwrap_or_default());
         metadata["annotations"][CA_ANNOTATION] = json!(ca_hash(installation));
         default(&mut metadata["annotations"]["kubectl.kubernetes.io/default-container"], trainer.clone());
         Ok(Self {

@@ -1,18 +1,27 @@
 //! The job's checkpoints, from what its processes report.
 
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{CheckpointStatus, HorovodJob, HorovodJobStatus};
 use roundel_rendezvous::Attempt;
 
 use super::report::{LONGEST_NOTE, Verdict, event, shortened};
 use super::{Observed, clock};
-use crate::objects;
+use crate::objects::{self, CHECKPOINT_ANNOTATION};
 
 /// The reason of the conditions and of the Event, while the store cannot be used.
 pub const FAILED: &str = "CheckpointFailed";
 
 pub fn is_failing(status: &HorovodJobStatus) -> bool {
     status.checkpoint.as_ref().is_some_and(|known| known.problem.is_some())
+}
+
+/// Whether `pod` has another folder for checkpoints than the job's spec, if the pod says which it has.
+pub fn saves_elsewhere(pod: &Pod, job: &HorovodJob) -> Option<bool> {
+    Some(
+        *pod.annotations().get(CHECKPOINT_ANNOTATION)? != objects::checkpoint_folder(job).unwrap_or_default(),
+    )
 }
 
 pub fn update(
@@ -28,7 +37,15 @@ pub fn update(
     let known = status.checkpoint.take().filter(|known| known.location == location);
     let known =
         status.checkpoint.insert(known.unwrap_or(CheckpointStatus { location, ..Default::default() }));
-    let all = || observed.processes().filter(|(of, _)| *of == attempt).map(|(_, process)| &process.saves);
+    // What an outdated pod saves in its own folder is no checkpoint in this one.
+    let is_elsewhere =
+        |pod: &Pod| pod.annotations().get(CHECKPOINT_ANNOTATION).is_some_and(|own| *own != known.location);
+    let reports = observed.heard.iter().filter(|(worker, heard)| {
+        heard.report.attempt == attempt && !observed.pods.get(&worker.0).is_some_and(|pod| is_elsewhere(pod))
+    });
+    let saves: Vec<_> =
+        reports.flat_map(|(_, heard)| &heard.report.processes).map(|process| &process.saves).collect();
+    let all = || saves.iter();
     let mut events = Vec::new();
 
     if let Some((step, at)) = all().filter_map(|saves| saves.saved).max_by_key(|(step, at)| (*at, *step))

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use roundel_api::HorovodJobStatus;
-use roundel_rendezvous::Moment;
 use roundel_rendezvous::membership::{Ledger, Presence, Stage};
+use roundel_rendezvous::{Moment, WorkerId};
 
 use super::{Observed, clock, pod_state};
 use crate::objects::pod_generation;
@@ -72,10 +73,18 @@ pub fn dispose(
 
 /// A member that is off the roll may be the last with the state, so no deletion starts its grace period.
 fn is_member_needed(pod: &Pod, status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> bool {
+    let has_checkpoints = status.checkpoint.is_some();
+    if matches!(ledger.stage, Stage::Stopping { .. }) {
+        let id = WorkerId(pod.name_any());
+        // A new leader has yet to hear whether rank 0 is saving.
+        let is_saving = observed.heard.get(&id).map_or(ledger.members[0].worker == id, |heard| {
+            heard.report.processes.iter().any(|process| process.saves_on_stop && process.exit.is_none())
+        });
+        return has_checkpoints && is_saving;
+    }
     // Its node is going anyway, and SIGTERM makes it save every commit until then.
-    let should_save = status.checkpoint.is_some()
-        && pod_state::node(pod).is_some_and(|node| observed.doomed_nodes.contains_key(node));
-    !matches!(ledger.stage, Stage::Stopping { .. }) && !(should_save && ledger.is_adapting())
+    let is_doomed = pod_state::node(pod).is_some_and(|node| observed.doomed_nodes.contains_key(node));
+    !(is_doomed && has_checkpoints && ledger.is_adapting())
 }
 
 fn has_only_sidecars_left(pod: &Pod) -> bool {

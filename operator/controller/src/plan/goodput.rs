@@ -31,10 +31,8 @@ pub fn update(
     let updated = progress.update_time.as_ref().map(|time| clock::moment(time.0));
     let may_update =
         after.stage != Stage::Running || updated.is_none_or(|at| at + LEAST_BETWEEN_UPDATES <= now);
-    let pace = observed
-        .processes()
-        .filter_map(|(_, process)| process.pace)
-        .max_by_key(|pace| (pace.epoch, pace.step));
+    let pace =
+        observed.processes().filter_map(|process| process.pace).max_by_key(|pace| (pace.epoch, pace.step));
     let notice = pace
         .filter(|pace| {
             pace.epoch <= after.epoch && (pace.epoch.0, pace.step) > (progress.epoch, progress.step)

@@ -4,6 +4,7 @@ mod avoidance;
 mod checkpoints;
 mod claim;
 mod clock;
+mod deferral;
 mod diagnosis;
 mod disposal;
 mod gang;
@@ -26,13 +27,14 @@ use std::sync::Arc;
 
 use avoidance::Avoidance;
 pub use claim::Claim;
+pub use deferral::deletion_event;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::events::Event;
 use report::Findings;
 pub use report::event;
 use roundel_api::{FailureAction, HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::membership::{self, Ledger, Situation, Stage, Step, Weight, Worker};
-use roundel_rendezvous::{Attempt, Heard, Moment, Process, WorkerId};
+use roundel_rendezvous::{Heard, Moment, Process, WorkerId};
 
 use crate::companions::Problem;
 use crate::creation::Refusal;
@@ -66,10 +68,9 @@ impl Observed {
         self.heard.get(&WorkerId(pod.into())).is_some_and(|heard| heard.report.leaving)
     }
 
-    /// Every process that an agent has reported on, with its attempt.
-    fn processes(&self) -> impl Iterator<Item = (Attempt, &Process)> {
-        let reports = self.heard.values().map(|heard| &heard.report);
-        reports.flat_map(|report| report.processes.iter().map(|process| (report.attempt, process)))
+    /// Every process that an agent has reported on.
+    fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.heard.values().flat_map(|heard| &heard.report.processes)
     }
 }
 
@@ -104,15 +105,25 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     let before = ledger::load(&status);
     let blueprint = Blueprint::new(asked, runtime_image(&mut status, &before, installation), installation);
     roll::take_attendance(&mut status.pods, observed);
-    pod_group::advance(asked, &mut status, &before, blueprint.as_ref().ok(), observed);
-    let job = &*pod_group::as_admitted(asked, &status);
-    rollout::reinstate(job, &mut status, &before, blueprint.as_ref().ok(), observed);
+    let mut deferral = deferral::find(
+        &pod_group::as_admitted(asked, &status),
+        &status,
+        &before,
+        blueprint.as_ref().ok(),
+        observed,
+    );
+    let deferred = deferral.as_mut().and_then(|deferral| deferral.obstacle.take());
+    let in_effect = deferral.as_ref().map_or(asked, |deferral| &deferral.job);
+    // The blueprint that pods must match, or be replaced.
+    let current =
+        blueprint.as_ref().ok().filter(|_| deferral.as_ref().is_none_or(|deferral| !deferral.keeps_pods));
+    pod_group::advance(in_effect, &mut status, &before, current, observed);
+    let job = &*pod_group::as_admitted(in_effect, &status);
+    rollout::reinstate(job, &mut status, &before, current, observed);
     let mut placement = gang::advance(job, &mut status, &before, installation.longest_turn, observed);
     let avoidance = Avoidance::of(job, &status, observed);
-    let mut workers =
-        roll::workers(job, &status.pods, &before, blueprint.as_ref().ok(), &avoidance, observed);
-    let rollout =
-        rollout::make_room(job, &mut status, &before, &mut workers, blueprint.as_ref().ok(), observed);
+    let mut workers = roll::workers(job, &status.pods, &before, current, &avoidance, observed);
+    let rollout = rollout::make_room(job, &mut status, &before, &mut workers, current, observed);
 
     let mut step = decide_membership(job, &status, &before, &workers, observed);
     lifetime::start_clock(job, &mut status, observed.now);
@@ -139,8 +150,9 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         Some(found) if found.reason != "Unschedulable" => Some(found),
         vague => pod_group::obstacle(job, &status, observed).or(vague),
     };
-    let obstacle = placement.explain(obstacle).filter(|_| !finished);
-    let fixed_size = pod_group::fixed_size(asked, &status);
+    let obstacle = placement.explain(obstacle).or(deferred.filter(|_| step.ledger.stage == Stage::Running));
+    let obstacle = obstacle.filter(|_| !finished);
+    let fixed_size = pod_group::fixed_size(in_effect, &status);
     let findings = Findings {
         ledger: &step.ledger,
         workers: &workers,
@@ -151,6 +163,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         timed_out,
     };
     let mut events = report::update(job, &mut status, findings, observed);
+    events.extend(deferral::discard_event(job, &status, &before, &step.ledger, observed));
     let awaits_message = lifetime::collect_message(&mut status, observed);
     let (job_expiry, pod_expiry) = (lifetime::job_expiry(job, &status), lifetime::pod_expiry(job, &status));
     let pods_expired = pod_expiry.is_some_and(|due| due <= observed.now);
@@ -166,6 +179,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         avoidance_now.recheck_at,
         status.progress.as_ref().and_then(goodput::standstill_at),
         placement.recheck_at,
+        deferral.as_ref().and_then(|deferral| deferral.recheck_at),
     ];
     let still_to_come = [
         deadline,

@@ -59,7 +59,7 @@ fn under_kueue(status: &HorovodJobStatus) -> Option<&PodGroup> {
 pub fn as_admitted<'a>(job: &'a HorovodJob, status: &HorovodJobStatus) -> Cow<'a, HorovodJob> {
     let mut job = Cow::Borrowed(job);
     if let Some(&PodGroup { size, .. }) =
-        under_kueue(status).filter(|group| group.size != job.spec.wanted_workers())
+        under_kueue(status).filter(|group| ![0, group.size].contains(&job.spec.wanted_workers()))
     {
         let spec = &mut job.to_mut().spec;
         (spec.replicas, spec.max_replicas) = (size, Some(size));

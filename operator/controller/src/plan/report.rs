@@ -170,7 +170,7 @@ pub fn update(
     let healthy = unhindered
         && rollout.is_none()
         && !ledger.elastic.held
-        && !(status.phase == Phase::Running && checkpoints::is_failing(status))
+        && (ledger.members.is_empty() || ledger.stage.is_final() || !checkpoints::is_failing(status))
         && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused | Phase::Suspended);
     let fixed_size = fixed_size.as_ref().map(|(reason, message)| (true, *reason, message.as_str()));
     let ignored = fixed_size
@@ -290,6 +290,10 @@ fn progress(
             )
         }
         Stage::Finishing => ("Finishing", format!("A rank has finished. Waiting for the others.{problem}")),
+        Stage::Stopping { .. } if checkpoints::is_failing(status) => (
+            checkpoints::FAILED,
+            format!("Stopping all ranks. Rank 0 stays for as long as it tries to save.{problem}"),
+        ),
         _ if job.spec.suspend => ("Suspended", "The job is suspended.".into()),
         _ if wanted == 0 => ("Paused", "The job is paused, because replicas is 0.".into()),
         Stage::Stopping { cause, .. } => {

@@ -14,6 +14,7 @@ use super::*;
 
 mod blame;
 mod completion;
+mod deferrals;
 mod fuzz;
 mod gangs;
 mod holdups;
@@ -175,6 +176,8 @@ impl World {
                         vec![Process { rank: Rank(roster.position as u32), ..Process::default() }];
                 }
                 Order::Run { .. } => {}
+                // The test says when a last save is over.
+                _ if self.report(&worker.0).processes.iter().any(|process| process.saves_on_stop) => {}
                 _ => self.exit(&worker.0, 143, ExitCause::Stopped, ""),
             }
         }

@@ -31,7 +31,7 @@ pub use terminations::Termination;
 
 use crate::{Activity, Exit, Heard, Moment, Process, WorkerId};
 
-/// How long members have to stop. One that has not answered by then is dropped.
+/// How long members have to stop. One that has not answered by then is dropped, unless it saves a checkpoint.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the host knows of a worker without asking its agent.
@@ -79,6 +79,12 @@ impl Worker {
     /// Whether it was started in a job that was under way, and is known not to have the state.
     pub fn is_newcomer(&self) -> bool {
         self.heard.as_ref().is_some_and(|heard| heard.report.life > 0) && !self.holds_state()
+    }
+
+    /// Whether it has a process that saves a checkpoint before it stops.
+    pub fn saves_on_stop(&self) -> bool {
+        let mut processes = self.heard.iter().flat_map(|heard| &heard.report.processes);
+        processes.any(|process| process.saves_on_stop && process.exit.is_none())
     }
 
     fn as_member(&self) -> Option<Member> {
@@ -263,7 +269,9 @@ impl Step {
         let deadline = since.max(situation.listening_since) + STOP_TIMEOUT;
         let is_cut_off = silence::cut_off(standings);
         let awaited = standings.iter().any(|standing| !standing.has_stopped() && !is_cut_off(standing));
-        if awaited && !self.is_past(situation, deadline) {
+        // Its agent or its grace period limits a last save. The next attempt must not start without it.
+        let is_saving = standings.iter().any(|standing| standing.is_saving() && !is_cut_off(standing));
+        if is_saving || (awaited && !self.is_past(situation, deadline)) {
             return;
         }
         let dropped: Vec<_> =

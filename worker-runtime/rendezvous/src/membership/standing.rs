@@ -82,6 +82,10 @@ impl<'a> Standing<'a> {
             .filter(move |_| !disrupted)
     }
 
+    pub(super) fn is_saving(&self) -> bool {
+        !self.has_stopped() && !self.is_out_of_touch() && self.worker.is_some_and(Worker::saves_on_stop)
+    }
+
     /// Whether nothing more will be learnt by waiting for this member.
     pub(super) fn has_stopped(&self) -> bool {
         let Some(worker) = self.worker else { return true };

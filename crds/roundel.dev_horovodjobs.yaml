@@ -54,7 +54,8 @@ spec:
                 default: 6
                 description: >-
                   How many failures of the program are retried before the job is Failed. A worker
-                  that is evicted or deleted does not count. Defaults to 6.
+                  that is evicted or deleted does not count, and a failure expires once the job
+                  has kept 10 more minutes of training. Defaults to 6.
                 maximum: 2147483647.0
                 minimum: 0.0
                 type: integer
@@ -97,7 +98,7 @@ spec:
                   volume:
                     description: >-
                       The name of a volume in the template. Every worker must see the same files in
-                      it.
+                      it, so an emptyDir or another volume that ends with its pod is refused.
                     maxLength: 63
                     minLength: 1
                     nullable: true
@@ -269,7 +270,9 @@ spec:
                   until this is false again.
                 type: boolean
               template:
-                description: The pod template of each worker. Changing it replaces the workers.
+                description: >-
+                  The pod template of each worker. Changing it replaces the workers. Those of an
+                  elastic job train on until their successors have the state.
                 properties:
                   metadata:
                     description: Metadata for each worker pod.
@@ -398,12 +401,12 @@ spec:
                 type: string
               conditions:
                 description: >-
-                  Ready is true while the job trains and once it is complete. Complete appears on
-                  success. Failed and Stalled appear on failure. Those three are final. With
-                  minReplicas, Elastic says whether the script can follow a change of membership. With a
-                  checkpoint, Checkpointed says whether the last one was saved. Suspended appears
-                  once suspend has been set. Under Kueue, FixedSize says how many workers the job
-                  keeps.
+                  Ready is true while the job trains, unless its checkpoints fail, and once it is
+                  complete. Complete appears on success. Failed and Stalled appear on failure.
+                  Those three are final. With minReplicas, Elastic says whether the script can follow
+                  a change of membership. With a checkpoint, Checkpointed says whether the last one
+                  was saved. Suspended appears once suspend has been set. Under Kueue, FixedSize
+                  says how many workers the job keeps.
                 items:
                   description: One aspect of the job's state.
                   properties:
@@ -436,7 +439,9 @@ spec:
                 x-kubernetes-list-type: map
               failures:
                 default: 0
-                description: How often the program has failed. This is what backoffLimit limits.
+                description: >-
+                  The failures of the program that count against backoffLimit. Each expires once
+                  the job has kept 10 more minutes of training.
                 minimum: 0.0
                 type: integer
               gang:
@@ -517,6 +522,18 @@ spec:
                     lastLines:
                       description: "The end of the process's output: 20 lines and 2 KiB at most."
                       type: string
+                    loss:
+                      description: How a worker was lost.
+                      enum:
+                      - Deleted
+                      - Disrupted
+                      - Notice
+                      - Refused
+                      - Signalled
+                      - Silent
+                      - Vanished
+                      nullable: true
+                      type: string
                     message:
                       description: What happened, in a sentence.
                       type: string
@@ -535,7 +552,8 @@ spec:
                     reason:
                       description: >-
                         WorkerFailed for a failure of the program, StallTimeout for a hang, or
-                        WorkerLost, which never counts against backoffLimit.
+                        ResetLoop for ranks that keep starting over with no new step. WorkerLost, and JoinFailed
+                        for a new worker that the job trains on without, never count against backoffLimit.
                       type: string
                     time:
                       description: When the blame was decided.
@@ -681,6 +699,10 @@ spec:
                     description: The recent rate of steps, or 0 if the job does not train.
                     format: double
                     type: number
+                  trainingSeconds:
+                    description: The time that went into the steps that were kept.
+                    minimum: 0.0
+                    type: integer
                   updateTime:
                     description: When these figures were last updated. A paused job has none.
                     format: date-time
@@ -725,6 +747,16 @@ spec:
                         format: date-time
                         nullable: true
                         type: string
+                      failedJoinRevision:
+                        description: The revision at the last of those.
+                        minimum: 0.0
+                        type: integer
+                      failedJoins:
+                        description: >-
+                          How often in a row new workers have been started, and ended before they had the
+                          state.
+                        minimum: 0.0
+                        type: integer
                       held:
                         description: Whether the members wait, because there are fewer than minReplicas.
                         type: boolean
@@ -804,6 +836,16 @@ spec:
                           - ports
                           type: object
                         type: array
+                      resetStep:
+                        description: The furthest step at any of those.
+                        minimum: 0.0
+                        type: integer
+                      resets:
+                        description: >-
+                          How often in a row the members have given an epoch up, with no new step in
+                          between.
+                        minimum: 0.0
+                        type: integer
                       restartTime:
                         description: The end of the back-off, before which no worker's processes start.
                         format: date-time
@@ -866,6 +908,41 @@ spec:
                       - ports
                       type: object
                     type: array
+                  retries:
+                    description: What sets the length of the next back-off.
+                    nullable: true
+                    properties:
+                      expiredFailures:
+                        description: How many failures no longer count.
+                        minimum: 0.0
+                        type: integer
+                      failureTrainingSeconds:
+                        description: >-
+                          For each of the last failures that count, the most training time that the job
+                          had kept by then.
+                        items:
+                          minimum: 0.0
+                          type: integer
+                        type: array
+                      setbackTime:
+                        description: The end of the back-off after the last of those.
+                        format: date-time
+                        nullable: true
+                        type: string
+                      setbackTrainingSeconds:
+                        description: The most training time that the job had kept at any of those.
+                        minimum: 0.0
+                        type: integer
+                      setbacks:
+                        description: >-
+                          How many attempts in a row have ended, or could not begin, with no progress and
+                          no counted failure.
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - setbackTrainingSeconds
+                    - setbacks
+                    type: object
                   revision:
                     description: Rises with every change. Workers ignore orders from an older revision.
                     minimum: 0.0
@@ -881,6 +958,33 @@ spec:
                     - Complete
                     - Failed
                     type: string
+                  stalled:
+                    description: In Stopping, whether that is because the ranks have stalled.
+                    type: boolean
+                  terminations:
+                    description: Pods that got SIGTERM, and whose blame is still to be decided.
+                    items:
+                      description: >-
+                        A pod that has left the job on SIGTERM. Its final status will show whether that
+                        was its own fault.
+                      properties:
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        rank:
+                          description: Its first rank. A worker that had not joined has none.
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        time:
+                          description: When it left.
+                          format: date-time
+                          type: string
+                      required:
+                      - pod
+                      - time
+                      type: object
+                    type: array
                   time:
                     description: >-
                       In Gathering, when the back-off ends. In Stopping and Reshaping, when that
@@ -904,6 +1008,21 @@ spec:
                 description: How often all the job's processes have been started again, for any reason.
                 minimum: 0.0
                 type: integer
+              rollout:
+                description: While an elastic job replaces its workers on a full pool, how far it has come.
+                nullable: true
+                properties:
+                  awaitedWorkers:
+                    description: No more workers are given up until this many successors have the state.
+                    minimum: 0.0
+                    type: integer
+                  templateHash:
+                    description: A hash of the spec that the successors are made from.
+                    type: string
+                required:
+                - awaitedWorkers
+                - templateHash
+                type: object
               runId:
                 description: Names this run of the job, for its whole life. Scripts get it as ROUNDEL_RUN_ID.
                 type: string

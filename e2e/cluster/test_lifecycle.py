@@ -79,6 +79,15 @@ def test_a_deleted_pod_restarts_the_gang_once_and_its_exit_0_is_not_success(subm
         assert job.pod_name(1) != doomed
 
 
+def test_a_pod_that_goes_silent_is_replaced_although_no_process_notices(submit):
+    job = submit(manifests.with_router(sh("sleep 2; echo up; sleep 600", replicas=2, backoffLimit=0)))
+    job.until_logged(0, "(?m)^up$")
+    silent = job.pod_name(1)
+    job.shell(1, "ip link set eth0 down", container="router")
+    job.until_logged(0, "attempt 2")
+    assert [(each["pod"], each["loss"]) for each in job.status()["incidents"]] == [(silent, "Silent")]
+
+
 def test_a_pod_stuck_in_terminating_does_not_block_the_restart(submit):
     manifest = sh("trap '' TERM; echo up; while true; do sleep 1; done", replicas=2, backoffLimit=0)
     pod_spec(manifest)["terminationGracePeriodSeconds"] = 3600
@@ -97,7 +106,6 @@ def test_a_pod_stuck_in_terminating_does_not_block_the_restart(submit):
 
 def test_a_pods_sigterm_brings_its_grace_period_even_after_an_order_to_stop(submit):
     # Rank 0 fails, rank 1 is told to stop, and only then does its agent get the kubelet's signal.
-    # The operator then ends that pod, which brings one more.
     save = 'trap "" TERM; echo saving; kill -TERM 1; sleep 7; echo saved; exit'
     script = f"trap '{save}' TERM; echo up; until rm /dev/shm/fail 2>/dev/null; do sleep 0.1; done; exit 1"
     job = submit(sh(script, replicas=2))
@@ -219,3 +227,24 @@ def test_a_job_made_again_under_its_name_never_meets_the_pods_of_the_first(names
     status = submit(manifest).until_phase("Running")
     assert old in str(job.pods()) and old not in str(status)
     assert (status["workers"], status["restarts"], status["replicas"]) == ("1/1", 0, 1)
+
+
+def test_pods_that_outlive_their_job_end_with_their_script(namespace, submit):
+    job = submit(sh("echo up; until [ -e /dev/shm/finish ]; do sleep 0.1; done"))
+    job.until_logged(0, "(?m)^up$")
+    pod = job.pod_name(0)
+    namespace.kubectl("delete", "hvd/net", "--cascade=orphan")
+    namespace.kubectl("exec", pod, "--", "sh", "-c", "(sleep 1; touch /dev/shm/finish) >/dev/null 2>&1 &")
+    eventually("the pod to succeed", lambda: phases(job) == ["Succeeded"], 30)
+
+
+def test_a_shell_that_sets_its_own_python_path_still_finds_horovod(submit):
+    manifest = manifests.with_pytorch(
+        sh(
+            "PYTHONPATH=/mine python -c 'import horovod, os; print(os.environ[\"PYTHONPATH\"])'",
+            backoffLimit=0,
+        )
+    )
+    job = submit(manifest)
+    job.until_phase("Complete")
+    assert "/.roundel/runtime/python:/mine\n" in job.log(0)

@@ -7,6 +7,8 @@ mod failure_policy;
 mod holdup;
 mod manifest;
 mod progress;
+mod retries;
+mod rollout;
 mod scheduling;
 mod spec;
 mod status;
@@ -17,6 +19,8 @@ pub use failure_policy::{ExitCodeOperator, ExitCodes, FailureAction, FailureRule
 pub use holdup::Holdup;
 pub use manifest::{crd, generated_files};
 pub use progress::Progress;
+pub use retries::{Loss, Retries, Termination};
+pub use rollout::Rollout;
 pub use scheduling::{Gang, GangState, PodGroup, Scheduler, Scheduling};
 pub use spec::{HorovodJob, HorovodJobSpec, MOST_SLOTS, Runtime};
 pub use status::{

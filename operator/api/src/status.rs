@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckpointStatus, Gang, Holdup, PodGroup, Progress};
+use crate::{CheckpointStatus, Gang, Holdup, Loss, PodGroup, Progress, Retries, Rollout, Termination};
 
 /// How the job is doing. Only the operator writes this.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,7 +22,8 @@ pub struct HorovodJobStatus {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
 
-    /// Ready is true while the job trains and once it is complete. Complete appears on success.
+    /// Ready is true while the job trains, unless its checkpoints fail, and once it is complete.
+    /// Complete appears on success.
     /// Failed and Stalled appear on failure. Those three are final. With minReplicas, Elastic says
     /// whether the script can follow a change of membership. With a checkpoint, Checkpointed says
     /// whether the last one was saved. Suspended appears once suspend has been set. Under Kueue,
@@ -51,7 +52,8 @@ pub struct HorovodJobStatus {
     #[serde(default)]
     pub restarts: u32,
 
-    /// How often the program has failed. This is what backoffLimit limits.
+    /// The failures of the program that count against backoffLimit. Each expires once the job has kept
+    /// 10 more minutes of training.
     #[serde(default)]
     pub failures: u32,
 
@@ -74,6 +76,10 @@ pub struct HorovodJobStatus {
     /// The group in which the site's scheduler knows the job's pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_group: Option<PodGroup>,
+
+    /// While an elastic job replaces its workers on a full pool, how far it has come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Rollout>,
 
     /// The last ten failures and lost workers, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -110,6 +116,10 @@ pub struct HorovodJobStatus {
     /// The job's membership, from which a restarted operator carries on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rendezvous: Option<Rendezvous>,
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 fn unobserved() -> i64 {
@@ -159,8 +169,9 @@ pub struct Condition {
 pub struct Incident {
     /// When the blame was decided.
     pub time: Time,
-    /// WorkerFailed for a failure of the program, StallTimeout for a hang, or WorkerLost, which never
-    /// counts against backoffLimit.
+    /// WorkerFailed for a failure of the program, StallTimeout for a hang, or ResetLoop for ranks that
+    /// keep starting over with no new step. WorkerLost, and JoinFailed
+    /// for a new worker that the job trains on without, never count against backoffLimit.
     pub reason: String,
     /// What happened, in a sentence.
     pub message: String,
@@ -172,6 +183,9 @@ pub struct Incident {
     /// The node of that pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
+    /// For WorkerLost, how: Deleted, Disrupted, Notice, Refused, Signalled, Silent or Vanished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<Loss>,
     /// The process's exit code, or 128 plus the signal that killed it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
@@ -206,12 +220,21 @@ pub struct Rendezvous {
     /// In Gathering, when the back-off ends. In Stopping and Reshaping, when that stage began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<MicroTime>,
+    /// In Stopping, whether that is because the ranks have stalled.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stalled: bool,
     /// The epoch's workers. Ranks count through their ports in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub members: Vec<Member>,
     /// What only a job with minReplicas keeps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub elastic: Option<Elasticity>,
+    /// What sets the length of the next back-off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retries: Option<Retries>,
+    /// Pods that got SIGTERM, and whose blame is still to be decided.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub terminations: Vec<Termination>,
 }
 
 /// What an elastic job remembers on top of its members.
@@ -240,6 +263,18 @@ pub struct Elasticity {
     /// The end of the back-off, before which no worker's processes start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restart_time: Option<MicroTime>,
+    /// How often in a row new workers have been started, and ended before they had the state.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failed_joins: u32,
+    /// The revision at the last of those.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failed_join_revision: u64,
+    /// How often in a row the members have given an epoch up, with no new step in between.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resets: u32,
+    /// The furthest step at any of those.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reset_step: u64,
 }
 
 /// Where a rendezvous stands.

@@ -15,6 +15,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::heartbeat::Heartbeat;
+use crate::last_save::{Allowance, DEFAULT_GRACE_PERIOD};
 use crate::output::say;
 use crate::ports::{self, Ports};
 use crate::process::Process;
@@ -54,6 +55,7 @@ impl Ending {
 pub(crate) struct Supervisor {
     program: Program,
     setting: Setting,
+    grace_period: Duration,
     listeners: Vec<Arc<TcpListener>>,
     _reservation: Socket,
     /// A pod has none, since its processes end with its container.
@@ -95,6 +97,7 @@ impl Supervisor {
         let supervisor = Self {
             program,
             setting,
+            grace_period: DEFAULT_GRACE_PERIOD,
             listeners,
             _reservation: reservation,
             warden: (setting == Setting::Launcher).then(Warden::start).transpose()?,
@@ -112,6 +115,10 @@ impl Supervisor {
             holding_back: false,
         };
         Ok((supervisor, Uplink { reports, directives: directives_sender }))
+    }
+
+    pub(crate) fn with_grace_period(self, grace_period: Duration) -> Self {
+        Self { grace_period, ..self }
     }
 
     pub(crate) async fn run(mut self) -> io::Result<Ending> {
@@ -137,9 +144,12 @@ impl Supervisor {
                 Ok(()) = self.directives.changed() => {}
                 () = self.changed.notified() => {}
                 () = self.heartbeat.listen() => {}
-                _ = ticks.tick(), if self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some()) => {
+                _ = ticks.tick(), if self.roster.is_some() => {
                     self.heartbeat.tick();
-                    self.processes.iter_mut().for_each(Process::check_pulse);
+                    // Only the processes of an elastic job send pulses.
+                    if self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some()) {
+                        self.processes.iter_mut().for_each(Process::check_pulse);
+                    }
                 }
                 () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
             }
@@ -163,6 +173,13 @@ impl Supervisor {
     }
 
     fn advance(&mut self) -> Option<Instant> {
+        let is_pod = self.setting == Setting::Pod;
+        let allowance = Allowance {
+            grace_period: self.grace_period,
+            outlasts_failures: is_pod,
+            awaits_commit: is_pod && !self.heartbeat.silent().iter().any(|silence| silence.overdue),
+        };
+        self.processes.iter_mut().for_each(|process| process.extend_save(allowance));
         self.processes.iter_mut().filter_map(Process::advance).min()
     }
 
@@ -190,8 +207,10 @@ impl Supervisor {
         }
     }
 
+    /// Whether the processes would wait in vain for a membership that lets them go.
     fn abandoned(&self) -> bool {
-        self.directives.borrow().as_ref().is_some_and(|directive| directive.order == Order::Abandon)
+        self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some())
+            && self.directives.borrow().as_ref().is_some_and(|directive| directive.order == Order::Abandon)
     }
 
     fn obey(&mut self) -> io::Result<Option<Ending>> {
@@ -212,7 +231,9 @@ impl Supervisor {
                 } else if self.roster.as_ref() != Some(&roster) {
                     self.processes.iter().for_each(|process| process.record().reseat(&roster));
                 }
-                if roster.elastic.is_some() && self.roster.as_ref() != Some(&roster) {
+                // A launcher cannot replace a host of a fixed-size job, so it waits for one that is paused.
+                let can_replace = roster.elastic.is_some() || self.setting == Setting::Pod;
+                if can_replace && self.roster.as_ref() != Some(&roster) {
                     self.heartbeat.watch(&roster);
                 }
                 (self.roster, self.running) = (Some(roster), Some(revision));
@@ -222,6 +243,12 @@ impl Supervisor {
             }
             Order::Exit { success: true } if idle => return Ok(Some(Ending::Complete)),
             Order::Exit { success: false } if idle => return Ok(Some(Ending::Failed(self.own_failure()))),
+            // A pod can outlive its job, if that was deleted without its dependents.
+            Order::Abandon if idle => {
+                let mut exits = self.processes.iter().filter_map(Process::exit);
+                let is_done = !self.processes.is_empty() && exits.all(|exit| exit.code == 0);
+                return Ok(Some(if is_done { Ending::Complete } else { Ending::Failed(self.own_failure()) }));
+            }
             order if self.holding_back => self.end_processes(Signal::TERM, order != Order::Abandon),
             Order::Abandon => {}
             _ => self.processes.iter_mut().for_each(Process::stop),

@@ -147,6 +147,9 @@ pub struct Process {
     /// What it has done with checkpoints.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saves: Saves,
+    /// When told to stop, it saves a checkpoint first, and its agent allows it the time for that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub saves_on_stop: bool,
     /// What holds the job up. Only rank 0 says, unless that is the one that does not answer.
     #[serde(default, skip_serializing_if = "is_default")]
     pub diagnosis: Option<Arc<Diagnosis>>,
@@ -318,7 +321,7 @@ pub enum Order {
         /// Some rank has exited 0.
         finishing: bool,
     },
-    /// The job has been deleted, so no further order will come. Sent only in elastic jobs.
+    /// The job has been deleted, so no further order will come. The agent ends once its processes have.
     Abandon,
     /// The job is over.
     Exit {

@@ -8,7 +8,8 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use roundel_rendezvous::membership::{
-    Cause, Incident, Ledger, Presence, STOP_TIMEOUT, Situation, Stage, Weight, Worker, step,
+    Cause, Incident, Ledger, Loss, MAX_BACKOFF, Presence, STOP_TIMEOUT, Situation, Stage, Weight, Worker,
+    step,
 };
 use roundel_rendezvous::{
     Attempt, Epoch, EpochKey, Exit, ExitCause, Heard, Host, Moment, Order, Process, Rank, Report, WorkerId,
@@ -67,6 +68,9 @@ impl World {
                 weigh: &|_| Weight::Counted,
                 most: usize::MAX,
                 backoff_limit,
+                max_backoff: MAX_BACKOFF,
+                kept_work: Duration::ZERO,
+                stall: None,
                 listening_since,
                 now,
             },
@@ -215,9 +219,10 @@ fn a_host_that_has_just_started_gives_agents_time_to_reconnect() {
 }
 
 #[test]
-fn rank_0_may_go_on_after_the_others_have_finished_or_gone() {
+fn rank_0_may_go_on_after_the_others_have_finished_and_gone() {
     let mut world = World::running(3, 0);
     world.exit(1, 0, ExitCause::Own);
+    world.exit(2, 0, ExitCause::Own);
     world.settle();
     world.workers.truncate(1);
     world.settle();
@@ -228,11 +233,23 @@ fn rank_0_may_go_on_after_the_others_have_finished_or_gone() {
 }
 
 #[test]
+fn a_rank_that_is_lost_while_it_still_works_restarts_the_job_although_the_others_have_finished() {
+    let mut world = World::running(3, 0);
+    world.exit(0, 0, ExitCause::Own);
+    world.exit(1, 0, ExitCause::Own);
+    world.settle();
+    world.workers.truncate(2);
+    world.settle();
+    assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Running, Attempt(2)));
+    assert_eq!(world.blamed(), [(Some(2), None)]);
+}
+
+#[test]
 fn losing_rank_0_while_it_saves_restarts_the_job() {
     let mut world = World::running(2, 0);
     world.exit(1, 0, ExitCause::Own);
     world.settle();
-    world.workers[0].presence = Presence::Lost("evicted".into());
+    world.workers[0].presence = Presence::Lost(Loss::Deleted);
     world.settle();
     assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Running, Attempt(2)));
 }
@@ -278,7 +295,7 @@ proptest! {
                     }
                     2 => world.exit(index, 0, ExitCause::Own),
                     3 => drop(world.workers.remove(index)),
-                    4 => world.workers[index].presence = Presence::Lost("evicted".into()),
+                    4 => world.workers[index].presence = Presence::Lost(Loss::Deleted),
                     5 => world.report(index).leaving = true,
                     6 => world.deaf.push(world.workers[index].id.clone()),
                     _ => world.now = world.now + Duration::from_secs(20),

@@ -1,3 +1,4 @@
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use ring::digest::{SHA256, digest};
 use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, MOST_SLOTS, PodGroup, Scheduler, WorkerPod};
@@ -12,6 +13,10 @@ use crate::schedulers::{self, Gang};
 pub const TRAINER_ANNOTATION: &str = "roundel.dev/trainer";
 /// Holds a hash of the spec that the pod was made from.
 pub const BLUEPRINT_ANNOTATION: &str = "roundel.dev/blueprint";
+/// Holds a hash of the CA certificate that the pod's agent trusts.
+pub const CA_ANNOTATION: &str = "roundel.dev/ca";
+/// Holds the folder of the pod's checkpoints. It is empty if the pod keeps none.
+pub const CHECKPOINT_ANNOTATION: &str = "roundel.dev/checkpoint";
 /// A token for this audience is of no use against the API server.
 pub const TOKEN_AUDIENCE: &str = "roundel.dev/rendezvous";
 
@@ -26,6 +31,10 @@ fn hash(text: &str, characters: usize) -> String {
     hex::encode(digest(&SHA256, text.as_bytes()))[..characters].to_owned()
 }
 
+pub fn ca_hash(installation: &Installation) -> String {
+    hash(&installation.authority_pem, 16)
+}
+
 pub fn pod_name(job: &HorovodJob, index: u32, generation: u32) -> String {
     format!("{}-{index}-{}-{generation}", job.name_any(), hash(&job.uid().unwrap_or_default(), 5))
 }
@@ -37,6 +46,10 @@ pub fn unique_name(job: &JobKey) -> String {
 
 pub fn pod_generation(name: &str) -> Option<u32> {
     name.rsplit('-').next()?.parse().ok()
+}
+
+pub fn pod_index(name: &str) -> Option<u32> {
+    name.rsplit('-').nth(2)?.parse().ok()
 }
 
 /// All that a job's pods have in common.
@@ -78,6 +91,11 @@ impl Blueprint {
         if job.spec.min_replicas.is_some() || job.spec.checkpoint.is_some() {
             default(&mut spec["terminationGracePeriodSeconds"], json!(ELASTIC_GRACE_SECONDS));
         }
+        let grace = spec["terminationGracePeriodSeconds"].as_u64().filter(|_| job.spec.checkpoint.is_some());
+        append(
+            &mut spec["containers"][0]["env"],
+            grace.map(|seconds| variable("ROUNDEL_GRACE_SECONDS", seconds)),
+        );
         spec["restartPolicy"] = json!("Never");
         default(&mut spec["subdomain"], json!(job.name_any()));
         if spec["hostNetwork"] == true {
@@ -93,12 +111,20 @@ impl Blueprint {
         metadata["labels"][JOB_LABEL] = json!(job.name_any());
         metadata["annotations"][TRAINER_ANNOTATION] = trainer.clone();
         metadata["annotations"][BLUEPRINT_ANNOTATION] = json!(hash);
+        metadata["annotations"][CHECKPOINT_ANNOTATION] =
+            json!(checkpoint::checkpoint_folder(job).unwrap_or_default());
+        metadata["annotations"][CA_ANNOTATION] = json!(ca_hash(installation));
         default(&mut metadata["annotations"]["kubectl.kubernetes.io/default-container"], trainer.clone());
         Ok(Self {
             pod: json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
             job: job.name_any(),
             hash,
         })
+    }
+
+    /// Whether `pod` was made from another spec.
+    pub fn outdates(&self, pod: &Pod) -> bool {
+        pod.annotations().get(BLUEPRINT_ANNOTATION) != Some(&self.hash)
     }
 
     pub fn avoiding(mut self, avoided: &Avoided) -> Self {

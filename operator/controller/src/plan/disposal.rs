@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use roundel_api::HorovodJobStatus;
-use roundel_rendezvous::Moment;
-use roundel_rendezvous::membership::{Ledger, Presence};
+use roundel_rendezvous::membership::{Ledger, Presence, Stage};
+use roundel_rendezvous::{Moment, WorkerId};
 
 use super::{Observed, clock, pod_state};
 use crate::objects::pod_generation;
@@ -31,6 +32,9 @@ pub fn dispose(
 ) -> Disposal {
     let current: HashSet<_> = status.pods.iter().map(|entry| &entry.name).collect();
     let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker.0).collect();
+    // To delete a pod that has got SIGTERM would hide why it has.
+    let unexplained: HashSet<_> =
+        ledger.terminations.iter().map(|termination| &termination.worker.0).collect();
     let exit_by = status.completion_time.as_ref().map(|time| clock::moment(time.0) + EXIT_WITHIN);
     let mut disposal = Disposal::default();
     for (name, pod) in &observed.pods {
@@ -44,15 +48,19 @@ pub fn dispose(
                     .incidents
                     .iter()
                     .any(|incident| incident.pod == *name && incident.exit_code.is_some()));
+        let is_evidence = is_evidence
+            || unexplained.contains(name)
+            || (observed.is_signalled(name) && members.contains(name));
+        let is_needed = members.contains(name) && is_member_needed(pod, status, ledger, observed);
         let overdue = exit_by.is_some_and(|exit_by| observed.now >= exit_by);
         // A placed pod's phase can lag behind a short job, and its logs should stay.
         let never_ran = pod_state::phase(pod) == "Pending" && (overdue || pod_state::node(pod).is_none());
-        if !(current.contains(name) || is_evidence)
+        if !(current.contains(name) || is_evidence || is_needed)
             || (exit_by.is_some() && never_ran)
             || (expired && (overdue || !awaits_message))
         {
             disposal.delete.push(name.clone());
-        } else if pod_state::has_ended(pod) || is_released(pod) {
+        } else if pod_state::has_ended(pod) || pod_state::is_released(pod) {
             continue;
         } else if has_only_sidecars_left(pod) || overdue {
             disposal.release.push(name.clone());
@@ -63,8 +71,20 @@ pub fn dispose(
     disposal
 }
 
-fn is_released(pod: &Pod) -> bool {
-    pod.spec.as_ref().is_some_and(|spec| spec.active_deadline_seconds == Some(1))
+/// A member that is off the roll may be the last with the state, so no deletion starts its grace period.
+fn is_member_needed(pod: &Pod, status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> bool {
+    let has_checkpoints = status.checkpoint.is_some();
+    if matches!(ledger.stage, Stage::Stopping { .. }) {
+        let id = WorkerId(pod.name_any());
+        // A new leader has yet to hear whether rank 0 is saving.
+        let is_saving = observed.heard.get(&id).map_or(ledger.members[0].worker == id, |heard| {
+            heard.report.processes.iter().any(|process| process.saves_on_stop && process.exit.is_none())
+        });
+        return has_checkpoints && is_saving;
+    }
+    // Its node is going anyway, and SIGTERM makes it save every commit until then.
+    let is_doomed = pod_state::node(pod).is_some_and(|node| observed.doomed_nodes.contains_key(node));
+    !(is_doomed && has_checkpoints && ledger.is_adapting())
 }
 
 fn has_only_sidecars_left(pod: &Pod) -> bool {

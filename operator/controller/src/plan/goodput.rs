@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{HorovodJobStatus, Phase, Progress};
-use roundel_rendezvous::membership::{Ledger, Stage};
+use roundel_rendezvous::membership::{Ledger, Stage, StopCause};
 use roundel_rendezvous::{Moment, Pace};
 
 use super::report::{counted, event};
@@ -14,6 +14,8 @@ use super::{Observed, clock};
 const LEAST_BETWEEN_UPDATES: Duration = Duration::from_secs(2);
 /// The rate is 0 once no step has ended for this long, and for three times as long as a step took.
 const STANDSTILL: Duration = Duration::from_secs(30);
+/// Steps that took less than this in all give no rate.
+const MIN_SECONDS_FOR_RATE: f64 = 1.0;
 
 /// Brings `status.progress` up to date. `status.phase` must be so already.
 pub fn update(
@@ -29,10 +31,8 @@ pub fn update(
     let updated = progress.update_time.as_ref().map(|time| clock::moment(time.0));
     let may_update =
         after.stage != Stage::Running || updated.is_none_or(|at| at + LEAST_BETWEEN_UPDATES <= now);
-    let pace = observed
-        .processes()
-        .filter_map(|(_, process)| process.pace)
-        .max_by_key(|pace| (pace.epoch, pace.step));
+    let pace =
+        observed.processes().filter_map(|process| process.pace).max_by_key(|pace| (pace.epoch, pace.step));
     let notice = pace
         .filter(|pace| {
             pace.epoch <= after.epoch && (pace.epoch.0, pace.step) > (progress.epoch, progress.step)
@@ -56,6 +56,10 @@ pub fn update(
     notice
 }
 
+pub fn kept_work(status: &HorovodJobStatus) -> Duration {
+    Duration::from_secs(status.progress.as_ref().map_or(0, |progress| progress.training_seconds).into())
+}
+
 /// When the rate falls to 0, unless more steps are reported.
 pub fn standstill_at(progress: &Progress) -> Option<Moment> {
     let three_steps = Duration::try_from_secs_f64(3.0 / progress.steps_per_second).ok()?;
@@ -73,11 +77,18 @@ fn take_in(progress: &mut Progress, pace: Pace, ledger: &Ledger, now: Moment) ->
     // After a restart no process remembers a rollback, but the step has gone back.
     let went_back = (progress.step + 1).saturating_sub(pace.step);
     let lost = if pace.epoch.0 > progress.epoch { pace.rolled_back.max(went_back) } else { 0 };
+    let kept = pace.training_milliseconds as f64 / 1000.0;
+    // An epoch's first report spans one step, or a part of one. The mean of all steps stands in for it.
+    let rate = match pace.epoch.0 > progress.epoch {
+        true if kept < MIN_SECONDS_FOR_RATE => 0.0,
+        true => pace.step as f64 / kept,
+        false => pace.steps_per_hour as f64 / 3600.0,
+    };
     count_time(progress, now);
     (progress.epoch, progress.step) = (pace.epoch.0, pace.step.min(i64::MAX as u64));
     progress.steps_lost = progress.steps_lost.saturating_add(lost).min(i64::MAX as u64);
-    progress.steps_per_second = rounded(pace.steps_per_hour as f64 / 3600.0);
-    let kept = pace.training_milliseconds as f64 / 1000.0;
+    progress.steps_per_second = rounded(rate);
+    progress.training_seconds = (pace.training_milliseconds / 1000).min(i32::MAX as u64) as u32;
     progress.goodput = rounded(kept / progress.elapsed_seconds.max(kept).max(0.001));
     if pace.epoch < ledger.epoch
         || ledger.members.is_empty()
@@ -102,7 +113,8 @@ fn follow_membership(progress: &mut Progress, before: &Ledger, after: &Ledger, n
         progress.resizes += u32::from(![0, ranks].contains(&progress.ranks));
         progress.ranks = ranks;
     }
-    let is_stopping = |ledger: &Ledger| matches!(ledger.stage, Stage::Stopping { planned: false, .. });
+    let is_stopping =
+        |ledger: &Ledger| matches!(ledger.stage, Stage::Stopping { cause, .. } if cause != StopCause::Resize);
     if after.elastic.sound_since > before.elastic.sound_since || (is_stopping(after) && !is_stopping(before))
     {
         progress.fault_time.get_or_insert(clock::micro_time(now));

@@ -4,6 +4,7 @@ mod avoidance;
 mod checkpoints;
 mod claim;
 mod clock;
+mod deferral;
 mod diagnosis;
 mod disposal;
 mod gang;
@@ -15,6 +16,7 @@ mod pod_group;
 mod pod_state;
 mod report;
 mod roll;
+mod rollout;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -25,15 +27,17 @@ use std::sync::Arc;
 
 use avoidance::Avoidance;
 pub use claim::Claim;
+pub use deferral::deletion_event;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::events::Event;
 use report::Findings;
 pub use report::event;
 use roundel_api::{FailureAction, HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::membership::{self, Ledger, Situation, Stage, Step, Weight, Worker};
-use roundel_rendezvous::{Attempt, Heard, Moment, Process, WorkerId};
+use roundel_rendezvous::{Heard, Moment, Process, WorkerId};
 
 use crate::companions::Problem;
+use crate::creation::Refusal;
 use crate::objects::{Blueprint, Companion, Installation};
 
 /// What the operator knows of a job, besides the job itself. Any of it may be stale.
@@ -44,9 +48,11 @@ pub struct Observed {
     pub heard: HashMap<WorkerId, Heard>,
     /// Those of the pods' nodes that are about to be taken away, each with the taint that says so.
     pub doomed_nodes: HashMap<String, String>,
+    /// Likewise those that somebody would like emptied, and can wait for.
+    pub draining_nodes: HashMap<String, String>,
     pub has_service: bool,
     /// Why the API server last turned a pod down.
-    pub refusal: Option<String>,
+    pub refusal: Option<Refusal>,
     pub group_problem: Option<Problem>,
     /// The other gangs that wait for a turn or have one.
     pub rivals: Vec<Claim>,
@@ -57,10 +63,14 @@ pub struct Observed {
 }
 
 impl Observed {
-    /// Every process that an agent has reported on, with its attempt.
-    fn processes(&self) -> impl Iterator<Item = (Attempt, &Process)> {
-        let reports = self.heard.values().map(|heard| &heard.report);
-        reports.flat_map(|report| report.processes.iter().map(|process| (report.attempt, process)))
+    /// Whether the pod's agent has got SIGTERM.
+    fn is_signalled(&self, pod: &str) -> bool {
+        self.heard.get(&WorkerId(pod.into())).is_some_and(|heard| heard.report.leaving)
+    }
+
+    /// Every process that an agent has reported on.
+    fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.heard.values().flat_map(|heard| &heard.report.processes)
     }
 }
 
@@ -95,43 +105,65 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     let before = ledger::load(&status);
     let blueprint = Blueprint::new(asked, runtime_image(&mut status, &before, installation), installation);
     roll::take_attendance(&mut status.pods, observed);
-    pod_group::advance(asked, &mut status, &before, blueprint.as_ref().ok(), observed);
-    let job = &*pod_group::as_admitted(asked, &status);
+    let mut deferral = deferral::find(
+        &pod_group::as_admitted(asked, &status),
+        &status,
+        &before,
+        blueprint.as_ref().ok(),
+        observed,
+    );
+    let deferred = deferral.as_mut().and_then(|deferral| deferral.obstacle.take());
+    let in_effect = deferral.as_ref().map_or(asked, |deferral| &deferral.job);
+    // The blueprint that pods must match, or be replaced.
+    let current =
+        blueprint.as_ref().ok().filter(|_| deferral.as_ref().is_none_or(|deferral| !deferral.keeps_pods));
+    pod_group::advance(in_effect, &mut status, &before, current, observed);
+    let job = &*pod_group::as_admitted(in_effect, &status);
+    rollout::reinstate(job, &mut status, &before, current, observed);
     let mut placement = gang::advance(job, &mut status, &before, installation.longest_turn, observed);
     let avoidance = Avoidance::of(job, &status, observed);
-    let workers = roll::workers(job, &status.pods, &before, blueprint.as_ref().ok(), &avoidance, observed);
+    let mut workers = roll::workers(job, &status.pods, &before, current, &avoidance, observed);
+    let rollout = rollout::make_room(job, &mut status, &before, &mut workers, current, observed);
 
-    let mut step = decide_membership(job, &before, &workers, observed);
+    let mut step = decide_membership(job, &status, &before, &workers, observed);
     lifetime::start_clock(job, &mut status, observed.now);
     let deadline = lifetime::deadline(job, &status);
     let timed_out = !step.ledger.stage.is_final() && deadline.is_some_and(|due| due <= observed.now);
     if timed_out {
         (step.ledger.stage, step.ledger.revision) = (Stage::Failed, before.revision + 1);
     }
-    let hang = holdup::enforce_timeout(job, &status, &before, &mut step.ledger, observed);
     let incidents = step.incidents.iter().map(|incident| report::incident(incident, &status, observed));
-    let incidents = incidents.chain(hang).collect();
+    let incidents = incidents.collect();
     roll::renew(job, &mut status, &workers, &before, &step);
 
     let finished = step.ledger.stage.is_final();
     if finished {
-        (status.gang, status.pod_group) = (None, None);
+        (status.gang, status.pod_group, status.rollout) = (None, None, None);
     }
     let may_create = blueprint.is_ok() && !placement.backing_off && wants_pods(&step.ledger, observed.now);
     let unobserved = status.pods.iter().filter(|pod| may_create && !pod.observed);
     let create = unobserved.take(pod_group::room(&status, observed)).cloned().collect();
 
     let (obstacle, recheck_at) =
-        diagnosis::diagnose(&status, &step.ledger, blueprint.as_ref().err(), observed);
+        diagnosis::diagnose(&status, &step.ledger, blueprint.as_ref().err(), installation, observed);
     let obstacle = match obstacle {
         Some(found) if found.reason != "Unschedulable" => Some(found),
         vague => pod_group::obstacle(job, &status, observed).or(vague),
     };
-    let obstacle = placement.explain(obstacle).filter(|_| !finished);
-    let fixed_size = pod_group::fixed_size(asked, &status);
-    let findings =
-        Findings { ledger: &step.ledger, workers: &workers, incidents, obstacle, fixed_size, timed_out };
+    let obstacle = placement.explain(obstacle).or(deferred.filter(|_| step.ledger.stage == Stage::Running));
+    let obstacle = obstacle.filter(|_| !finished);
+    let fixed_size = pod_group::fixed_size(in_effect, &status);
+    let findings = Findings {
+        ledger: &step.ledger,
+        workers: &workers,
+        incidents,
+        obstacle,
+        rollout,
+        fixed_size,
+        timed_out,
+    };
     let mut events = report::update(job, &mut status, findings, observed);
+    events.extend(deferral::discard_event(job, &status, &before, &step.ledger, observed));
     let awaits_message = lifetime::collect_message(&mut status, observed);
     let (job_expiry, pod_expiry) = (lifetime::job_expiry(job, &status), lifetime::pod_expiry(job, &status));
     let pods_expired = pod_expiry.is_some_and(|due| due <= observed.now);
@@ -147,6 +179,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         avoidance_now.recheck_at,
         status.progress.as_ref().and_then(goodput::standstill_at),
         placement.recheck_at,
+        deferral.as_ref().and_then(|deferral| deferral.recheck_at),
     ];
     let still_to_come = [
         deadline,
@@ -196,7 +229,14 @@ fn runtime_image<'a>(
     status.runtime_image.insert(kept.unwrap_or_else(|| installation.runtime_image.clone()))
 }
 
-fn decide_membership(job: &HorovodJob, ledger: &Ledger, workers: &[Worker], observed: &Observed) -> Step {
+fn decide_membership(
+    job: &HorovodJob,
+    status: &HorovodJobStatus,
+    ledger: &Ledger,
+    workers: &[Worker],
+    observed: &Observed,
+) -> Step {
+    let stall = holdup::overdue(job, status, ledger, observed);
     let situation = Situation {
         workers,
         wanted: job.spec.wanted_workers() as usize,
@@ -204,11 +244,14 @@ fn decide_membership(job: &HorovodJob, ledger: &Ledger, workers: &[Worker], obse
         least_ranks: 0,
         most: job.spec.max_replicas.map_or(usize::MAX, |most| most as usize),
         backoff_limit: job.spec.backoff_limit,
+        max_backoff: membership::MAX_BACKOFF,
         weigh: &|exit_code| match job.spec.action_on(exit_code) {
             FailureAction::Ignore => Weight::Free,
             FailureAction::Count => Weight::Counted,
             FailureAction::FailJob => Weight::Fatal,
         },
+        kept_work: goodput::kept_work(status),
+        stall: stall.as_ref(),
         listening_since: observed.listening_since,
         now: observed.now,
     };

@@ -5,12 +5,14 @@ use std::collections::HashSet;
 use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{Condition, FailureAction, HorovodJob, HorovodJobStatus, Incident, JOB_LABEL, Phase};
-use roundel_rendezvous::membership::{self, Cause, Ledger, Presence, Stage, Worker};
+use roundel_rendezvous::membership::{self, Cause, Ledger, Loss, Presence, Stage, StopCause, Worker};
 
 use super::diagnosis::Obstacle;
 use super::{Observed, checkpoints, clock, goodput, holdup, ledger, pod_state};
 use crate::objects;
 
+const JOIN_FAILED: &str = "JoinFailed";
+const TRAINING: &str = "Training";
 const KEPT_INCIDENTS: usize = 10;
 const KEPT_LINES: usize = 20;
 const KEPT_OUTPUT_BYTES: usize = 2048;
@@ -22,6 +24,8 @@ pub struct Findings<'a> {
     pub workers: &'a [Worker],
     pub incidents: Vec<Incident>,
     pub obstacle: Option<Obstacle>,
+    /// How the replacement of the workers stands, if one is under way.
+    pub rollout: Option<String>,
     /// The reason and the message of the FixedSize condition.
     pub fixed_size: Option<(&'static str, String)>,
     pub timed_out: bool,
@@ -51,19 +55,40 @@ pub fn incident(incident: &membership::Incident, status: &HorovodJobStatus, obse
     let place = node.as_ref().map_or_else(|| pod.clone(), |node| format!("{pod} on node {node}"));
     let subject =
         incident.rank.map_or_else(|| format!("Pod {place}"), |rank| format!("Rank {rank} (pod {place})"));
-    let exit = if let Cause::Failure(exit) = &incident.cause { Some(exit) } else { None };
+    let exit = incident.exit();
+    let reason = match incident.cause {
+        Cause::Failure(_) => "WorkerFailed",
+        Cause::JoinFailure(_) => JOIN_FAILED,
+        Cause::Stall(_) => "StallTimeout",
+        Cause::ResetLoop(_) => "ResetLoop",
+        Cause::Loss(_) => "WorkerLost",
+    };
+    let message = match &incident.cause {
+        Cause::Stall(account) => account.clone(),
+        cause => format!("{subject} {}.", cause.to_string().trim_end_matches('.')),
+    };
     Incident {
         time: clock::time(observed.now),
-        reason: if exit.is_some() { "WorkerFailed" } else { "WorkerLost" }.into(),
-        message: shortened(
-            &format!("{subject} {}.", incident.cause.to_string().trim_end_matches('.')),
-            LONGEST_NOTE,
-        ),
+        reason: reason.into(),
+        message: shortened(&message, LONGEST_NOTE),
         rank: incident.rank.map(|rank| rank.0),
+        loss: if let Cause::Loss(loss) = &incident.cause { Some(kind_of(loss)) } else { None },
         exit_code: exit.map(|exit| exit.code),
         last_lines: exit.map(|exit| last_lines(&exit.last_lines)).unwrap_or_default(),
         pod,
         node,
+    }
+}
+
+fn kind_of(loss: &Loss) -> roundel_api::Loss {
+    match loss {
+        Loss::Deleted => roundel_api::Loss::Deleted,
+        Loss::Disrupted(_) => roundel_api::Loss::Disrupted,
+        Loss::Notice(_) => roundel_api::Loss::Notice,
+        Loss::Refused(_) => roundel_api::Loss::Refused,
+        Loss::Signalled => roundel_api::Loss::Signalled,
+        Loss::Silent => roundel_api::Loss::Silent,
+        Loss::Vanished => roundel_api::Loss::Vanished,
     }
 }
 
@@ -94,7 +119,7 @@ pub fn update(
     findings: Findings<'_>,
     observed: &Observed,
 ) -> Vec<Event> {
-    let Findings { ledger, workers, incidents, obstacle, fixed_size, timed_out } = findings;
+    let Findings { ledger, workers, incidents, obstacle, rollout, fixed_size, timed_out } = findings;
     let before = ledger::load(status);
     let mut events = Vec::new();
     status.observed_generation = job.metadata.generation.unwrap_or_default();
@@ -131,18 +156,21 @@ pub fn update(
     }
     match ledger.stage {
         Stage::Complete => events.push(event(EventType::Normal, reason, &message)),
-        Stage::Failed => events.push(event(
-            EventType::Warning,
-            reason,
-            message.lines().next().unwrap_or_default().trim_end_matches(" Its last lines:"),
-        )),
+        Stage::Failed if timed_out => events.push(event(EventType::Warning, reason, &message)),
+        Stage::Failed => {
+            let (_, note) = failure(job, status, |incident| incident.message.clone());
+            events.push(event(EventType::Warning, reason, &note));
+        }
         _ => {}
     }
     // An elastic job is expected to train while some of its pods find no node.
     let unhindered =
         obstacle.as_ref().is_none_or(|obstacle| ledger.is_elastic() && obstacle.reason == "Unschedulable");
+    let rollout = rollout.filter(|_| ledger.is_adapting());
     let healthy = unhindered
+        && rollout.is_none()
         && !ledger.elastic.held
+        && (ledger.members.is_empty() || ledger.stage.is_final() || !checkpoints::is_failing(status))
         && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused | Phase::Suspended);
     let fixed_size = fixed_size.as_ref().map(|(reason, message)| (true, *reason, message.as_str()));
     let ignored = fixed_size
@@ -155,8 +183,15 @@ pub fn update(
             events.push(event(EventType::Warning, reason, message));
         }
     }
+    let newcomers = failed_joins(status, ledger).unwrap_or_default();
     let (reason, message) =
-        obstacle.map_or((reason, message), |obstacle| (obstacle.reason, obstacle.message));
+        obstacle.map_or((reason, message), |obstacle| (obstacle.reason, obstacle.message + &newcomers));
+    let (reason, message) = match rollout {
+        Some(note) => {
+            (if reason == TRAINING { "ReplacingWorkers" } else { reason }, format!("{note} {message}"))
+        }
+        None => (reason, message),
+    };
     let message =
         status.holdup.iter().fold(message, |message, holdup| format!("{message} {}", holdup.message));
     set_conditions(status, ledger, (healthy, reason, &message), fixed_size, observed);
@@ -199,7 +234,8 @@ fn count(
     // A member trains on while it is out of touch with the operator.
     let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker).collect();
     let is_ready = |worker: &&Worker| {
-        worker.is_ready() || (worker.presence == Presence::Present && members.contains(&worker.id))
+        let stays = matches!(worker.presence, Presence::Present | Presence::Superseded);
+        worker.is_ready() || (stays && members.contains(&worker.id))
     };
     let live = status
         .pods
@@ -209,7 +245,7 @@ fn count(
     (status.replicas, status.ready_replicas) = if ledger.stage.is_final() {
         (0, 0)
     } else {
-        (live.count() as u32, workers.iter().filter(is_ready).count() as u32)
+        (live.count() as u32, (workers.iter().filter(is_ready).count() as u32).min(job.spec.wanted_workers()))
     };
     status.workers = format!("{}/{}", status.ready_replicas, job.spec.wanted_workers());
     status.selector = format!("{JOB_LABEL}={}", job.name_any());
@@ -224,27 +260,21 @@ fn progress(
 ) -> (&'static str, String) {
     let last_incident =
         |describe: fn(&Incident) -> String| status.incidents.last().map(describe).unwrap_or_default();
-    let last_code = status.incidents.last().and_then(|incident| incident.exit_code);
     let wanted = job.spec.wanted_workers();
+    let problem = status.checkpoint.as_ref().and_then(|checkpoint| checkpoint.problem.as_ref());
+    let problem = problem.map(|problem| format!(" {problem}")).unwrap_or_default();
     match ledger.stage {
-        Stage::Complete => ("Completed", "Training finished.".into()),
-        Stage::Failed if last_code.is_some_and(|code| job.spec.action_on(code) == FailureAction::FailJob) => {
-            (
-                "PodFailurePolicy",
-                format!("The podFailurePolicy allows no retry. {}", last_incident(with_output)),
-            )
-        }
-        Stage::Failed => {
-            let limit = job.spec.backoff_limit;
-            (
-                "BackoffLimitExceeded",
+        Stage::Complete => match ledger.members.iter().filter(|member| !member.finished).count() {
+            0 => ("Completed", "Training finished.".into()),
+            lost => (
+                "Completed",
                 format!(
-                    "Failure {} is over the backoffLimit of {limit}. {}",
-                    ledger.failures,
-                    last_incident(with_output)
+                    "Training finished. It lost {} after hvd.elastic.run had returned.",
+                    counted(lost, "worker")
                 ),
-            )
-        }
+            ),
+        },
+        Stage::Failed => failure(job, status, with_output),
         Stage::Running if ledger.elastic.held => {
             let left = counted(ledger.members.len(), "worker");
             ("TooFewWorkers", format!("Waiting with {left}, which is under minReplicas. The state is kept."))
@@ -252,25 +282,27 @@ fn progress(
         Stage::Running => {
             let (ranks, workers) =
                 (counted(ledger.world_size(), "rank"), counted(ledger.members.len(), "worker"));
-            let problem = status.checkpoint.as_ref().and_then(|checkpoint| checkpoint.problem.as_ref());
-            let problem = problem.map(|problem| format!(" {problem}")).unwrap_or_default();
-            ("Training", format!("Training with {ranks} on {workers}, attempt {}.{problem}", ledger.attempt))
+            let newcomers = failed_joins(status, ledger).unwrap_or_default();
+            let attempt = ledger.attempt;
+            (
+                if checkpoints::is_failing(status) { checkpoints::FAILED } else { TRAINING },
+                format!("Training with {ranks} on {workers}, attempt {attempt}.{problem}{newcomers}"),
+            )
         }
-        Stage::Finishing => ("Finishing", "A rank has finished. Waiting for the others.".into()),
+        Stage::Finishing => ("Finishing", format!("A rank has finished. Waiting for the others.{problem}")),
+        Stage::Stopping { .. } if checkpoints::is_failing(status) => (
+            checkpoints::FAILED,
+            format!("Stopping all ranks. Rank 0 stays for as long as it tries to save.{problem}"),
+        ),
         _ if job.spec.suspend => ("Suspended", "The job is suspended.".into()),
         _ if wanted == 0 => ("Paused", "The job is paused, because replicas is 0.".into()),
-        Stage::Stopping { since, .. }
-            if status.incidents.last().is_some_and(|last| {
-                last.reason == holdup::STALL_TIMEOUT && last.time == clock::time(since)
-            }) =>
-        {
-            ("Stopping", "Stopping all ranks, because they have stalled.".into())
-        }
-        Stage::Stopping { planned: true, .. } => {
-            ("Stopping", "Stopping all ranks, because the spec has changed.".into())
-        }
-        Stage::Stopping { planned: false, .. } => {
-            ("Stopping", "Stopping all ranks, because one has failed or was lost.".into())
+        Stage::Stopping { cause, .. } => {
+            let why = match cause {
+                StopCause::Fault => "one has failed or was lost",
+                StopCause::Resize => "the spec has changed",
+                StopCause::Stall => "they have stalled",
+            };
+            ("Stopping", format!("Stopping all ranks, because {why}."))
         }
         Stage::Gathering { not_before } if observed.now < not_before => (
             "BackingOff",
@@ -285,6 +317,36 @@ fn progress(
             ),
         ),
     }
+}
+
+/// The reason and the message for a job that its last incident has failed.
+fn failure(
+    job: &HorovodJob,
+    status: &HorovodJobStatus,
+    describe: fn(&Incident) -> String,
+) -> (&'static str, String) {
+    let last = status.incidents.last();
+    let (code, last) = (last.and_then(|last| last.exit_code), last.map(describe).unwrap_or_default());
+    if code.is_some_and(|code| job.spec.action_on(code) == FailureAction::FailJob) {
+        return ("PodFailurePolicy", format!("The podFailurePolicy allows no retry. {last}"));
+    }
+    let (failures, limit) = (status.failures, job.spec.backoff_limit);
+    ("BackoffLimitExceeded", format!("Failure {failures} is over the backoffLimit of {limit}. {last}"))
+}
+
+/// Why a job that trains does not get the workers that it wants.
+fn failed_joins(status: &HorovodJobStatus, ledger: &Ledger) -> Option<String> {
+    let times = Some(ledger.elastic.failed_joins).filter(|times| *times > 0)?;
+    let last = status
+        .incidents
+        .iter()
+        .rfind(|incident| incident.reason == JOIN_FAILED || incident.rank.is_none())?;
+    Some(format!(
+        " New workers have failed to join {}, and are not started again before {}. {}",
+        counted(times as usize, "time"),
+        clock::time(ledger.elastic.restart_at).0,
+        with_output(last)
+    ))
 }
 
 pub fn counted(count: usize, noun: &str) -> String {

@@ -2,13 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use kube::ResourceExt;
 use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
 use roundel_rendezvous::WorkerId;
-use roundel_rendezvous::membership::{Incident, Ledger, Presence, Stage, Step, Worker};
+use roundel_rendezvous::membership::{Ledger, Loss, Presence, Stage, Step, Worker};
 
-use super::{Avoidance, Observed, pod_state};
-use crate::objects::{self, BLUEPRINT_ANNOTATION, Blueprint};
+use super::{Avoidance, Observed, pod_state, rollout};
+use crate::objects::{self, Blueprint};
 
 pub fn take_attendance(roll: &mut [WorkerPod], observed: &Observed) {
     for entry in roll {
@@ -20,7 +19,7 @@ pub fn lacks_nodes(roll: &[WorkerPod], observed: &Observed) -> bool {
     roll.iter().any(|entry| observed.pods.get(&entry.name).is_none_or(|pod| pod_state::node(pod).is_none()))
 }
 
-/// The pods on the roll in order of index, then the members that have left the roll but still exist.
+/// The pods on the roll in order of index, then those in the ledger that have left the roll but still exist.
 pub fn workers(
     job: &HorovodJob,
     roll: &[WorkerPod],
@@ -29,36 +28,46 @@ pub fn workers(
     avoidance: &Avoidance,
     observed: &Observed,
 ) -> Vec<Worker> {
+    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker).collect();
+    let hands_over = rollout::is_possible(job, ledger);
     let worker = |name: &str, wanted: bool, seen_before: bool| {
         let id = WorkerId(name.into());
         let (pod, heard) = (observed.pods.get(name), observed.heard.get(&id).cloned());
-        let outdated = pod.zip(blueprint).is_some_and(|(pod, blueprint)| {
-            pod.annotations().get(BLUEPRINT_ANNOTATION) != Some(&blueprint.hash)
-        });
-        let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod))
-            && ledger.members.iter().all(|member| member.worker != id);
+        let outdated = pod.zip(blueprint).is_some_and(|(pod, blueprint)| blueprint.outdates(pod));
+        let is_member = members.contains(&id);
+        let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod)) && !is_member;
+        let is_signalled = observed.is_signalled(name);
         // A job that is not elastic gains nothing by leaving early.
-        let notice = pod
-            .filter(|_| ledger.elastic.active)
-            .and_then(|pod| observed.doomed_nodes.get(pod_state::node(pod)?))
-            .map(|taint| Presence::Lost(format!("its node got the taint {taint}")));
-        let presence = match pod.map(|pod| pod_state::presence(pod)) {
-            None if seen_before => Presence::Lost("it was deleted".into()),
+        let heeding = pod.filter(|_| ledger.elastic.active || is_signalled);
+        let doom = heeding.and_then(|pod| observed.doomed_nodes.get(pod_state::node(pod)?));
+        let drain = heeding.and_then(|pod| rollout::drain_taint(pod, observed));
+        let notice = |taint: &String| Presence::Lost(Loss::Notice(taint.clone()));
+        let judge = if is_signalled { pod_state::presence_after_signal } else { pod_state::presence };
+        let presence = match pod.map(|pod| judge(pod)) {
+            None if seen_before => Presence::Lost(Loss::Deleted),
+            Some(crashed @ Presence::Crashed(_)) if !is_signalled => crashed,
             // The operator itself deletes a pod on a doomed node, which must not hide the cause.
-            Some(lost @ Presence::Lost(_)) => notice.unwrap_or(lost),
-            // The exit code of a container that was signalled says nothing of the program.
-            _ if heard.as_ref().is_some_and(|heard| heard.report.leaving) => {
-                notice.unwrap_or_else(|| Presence::Lost("it was told to terminate".into()))
+            _ if let Some(taint) = doom.or(drain.filter(|_| !is_member)) => notice(taint),
+            Some(Presence::Terminating | Presence::Lost(Loss::Deleted)) if let Some(taint) = drain => {
+                notice(taint)
             }
-            Some(crashed @ Presence::Crashed(_)) => crashed,
-            _ if let Some(noticed) = notice => noticed,
+            Some(ending) if ending != Presence::Present => ending,
+            _ if is_member && hands_over && (outdated || drain.is_some()) => Presence::Superseded,
             _ if !wanted || outdated || misplaced => Presence::Retired,
             _ => Presence::Present,
         };
-        Worker { id, presence, heard }
+        let mut worker = Worker { id, presence, heard };
+        // A newcomer that is still taking over the state has nothing to hand on.
+        if worker.presence == Presence::Superseded && worker.is_newcomer() {
+            worker.presence = Presence::Retired;
+        }
+        worker
     };
     let listed: HashSet<_> = roll.iter().map(|entry| &entry.name).collect();
     let former = ledger.everyone().map(|member| &member.worker.0);
+    let former = former.chain(ledger.terminations.iter().map(|termination| &termination.worker.0));
+    let mut seen = HashSet::new();
+    let former = former.filter(|name| seen.insert(*name));
     let former = former.filter(|name| !listed.contains(name) && observed.pods.contains_key(*name));
     let mut workers: Vec<_> = roll.iter().map(|entry| worker(&entry.name, true, entry.observed)).collect();
     retire_surplus(&mut workers, job.spec.wanted_workers() as usize, ledger, observed);
@@ -75,7 +84,9 @@ fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &Ledger, observ
         workers.iter_mut().filter(|worker| worker.presence == Presence::Present).collect();
     present.sort_by_key(|worker| {
         let node = observed.pods.get(&worker.id.0).and_then(|pod| pod_state::node(pod));
-        let doomed = node.is_some_and(|node| observed.doomed_nodes.contains_key(node));
+        let doomed = node.is_some_and(|node| {
+            observed.doomed_nodes.contains_key(node) || observed.draining_nodes.contains_key(node)
+        });
         (node.is_none(), doomed, positions.get(&worker.id).copied().unwrap_or(usize::MAX))
     });
     present.into_iter().skip(wanted).for_each(|worker| worker.presence = Presence::Retired);
@@ -95,10 +106,10 @@ pub fn renew(
     let members: HashSet<_> = before.everyone().map(|member| &member.worker).collect();
     let is_spent = |worker: &&Worker| match worker.presence {
         Presence::Present => step.dropped.contains(&worker.id),
-        Presence::Retired | Presence::Lost(_) => true,
+        Presence::Retired | Presence::Superseded | Presence::Lost(_) | Presence::Terminating => true,
         // A crash stays on the roll until the state machine has seen it, so that it is counted.
         Presence::Crashed(_) => {
-            members.contains(&worker.id) || step.incidents.iter().any(Incident::is_failure)
+            members.contains(&worker.id) || step.incidents.iter().any(|incident| incident.exit().is_some())
         }
     };
     let spent: HashSet<_> = workers.iter().filter(is_spent).map(|worker| &worker.id.0).collect();

@@ -5,15 +5,21 @@ use std::time::Duration;
 
 use roundel_api::Phase;
 use roundel_rendezvous::{
-    Activity, Epoch, EpochKey, Exit, ExitCause, Host, Order, Pace, Process, Progress, Rank, Report, Trouble,
+    Activity, Epoch, EpochKey, Exit, ExitCause, Host, Order, Pace, Process, Progress, Rank, Report, Silence,
+    Trouble,
 };
 use serde_json::{Value, json};
 
 use super::*;
 
+mod blame;
+mod completion;
+mod deferrals;
 mod fuzz;
 mod gangs;
 mod holdups;
+mod newcomers;
+mod rollouts;
 
 struct World {
     job: HorovodJob,
@@ -52,6 +58,29 @@ impl World {
         world
     }
 
+    /// A job whose script is in `elastic.run`.
+    fn elastic(replicas: u32, min_replicas: u32, backoff_limit: u32) -> Self {
+        let mut world = Self::new(replicas, backoff_limit);
+        world.job.spec.min_replicas = Some(min_replicas);
+        world.settle();
+        (0..replicas as usize).for_each(|index| world.progress(&world.name(index), Activity::Training, true));
+        world.settle();
+        world
+    }
+
+    fn ledger(&self) -> Ledger {
+        ledger::load(self.status())
+    }
+
+    fn progress(&mut self, name: &str, activity: Activity, synced: bool) {
+        let epoch = if activity == Activity::Waiting && !synced { Epoch(0) } else { self.ledger().epoch };
+        self.report(name).processes[0].progress = Some(Progress { epoch, activity, synced });
+    }
+
+    fn reasons(&self) -> Vec<&str> {
+        self.status().incidents.iter().map(|incident| incident.reason.as_str()).collect()
+    }
+
     fn pending(pod_status: Value) -> Self {
         let mut world = Self { pods_start: false, ..Self::new(1, 1) };
         world.settle();
@@ -72,10 +101,13 @@ impl World {
     }
 
     fn edit_pod(&mut self, index: usize, change: impl FnOnce(&mut Value)) {
-        let name = self.name(index);
-        let mut pod = json!(self.observed.pods[&name]);
+        self.edit_named(&self.name(index), change);
+    }
+
+    fn edit_named(&mut self, name: &str, change: impl FnOnce(&mut Value)) {
+        let mut pod = json!(self.observed.pods[name]);
         change(&mut pod);
-        self.observed.pods.insert(name, serde_json::from_value(pod).unwrap());
+        self.observed.pods.insert(name.into(), serde_json::from_value(pod).unwrap());
     }
 
     /// The training container ends, and its agent with it.
@@ -85,6 +117,12 @@ impl World {
             pod["status"] =
                 json!({"phase": phase, "containerStatuses": [container("train", "terminated", terminated)]})
         });
+    }
+
+    /// The pod is gone at once, as after a forced deletion.
+    fn remove_pod(&mut self, name: &str) {
+        self.observed.pods.remove(name);
+        self.observed.heard.remove(&WorkerId(name.into()));
     }
 
     fn report(&mut self, name: &str) -> &mut Report {
@@ -105,7 +143,8 @@ impl World {
         if self.pods_start {
             pod["spec"]["nodeName"] = json!("node1");
             pod["status"] = json!({"phase": "Running", "containerStatuses": [running("train")]});
-            let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 1].into(), ports: vec![1] }));
+            let ports = vec![self.created.len() as u16];
+            let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 1].into(), ports }));
             self.observed.heard.insert(WorkerId(name.clone()), Heard { report, connected: true });
         }
         self.observed.pods.insert(name, serde_json::from_value(pod).unwrap());
@@ -128,12 +167,17 @@ impl World {
         self.released = plan.release;
         for worker in self.observed.heard.keys().cloned().collect::<Vec<_>>() {
             match plan.ledger.directive(&worker, &EpochKey(Vec::new())).order {
-                Order::Run { attempt, roster, .. } if self.report(&worker.0).attempt < attempt => {
+                Order::Run { attempt, life, roster, .. }
+                    if (self.report(&worker.0).attempt, self.report(&worker.0).life) != (attempt, life) =>
+                {
                     self.report(&worker.0).attempt = attempt;
+                    self.report(&worker.0).life = life;
                     self.report(&worker.0).processes =
                         vec![Process { rank: Rank(roster.position as u32), ..Process::default() }];
                 }
                 Order::Run { .. } => {}
+                // The test says when a last save is over.
+                _ if self.report(&worker.0).processes.iter().any(|process| process.saves_on_stop) => {}
                 _ => self.exit(&worker.0, 143, ExitCause::Stopped, ""),
             }
         }
@@ -251,7 +295,12 @@ fn no_way_of_losing_a_pod_costs_a_retry_or_completes_the_job() {
     let ways: [fn(&mut World); 6] = [
         |world| _ = world.observed.pods.remove(&world.name(0)),
         |world| world.edit_pod(0, |pod| pod["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z")),
-        |world| world.report(&world.name(0)).leaving = true,
+        |world| {
+            let name = world.name(0);
+            world.report(&name).leaving = true;
+            world.turn();
+            world.remove_pod(&name);
+        },
         |world| world.end_container(0, "Failed", json!({"exitCode": 255, "reason": "Unknown"})),
         |world| {
             world.end_container(0, "Succeeded", json!({"exitCode": 0}));
@@ -301,6 +350,17 @@ fn each_obstacle_shows_its_cause() {
         world.assert_says(reason, words);
         world.assert_state(Phase::Pending, 0, 0);
     }
+}
+
+#[test]
+fn a_pod_out_of_touch_is_told_from_one_that_trusts_a_lost_ca() {
+    let mut world = World::running(1, 0);
+    world.observed.heard.values_mut().for_each(|heard| heard.connected = false);
+    world.settle();
+    world.assert_says("OperatorUnreachable", "its node node1 is up");
+    world.installation.authority_pem = "another".into();
+    world.settle();
+    world.assert_says("OperatorNotTrusted", "CA Secret has been replaced");
 }
 
 #[test]
@@ -440,6 +500,16 @@ fn goodput_leaves_out_a_suspension_and_a_standstill_has_no_rate() {
     report_pace(&mut world, 10, 151, 75);
     let after = world.status().progress.clone().unwrap();
     assert_eq!((after.elapsed_seconds - before.elapsed_seconds, after.steps_lost), (10.0, before.step - 150));
+}
+
+#[test]
+fn the_first_step_of_an_epoch_does_not_set_the_rate() {
+    let mut world = World::running(2, 0);
+    report_pace(&mut world, 100, 500, 100);
+    let rate = |world: &World| world.status().progress.as_ref().unwrap().steps_per_second;
+    assert_eq!(rate(&world), 5.0);
+    report_pace(&mut world, 5, 510, 105);
+    assert_eq!(rate(&world), 2.0);
 }
 
 #[test]

@@ -2,24 +2,20 @@
 //!
 //! A new worker is first a *joiner*: its processes run, but nobody waits for them until they ask to
 //! be admitted. A worker that got notice becomes a *leaver*: it is in no new epoch, but trains on
-//! in its old one until the next commit.
+//! in its old one until the next commit. A *superseded* one stays a member until a successor has the state.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use super::ledger::ranks_of;
 use super::standing::Standing;
-use super::{Cause, Incident, Member, Situation, Stage, Step, Worker, blame, silence};
+use super::{Cause, Incident, Loss, Member, Situation, Stage, Step, StopCause, Worker, blame, silence};
 use crate::{Activity, Epoch, Moment};
 
-/// Why a member that nobody can reach was lost.
-pub const SILENT: &str = "it stopped answering";
 /// Workers that come within this time of each other cost one epoch.
 pub(super) const SETTLE: Duration = Duration::from_secs(10);
 /// How long an agent may be out of touch while the others need it.
 const CONTACT_WITHIN: Duration = Duration::from_secs(10);
-/// When an epoch breaks, news of the cause is usually just behind.
-const CAUSE_WITHIN: Duration = Duration::from_secs(1);
 
 /// What an elastic job remembers on top of its members. It starts afresh with each attempt.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,6 +38,14 @@ pub struct Elasticity {
     pub changed_at: Moment,
     /// The end of the back-off, before which no joiner starts.
     pub restart_at: Moment,
+    /// How often in a row newcomers have been started in vain.
+    pub failed_joins: u32,
+    /// The ledger's revision at the last of those. A worker with a higher life was started since.
+    pub failed_join_revision: u64,
+    /// How often in a row the members have given an epoch up, with no new step in between.
+    pub resets: u32,
+    /// The furthest step at any of those.
+    pub reset_step: u64,
 }
 
 /// The members, joiners and leavers as they stand.
@@ -65,7 +69,9 @@ impl Step {
         let Some(least) = situation.least.filter(|_| self.ledger.is_elastic()) else { return false };
         let members = company.members;
         self.ledger.elastic.active |= members.iter().any(Standing::holds_state);
-        let is_over = |member: &Standing<'_>| member.has_success() || member.any_is(Activity::Left);
+        let is_over = |member: &Standing<'_>| {
+            (member.has_success() && !member.is_newcomer()) || member.any_is(Activity::Left)
+        };
         if !self.ledger.elastic.active || situation.wanted == 0 || members.iter().any(is_over) {
             return false;
         }
@@ -80,27 +86,34 @@ impl Step {
         if !alive.iter().any(|member| member.holds_state() || member.is_unheard()) {
             // Nobody can hand the state on, so the job starts again.
             self.dropped.clear();
-            self.ledger.stage = Stage::Stopping { since: situation.now, planned: false };
+            self.ledger.stage = Stage::Stopping { since: situation.now, cause: StopCause::Fault };
             return true;
         }
         let known: HashSet<_> = self.ledger.everyone().map(|member| member.worker.clone()).collect();
         let Lineup { members: next, leaving, broke } =
-            self.line_up(situation, alive, company.joiners, !gone.is_empty());
+            self.line_up(situation, alive, company, !gone.is_empty());
 
-        let unstarted = situation.workers.iter().filter(|worker| !known.contains(&worker.id));
-        let newcomer =
-            blame::first_failure(company.joiners).map(|failure| Incident { rank: None, ..failure });
-        self.blame_departures(
-            situation,
-            gone.iter().chain(&leaving).copied(),
-            newcomer.or_else(|| blame::before_start(unstarted)),
-        );
+        let unstarted = situation
+            .workers
+            .iter()
+            .filter(|worker| !known.contains(&worker.id) && !self.is_deferred(worker));
+        let newcomer = company.joiners.iter().find_map(blame::of_newcomer);
+        let newcomer = newcomer.or_else(|| company.joiners.iter().find_map(Standing::incident_of_loss));
+        let newcomer = newcomer.map(|incident| Incident { rank: None, ..incident });
+        let newcomer = newcomer.or_else(|| blame::before_start(unstarted));
+        let held = next.len() < least.min(situation.wanted) || ranks_of(&next) < situation.least_ranks;
+        self.ledger.elastic.forget_failed_joins(members, situation.wanted);
+        self.blame_departures(situation, gone.iter().chain(&leaving).copied(), newcomer, held);
+        let same_company = gone.is_empty() && leaving.is_empty() && next.len() == members.len();
+        if broke && same_company && self.ledger.stage != Stage::Failed {
+            self.count_reset(situation, members);
+        }
         if self.ledger.stage == Stage::Failed {
+            self.ledger.members.clear();
+            self.ledger.elastic = Elasticity::default();
             return true;
         }
         let leaver_vanished = self.ledger.elastic.keep_leavers(company.leavers, &leaving);
-        let held = next.len() < least.min(situation.wanted) || ranks_of(&next) < situation.least_ranks;
-        let same_company = gone.is_empty() && leaving.is_empty() && next.len() == members.len();
         if broke || !same_company || self.ledger.elastic.held != held {
             self.ledger.epoch.0 += 1;
             self.ledger.members = next;
@@ -123,8 +136,7 @@ impl Step {
             && members.iter().any(Standing::is_out_of_touch);
         let since = self.ledger.elastic.changed_at.max(situation.listening_since);
         let overdue = needed && self.is_past(situation, since + CONTACT_WITHIN);
-        let silent: HashSet<_> =
-            silence::culprits(members).into_iter().map(|position| members[position].first_rank).collect();
+        let silent = silence::silent(members);
         let is_cut_off = |member: &Standing<'_>| {
             silent.contains(&member.first_rank) || (overdue && member.is_out_of_touch())
         };
@@ -139,7 +151,7 @@ impl Step {
         &mut self,
         situation: &Situation<'_>,
         alive: Vec<&'a Standing<'a>>,
-        joiners: &[Standing<'_>],
+        company: &Company<'_>,
         lost_some: bool,
     ) -> Lineup<'a> {
         // The last holders of the state stay, doomed or not, until they have passed it on.
@@ -148,13 +160,28 @@ impl Step {
             alive.into_iter().partition(|member| has_heir && member.is_doomed());
         staying.sort_by_key(|member| !member.holds_state());
         let broke = staying.iter().any(|member| member.has_abandoned(self.ledger.epoch))
-            && self.is_past(situation, self.ledger.elastic.changed_at + CAUSE_WITHIN);
-        let lasting = staying.iter().filter(|member| !member.is_doomed()).count();
-        let room = situation.wanted.min(situation.most - usize::from(!has_heir)).saturating_sub(lasting);
+            && self.is_past(situation, self.reset_due(situation, company.members));
+        let lasting = staying.iter().filter(|member| member.is_lasting()).count();
+        let successors = staying.iter().filter(|member| member.is_lasting() && member.holds_state()).count();
+        let mut superseded = staying.iter().filter(|member| member.is_superseded()).count();
+        while has_heir
+            && superseded + successors > situation.wanted
+            && let Some(last) = staying.iter().rposition(|member| member.is_superseded())
+        {
+            leaving.push(staying.remove(last));
+            superseded -= 1;
+        }
+        let mut room =
+            situation.wanted.min(situation.most - usize::from(successors == 0)).saturating_sub(lasting);
+        if successors == 0 && superseded > 0 {
+            // Until one newcomer has shown that it can take the state, only one member makes way.
+            room = room.min(situation.most.saturating_sub(staying.len()).max(usize::from(lasting == 0)));
+        }
         let urgent = lost_some || !leaving.is_empty() || broke || !has_heir;
-        let admitted = self.admit(situation, joiners, room, urgent);
+        let admitted = self.admit(situation, company.joiners, room, urgent);
         while staying.len() + admitted.len() > situation.most
-            && let Some(last) = staying.iter().rposition(|member| member.is_doomed()).filter(|last| *last > 0)
+            && let Some(last) = staying.iter().rposition(|member| !member.is_lasting())
+            && (last > 0 || successors > 0)
         {
             leaving.push(staying.remove(last));
         }
@@ -166,14 +193,22 @@ impl Step {
         &mut self,
         situation: &Situation<'_>,
         departed: impl Iterator<Item = &'a Standing<'a>>,
-        newcomer: Option<Incident>,
+        mut newcomer: Option<Incident>,
+        held: bool,
     ) {
         let mut failure = None;
         for member in departed {
-            let lost =
-                member.loss().or_else(|| self.dropped.contains(&member.member.worker).then_some(SILENT));
-            if let Some(reason) = lost {
-                self.record(situation, member.incident(member.first_rank, Cause::Loss(reason.into())));
+            let lost = member
+                .loss()
+                .or_else(|| self.dropped.contains(&member.member.worker).then_some(Loss::Silent));
+            if let Some(loss) = lost {
+                let rank = (!member.is_newcomer()).then_some(member.first_rank);
+                self.record(
+                    situation,
+                    Incident { rank, ..member.incident(member.first_rank, Cause::Loss(loss)) },
+                );
+            } else if member.is_newcomer() {
+                newcomer = newcomer.or_else(|| blame::of_newcomer(member));
             } else if failure.is_none() && !member.ended_by(self.ledger.elastic.blamed) {
                 failure = blame::first_failure([member]);
             }
@@ -181,10 +216,10 @@ impl Step {
         if failure.is_some() {
             self.ledger.elastic.blamed = self.ledger.epoch;
         }
-        failure.or(newcomer).into_iter().for_each(|incident| self.record(situation, incident));
-        if self.ledger.stage == Stage::Failed {
-            self.ledger.members.clear();
-            self.ledger.elastic = Elasticity::default();
+        let newcomer =
+            if situation.excuses_newcomers(held) { newcomer.map(Incident::excused) } else { newcomer };
+        if let Some(incident) = failure.or(newcomer) {
+            self.record(situation, incident);
         }
     }
 
@@ -198,7 +233,7 @@ impl Step {
     ) -> Vec<Member> {
         let viable: Vec<_> = joiners
             .iter()
-            .filter(|joiner| joiner.failures().next().is_none() && !joiner.is_doomed())
+            .filter(|joiner| blame::of_newcomer(joiner).is_none() && !joiner.is_doomed())
             .collect();
         let asking = viable.iter().filter(|joiner| joiner.asks_to_join());
         let mut admitted: Vec<_> = asking.take(room).map(|joiner| joiner.member.clone()).collect();
@@ -228,6 +263,17 @@ impl Step {
 }
 
 impl Elasticity {
+    /// Failed joins are over once a later newcomer has the state, or the job needs none.
+    fn forget_failed_joins(&mut self, members: &[Standing<'_>], wanted: usize) {
+        let holders = || members.iter().filter(|member| member.holds_state() && member.is_lasting());
+        if holders().count() >= wanted
+            || holders().any(|holder| holder.member.life > self.failed_join_revision)
+        {
+            self.failed_joins = 0;
+            self.failed_join_revision = 0;
+        }
+    }
+
     /// Returns whether a leaver has vanished, perhaps without closing its links.
     fn keep_leavers(&mut self, old: &[Standing<'_>], new: &[&Standing<'_>]) -> bool {
         let (left, training): (Vec<_>, Vec<_>) = old.iter().partition(|leaver| leaver.has_stopped());

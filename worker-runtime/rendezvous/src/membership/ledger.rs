@@ -1,4 +1,4 @@
-use super::Elasticity;
+use super::{Elasticity, Retries, Termination};
 use crate::{Attempt, Directive, Epoch, EpochKey, Host, Moment, Order, Rank, Role, Roster, Terms, WorkerId};
 
 /// All that must outlive the state machine's host. Store it before announcing it.
@@ -10,8 +10,12 @@ pub struct Ledger {
     pub epoch: Epoch,
     /// The current or last attempt.
     pub attempt: Attempt,
-    /// The program's failures so far.
+    /// The program's failures that count against the back-off limit.
     pub failures: u32,
+    /// What sets the length of the next back-off.
+    pub retries: Retries,
+    /// Workers whose blame is still to be decided, oldest first.
+    pub terminations: Vec<Termination>,
     /// Where the job stands.
     pub stage: Stage,
     /// The epoch's members in rank order. It is empty while gathering.
@@ -38,13 +42,24 @@ pub enum Stage {
     Stopping {
         /// When the members were told.
         since: Moment,
-        /// The host asked for other workers, so nobody is to blame.
-        planned: bool,
+        /// Why.
+        cause: StopCause,
     },
     /// Final.
     Complete,
     /// Final.
     Failed,
+}
+
+/// Why a job's members are being stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StopCause {
+    /// One has failed or was lost. The blame is decided once all have stopped.
+    Fault,
+    /// The host asked for other workers, so nobody is to blame.
+    Resize,
+    /// They have stalled. That has been counted, so the exits that follow get no blame.
+    Stall,
 }
 
 impl Default for Stage {
@@ -134,6 +149,11 @@ impl Ledger {
     /// Whether the current attempt began as that of an elastic job.
     pub fn is_elastic(&self) -> bool {
         self.elastic.wanted_at_start > 0
+    }
+
+    /// Whether the processes run, and go on when workers come and go.
+    pub fn is_adapting(&self) -> bool {
+        self.stage == Stage::Running && self.elastic.active
     }
 
     /// The members, then the joiners, then the leavers.

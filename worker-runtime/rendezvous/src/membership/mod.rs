@@ -10,24 +10,29 @@
 mod blame;
 mod elastic;
 mod ledger;
+mod loss;
+mod resets;
+mod retries;
 mod silence;
 mod standing;
+mod terminations;
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 pub use blame::{Cause, Incident};
+pub use elastic::Elasticity;
 use elastic::{Company, SETTLE};
-pub use elastic::{Elasticity, SILENT};
-pub use ledger::{Ledger, Member, Stage};
+pub use ledger::{Ledger, Member, Stage, StopCause};
+pub use loss::Loss;
+pub use retries::{FAILURES_EXPIRE_AFTER, MAX_BACKOFF, MIN_BACKOFF, Retries, Weight, doubled};
 use standing::Standing;
+pub use terminations::Termination;
 
-use crate::{Activity, Exit, Heard, Moment, WorkerId};
+use crate::{Activity, Exit, Heard, Moment, Process, WorkerId};
 
-/// How long members have to stop. One that has not answered by then is dropped.
+/// How long members have to stop. One that has not answered by then is dropped, unless it saves a checkpoint.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(30);
-const FIRST_BACKOFF: Duration = Duration::from_secs(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 
 /// What the host knows of a worker without asking its agent.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,8 +41,12 @@ pub enum Presence {
     Present,
     /// The host no longer wants it.
     Retired,
-    /// It is being taken away, for the reason given.
-    Lost(String),
+    /// The host wants another worker in its place, and can wait until that has the state.
+    Superseded,
+    /// It is being taken away.
+    Lost(Loss),
+    /// It got SIGTERM. Once it has ended, the host will know whether it is lost or has crashed.
+    Terminating,
     /// It died as a whole, agent and all, through no outside cause.
     Crashed(Exit),
 }
@@ -60,27 +69,34 @@ impl Worker {
         self.presence == Presence::Present && self.heard.as_ref().is_some_and(willing)
     }
 
+    /// Whether all its processes run, and have the state of `elastic.run`.
+    pub fn holds_state(&self) -> bool {
+        let processes = self.heard.as_ref().map_or(&[][..], |heard| &heard.report.processes);
+        let is_synced = |process: &Process| process.progress.is_some_and(|progress| progress.synced);
+        !processes.is_empty() && processes.iter().all(|process| process.exit.is_none() && is_synced(process))
+    }
+
+    /// Whether it was started in a job that was under way, and is known not to have the state.
+    pub fn is_newcomer(&self) -> bool {
+        self.heard.as_ref().is_some_and(|heard| heard.report.life > 0) && !self.holds_state()
+    }
+
+    /// Whether it has a process that saves a checkpoint before it stops.
+    pub fn saves_on_stop(&self) -> bool {
+        let mut processes = self.heard.iter().flat_map(|heard| &heard.report.processes);
+        processes.any(|process| process.saves_on_stop && process.exit.is_none())
+    }
+
     fn as_member(&self) -> Option<Member> {
         let host = self.heard.as_ref().filter(|_| self.is_ready())?.report.host.clone();
         Some(Member { worker: self.id.clone(), host, life: 0, finished: false })
     }
 }
 
-/// What a failure of the program means for its job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Weight {
-    /// It is retried, and not counted.
-    Free,
-    /// It counts against the back-off limit.
-    Counted,
-    /// It fails the job.
-    Fatal,
-}
-
 /// Everything that a decision depends on, besides the ledger.
 #[derive(Clone, Copy)]
 pub struct Situation<'a> {
-    /// The wanted workers in rank order, and the members that still exist.
+    /// The wanted workers in rank order, and the others in the ledger that still exist.
     pub workers: &'a [Worker],
     /// How many workers an epoch should have.
     pub wanted: usize,
@@ -92,12 +108,26 @@ pub struct Situation<'a> {
     pub most: usize,
     /// How many failures of the program are retried.
     pub backoff_limit: u32,
+    /// Back-offs stop doubling here.
+    pub max_backoff: Duration,
     /// What a failure with this exit code means.
     pub weigh: &'a dyn Fn(i32) -> Weight,
+    /// The time that went into the steps behind the present state. A rollback or a restart lowers it.
+    pub kept_work: Duration,
+    /// A stall that has lasted for longer than the job allows.
+    pub stall: Option<&'a Incident>,
     /// Since when agents could reach this host. Silence before then proves nothing.
     pub listening_since: Moment,
     /// The time.
     pub now: Moment,
+}
+
+impl Situation<'_> {
+    /// Whether a newcomer's failure leaves the job as it was. A held job would wait for ever, unless
+    /// it only waits for successors: to fail it would destroy the state for the sake of an edit.
+    fn excuses_newcomers(&self, held: bool) -> bool {
+        !held || self.workers.iter().any(|worker| worker.presence == Presence::Superseded)
+    }
 }
 
 /// One decision.
@@ -126,11 +156,18 @@ pub fn step(ledger: &Ledger, situation: &Situation<'_>) -> Step {
     let (members, others) = standings.split_at(ledger.members.len());
     let (joiners, leavers) = others.split_at(ledger.elastic.joiners.len());
     match ledger.stage {
+        Stage::Complete | Stage::Failed => {}
+        _ if step.explain_terminations(situation) => {}
         Stage::Gathering { not_before } => step.gather(situation, not_before),
         Stage::Running if step.adapt(situation, &Company { members, joiners, leavers }) => {}
         Stage::Running | Stage::Finishing => step.supervise(situation, members),
-        Stage::Stopping { since, planned } => step.judge(situation, members, since, planned),
-        Stage::Complete | Stage::Failed => {}
+        Stage::Stopping { since, cause } => step.judge(situation, members, since, cause),
+    }
+    if step.ledger == *ledger && matches!(ledger.stage, Stage::Running | Stage::Finishing) {
+        match situation.stall {
+            Some(stall) => step.stop_stalled(situation, stall.clone()),
+            None => step.expire_failures(situation),
+        }
     }
     if step.ledger != *ledger {
         step.ledger.revision += 1;
@@ -140,7 +177,11 @@ pub fn step(ledger: &Ledger, situation: &Situation<'_>) -> Step {
 
 impl Step {
     fn gather(&mut self, situation: &Situation<'_>, not_before: Moment) {
-        if let Some(incident) = blame::before_start(situation.workers) {
+        if self.awaits_blame(situation) {
+            return;
+        }
+        let unjudged = situation.workers.iter().filter(|worker| !self.is_deferred(worker));
+        if let Some(incident) = blame::before_start(unjudged) {
             return self.retry_or_fail(situation, Some(incident));
         }
         let members = gang(situation);
@@ -180,37 +221,62 @@ impl Step {
             self.ledger.stage = Stage::Finishing;
         }
         let finishing = self.ledger.stage == Stage::Finishing;
-        // Once training is over, only rank 0 has anything left to lose.
+        // Once `elastic.run` has returned, only rank 0 has anything left to lose. Until then any
+        // rank may have output of its own to write, even after another has exited 0.
         let returned = standings.iter().any(|standing| standing.any_is(Activity::Left));
-        let needed = if finishing || returned { &standings[..standings.len().min(1)] } else { standings };
-        let stop = |planned| Stage::Stopping { since: situation.now, planned };
-        if standings.iter().any(|standing| standing.failures().next().is_some())
-            || needed.iter().any(|standing| standing.loss().is_some())
+        let needed = if returned { &standings[..standings.len().min(1)] } else { standings };
+        let stop = |cause| Stage::Stopping { since: situation.now, cause };
+        let is_cut_off = silence::cut_off(standings);
+        let is_lost = |standing: &Standing<'_>| standing.loss().is_some() || is_cut_off(standing);
+        if standings.iter().any(|standing| standing.failures().next().is_some()) || needed.iter().any(is_lost)
         {
-            self.ledger.stage = stop(false);
+            self.ledger.stage = stop(StopCause::Fault);
         } else if finishing {
-            if standings.iter().all(|standing| standing.is_finished() || standing.loss().is_some()) {
+            if standings.iter().all(|standing| standing.is_finished() || is_lost(standing)) {
                 self.ledger.stage = Stage::Complete;
+                let lost = standings.iter().filter(|standing| !standing.is_finished());
+                self.incidents.extend(
+                    lost.map(|lost| lost.incident_of_loss().unwrap_or_else(|| lost.incident_of_silence())),
+                );
+                self.close_terminations();
             }
         } else if situation.wanted == 0 || (!returned && self.is_resized(situation, standings)) {
-            self.ledger.stage = stop(true);
+            self.ledger.stage = stop(StopCause::Resize);
         }
+    }
+
+    /// A stall counts as a failure, or a job that always hangs would restart for ever.
+    fn stop_stalled(&mut self, situation: &Situation<'_>, stall: Incident) {
+        self.ledger.stage = Stage::Stopping { since: situation.now, cause: StopCause::Stall };
+        self.record(situation, stall);
     }
 
     /// An elastic job that started short of workers is not restarted just because more have come.
     fn is_resized(&self, situation: &Situation<'_>, standings: &[Standing<'_>]) -> bool {
         let asked =
             situation.wanted != self.ledger.elastic.wanted_at_start && situation.wanted != standings.len();
-        standings.iter().any(Standing::is_retired) || (asked && gang(situation).len() == situation.wanted)
+        standings.iter().any(|standing| standing.is_retired() || standing.is_superseded())
+            || (asked && gang(situation).len() == situation.wanted)
     }
 
-    fn judge(&mut self, situation: &Situation<'_>, standings: &[Standing<'_>], since: Moment, planned: bool) {
+    fn judge(
+        &mut self,
+        situation: &Situation<'_>,
+        standings: &[Standing<'_>],
+        since: Moment,
+        cause: StopCause,
+    ) {
         let deadline = since.max(situation.listening_since) + STOP_TIMEOUT;
-        let silent: Vec<_> = standings.iter().filter(|standing| !standing.has_stopped()).collect();
-        if !silent.is_empty() && !self.is_past(situation, deadline) {
+        let is_cut_off = silence::cut_off(standings);
+        let awaited = standings.iter().any(|standing| !standing.has_stopped() && !is_cut_off(standing));
+        // Its agent or its grace period limits a last save. The next attempt must not start without it.
+        let is_saving = standings.iter().any(|standing| standing.is_saving() && !is_cut_off(standing));
+        if is_saving || (awaited && !self.is_past(situation, deadline)) {
             return;
         }
-        self.dropped = silent.iter().map(|standing| standing.member.worker.clone()).collect();
+        let dropped: Vec<_> =
+            standings.iter().filter(|standing| !standing.has_stopped() || is_cut_off(standing)).collect();
+        self.dropped = dropped.iter().map(|standing| standing.member.worker.clone()).collect();
         let Elasticity { active, blamed, .. } = self.ledger.elastic;
         let is_echo = |incident: &Incident| {
             let mut culprit = standings.iter().filter(|standing| standing.member.worker == incident.worker);
@@ -218,47 +284,22 @@ impl Step {
         };
         self.retry_or_fail(
             situation,
-            blame::verdict(standings).filter(|incident| !planned && !is_echo(incident)),
+            blame::verdict(standings, &dropped)
+                .filter(|incident| cause == StopCause::Fault && !is_echo(incident)),
         );
     }
 
     fn retry_or_fail(&mut self, situation: &Situation<'_>, incident: Option<Incident>) {
         self.ledger.stage = Stage::Gathering { not_before: situation.now };
-        incident.into_iter().for_each(|incident| self.record(situation, incident));
+        if let Some(incident) = incident {
+            self.record(situation, incident);
+        }
         self.ledger.members.clear();
         let restart_at = std::mem::take(&mut self.ledger.elastic).restart_at;
         if let Stage::Gathering { not_before } = &mut self.ledger.stage {
             *not_before = restart_at.max(*not_before);
         }
     }
-
-    /// Counts `incident`, sets the back-off that follows it, and fails the job if that is due.
-    fn record(&mut self, situation: &Situation<'_>, incident: Incident) {
-        let weight = if let Cause::Failure(exit) = &incident.cause {
-            Some((situation.weigh)(exit.code))
-        } else {
-            None
-        };
-        let backoff = match weight {
-            Some(Weight::Counted | Weight::Fatal) => {
-                self.ledger.failures += 1;
-                if weight == Some(Weight::Fatal) || self.ledger.failures > situation.backoff_limit {
-                    self.ledger.stage = Stage::Failed;
-                }
-                doubled(FIRST_BACKOFF, self.ledger.failures - 1, LONGEST_BACKOFF)
-            }
-            None if incident.rank.is_some() => Duration::ZERO,
-            // A node that turns every new worker away must not cause a storm of them.
-            None | Some(Weight::Free) => FIRST_BACKOFF,
-        };
-        self.ledger.elastic.restart_at = self.ledger.elastic.restart_at.max(situation.now + backoff);
-        self.incidents.push(incident);
-    }
-}
-
-/// A back-off: `first`, doubled so many `times`, up to `longest`.
-pub fn doubled(first: Duration, times: u32, longest: Duration) -> Duration {
-    longest.min(first.saturating_mul(2_u32.saturating_pow(times)))
 }
 
 /// The workers that are ready, up to the number wanted.

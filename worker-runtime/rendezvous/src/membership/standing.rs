@@ -1,4 +1,4 @@
-use super::{Member, Presence, Worker};
+use super::{Loss, Member, Presence, Worker};
 use crate::{Activity, Attempt, Epoch, Exit, ExitCause, Process, Progress, Rank, Silence};
 
 /// How one member fares in the current attempt, by the host's view and its agent's together.
@@ -24,19 +24,28 @@ impl<'a> Standing<'a> {
     }
 
     /// Why the member was taken away before it had finished, if it was.
-    pub(super) fn loss(&self) -> Option<&'a str> {
+    pub(super) fn loss(&self) -> Option<Loss> {
         self.disruption().filter(|_| !self.member.finished)
     }
 
-    fn disruption(&self) -> Option<&'a str> {
-        let Some(worker) = self.worker else { return Some("it was deleted") };
+    fn disruption(&self) -> Option<Loss> {
+        let Some(worker) = self.worker else { return Some(Loss::Deleted) };
         match &worker.presence {
-            Presence::Lost(reason) => Some(reason),
-            _ if worker.heard.as_ref().is_some_and(|heard| heard.report.leaving) => {
-                Some("it was told to terminate")
-            }
-            _ => None,
+            Presence::Lost(loss) => Some(loss.clone()),
+            Presence::Terminating => Some(Loss::Signalled),
+            Presence::Crashed(_) => None,
+            _ => worker.heard.as_ref().filter(|heard| heard.report.leaving).map(|_| Loss::Signalled),
         }
+    }
+
+    /// Whether the host knows that it has crashed, or is being taken away.
+    pub(super) fn has_known_end(&self) -> bool {
+        self.disruption().is_some()
+            || self.worker.is_some_and(|worker| matches!(worker.presence, Presence::Crashed(_)))
+    }
+
+    pub(super) fn is_superseded(&self) -> bool {
+        self.worker.is_some_and(|worker| worker.presence == Presence::Superseded)
     }
 
     pub(super) fn is_retired(&self) -> bool {
@@ -44,32 +53,37 @@ impl<'a> Standing<'a> {
     }
 
     /// A script that catches SIGTERM may exit 0 with its work undone, so those exits do not count.
-    fn successes(&self) -> usize {
-        let succeeded = |exit: &Exit| exit.code == 0 && exit.cause != ExitCause::Stopped;
-        let count =
-            self.processes.iter().filter(|process| process.exit.as_ref().is_some_and(succeeded)).count();
-        if self.disruption().is_some() { 0 } else { count }
+    pub(super) fn successes(&self) -> impl Iterator<Item = (Rank, &'a Exit)> {
+        let disrupted = self.disruption().is_some();
+        self.exits().filter(move |(_, exit)| exit.code == 0 && exit.cause != ExitCause::Stopped && !disrupted)
+    }
+
+    fn exits(&self) -> impl Iterator<Item = (Rank, &'a Exit)> {
+        self.processes.iter().filter_map(|process| Some((process.rank, process.exit.as_ref()?)))
     }
 
     pub(super) fn has_success(&self) -> bool {
-        self.successes() > 0
+        self.successes().next().is_some()
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.member.finished || self.successes() == self.member.host.ports.len()
+        self.member.finished || self.successes().count() == self.member.host.ports.len()
     }
 
     pub(super) fn failures(&self) -> impl Iterator<Item = (Rank, &'a Exit)> {
-        let exits = self.processes.iter().filter_map(|process| Some((process.rank, process.exit.as_ref()?)));
         let crash = match self.worker.map(|worker| &worker.presence) {
             Some(Presence::Crashed(exit)) if !self.member.finished => Some((self.first_rank, exit)),
             _ => None,
         };
         let disrupted = self.disruption().is_some();
-        exits
+        self.exits()
             .filter(|(_, exit)| exit.code != 0 && exit.cause != ExitCause::Stopped)
             .chain(crash)
             .filter(move |_| !disrupted)
+    }
+
+    pub(super) fn is_saving(&self) -> bool {
+        !self.has_stopped() && !self.is_out_of_touch() && self.worker.is_some_and(Worker::saves_on_stop)
     }
 
     /// Whether nothing more will be learnt by waiting for this member.
@@ -93,12 +107,22 @@ impl Standing<'_> {
         self.progress().filter(holds).count() == self.member.host.ports.len()
     }
 
+    /// The last step that it has reported, which only a rank 0 does.
+    pub(super) fn step(&self) -> Option<u64> {
+        self.processes.iter().find_map(|process| Some(process.pace?.step))
+    }
+
     pub(super) fn any_is(&self, activity: Activity) -> bool {
         self.progress().any(|progress| progress.activity == activity)
     }
 
     pub(super) fn holds_state(&self) -> bool {
         self.all(|progress| progress.synced)
+    }
+
+    /// It came to a job that was under way, and is known not to have taken over the state yet.
+    pub(super) fn is_newcomer(&self) -> bool {
+        self.member.life > 0 && !self.processes.is_empty() && !self.holds_state()
     }
 
     pub(super) fn asks_to_join(&self) -> bool {
@@ -134,6 +158,11 @@ impl Standing<'_> {
     /// It is being taken away, or is no longer wanted.
     pub(super) fn is_doomed(&self) -> bool {
         self.disruption().is_some() || self.is_retired()
+    }
+
+    /// The host wants it for the rest of the job.
+    pub(super) fn is_lasting(&self) -> bool {
+        !self.is_doomed() && !self.is_superseded()
     }
 
     /// It cannot take part in another collective.

@@ -19,6 +19,19 @@ from framework_double import STREAM, Array, driver, release_exports
 from horovod.common._basics import session
 RANK = int(os.environ["HOROVOD_RANK"])
 SUM = hvd.Sum, 1.0, 1.0
+
+def start(array, process_set=0):
+    return session().allreduce(array.on_own_stream(), (None, process_set), SUM, False)
+
+def until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+def tell(news):
+    open(os.path.join(os.environ["DOUBLE_FOLDER"], news), "w").close()
+
+def hear(news):
+    until(lambda: os.path.exists(os.path.join(os.environ["DOUBLE_FOLDER"], news)))
 """
 
 
@@ -28,7 +41,8 @@ def on_doubles(tmp_path):
     found = doubles.environment(tmp_path)
 
     def on_doubles(flags, *arguments, **variables):
-        paths = os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parents[1])])
+        folders = [Path(__file__).parent, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
+        paths = os.pathsep.join(str(folder) for folder in folders if folder)
         environment = os.environ | found | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | variables
         command = ["horovodrun", *flags.split(), sys.executable, *arguments]
         result = subprocess.run(

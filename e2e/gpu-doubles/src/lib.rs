@@ -43,7 +43,17 @@ extern "C" fn double_count(name: *const c_char) -> i64 {
     MACHINE.lock().counts.get(text(name).as_str()).copied().unwrap_or(0)
 }
 
-/// Plants a fault: `device`, `network`, `network for good`, `stall in set-up` or `no waits`.
+/// Plants a fault.
+///
+/// | fault | effect |
+/// | --- | --- |
+/// | `device` | every call to the driver fails |
+/// | `no waits` | streams ignore the events that they should wait for |
+/// | `network` | every communicator fails now |
+/// | `network for good` | every new communicator fails |
+/// | `stall in set-up` | making a communicator blocks |
+/// | `link in the next collective` | it sends nothing, and its communicator then fails |
+/// | `lag in the next collective` | it sends its data, but ends only at `end of the lag` |
 #[unsafe(no_mangle)]
 extern "C" fn double_plant(fault: *const c_char) {
     let fault = text(fault);

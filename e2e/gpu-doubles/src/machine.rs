@@ -86,6 +86,11 @@ impl Machine {
         self.faults.iter().any(|fault| fault == name)
     }
 
+    /// For a fault that strikes once.
+    pub fn take_fault(&mut self, name: &str) -> bool {
+        self.faults.iter().position(|fault| fault == name).map(|index| self.faults.remove(index)).is_some()
+    }
+
     pub fn new_handle(&mut self, kind: &'static str) -> usize {
         self.count(kind, 1);
         self.handles += 16;

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_uint};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use roundel_collectives::{DataType, ReduceOp};
 
 use crate::collectives::{Call, Kind};
 use crate::cuda::{current_device, exports};
-use crate::machine::MACHINE;
+use crate::machine::{MACHINE, NAP};
 use crate::post::Post;
 use crate::violation;
 
@@ -19,6 +20,8 @@ const SUCCESS: c_uint = 0;
 const INVALID_USAGE: c_uint = 5;
 const REMOTE_ERROR: c_uint = 6;
 const IN_PROGRESS: c_uint = 7;
+/// From a link's breaking to NCCL's report of it.
+const TIME_TO_NOTICE: Duration = Duration::from_millis(20);
 
 enum State {
     Joining,
@@ -142,14 +145,32 @@ fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
         "reduce-scatters",
         calls.iter().filter(|call| matches!(call.kind, Kind::ReduceScatter(_))).count() as i64,
     );
+    let link_breaks = machine.take_fault("link in the next collective");
+    let lags = machine.take_fault("lag in the next collective");
     machine.enqueue(stream, "a collective", &touches, move || {
+        post.kernels.fetch_add(u64::from(!tickets.is_empty()), Ordering::SeqCst);
+        if link_breaks {
+            std::thread::sleep(TIME_TO_NOTICE);
+            break_network();
+            while !post.aborted.load(Ordering::SeqCst) {
+                std::thread::sleep(NAP);
+            }
+        }
         for (mine, from) in tickets.iter().flat_map(|mine| (0..post.size).map(move |from| (mine, from))) {
             post.receive("ticket", from)
                 .into_iter()
                 .for_each(|theirs| compare(mine, &String::from_utf8_lossy(&theirs)));
         }
-        calls.iter().for_each(|call| call.send(&post));
+        if !post.aborted.load(Ordering::SeqCst) {
+            calls.iter().for_each(|call| call.send(&post));
+        }
+        while lags && !post.aborted.load(Ordering::SeqCst) && !MACHINE.lock().take_fault("end of the lag") {
+            std::thread::sleep(NAP);
+        }
         calls.iter().for_each(|call| call.receive(&post));
+        if post.aborted.load(Ordering::SeqCst) && !tickets.is_empty() {
+            post.pass_rubbish_on();
+        }
         UNFINISHED.fetch_sub(1, Ordering::SeqCst);
     });
 }
@@ -230,7 +251,7 @@ exports! {
             violation("a communicator must be configured as non-blocking, or it cannot be aborted");
         }
         while MACHINE.lock().has_fault("stall in set-up") {
-            std::thread::sleep(crate::machine::NAP);
+            std::thread::sleep(NAP);
         }
         let post = Arc::new(Post::new(crate::text(id.0.as_ptr().cast()), rank as usize, size as usize));
         post.send_to_all("gpu", format!("{} {:?}", current_device(), std::env::var("NCCL_HOSTID")).as_bytes());
@@ -266,7 +287,7 @@ exports! {
         post.aborted.store(true, Ordering::SeqCst);
         // The real call frees device memory, which waits for every communicator's kernels.
         while UNFINISHED.load(Ordering::SeqCst) > 0 {
-            std::thread::sleep(crate::machine::NAP);
+            std::thread::sleep(NAP);
         }
         MACHINE.lock().count("aborts", 1);
         remove(comm)

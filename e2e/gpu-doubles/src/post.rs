@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -18,12 +18,21 @@ pub struct Post {
     pub rank: usize,
     pub size: usize,
     pub aborted: AtomicBool,
+    /// How many groups of collectives have started on the stream.
+    pub kernels: AtomicU64,
     numbers: Mutex<HashMap<End, u64>>,
 }
 
 impl Post {
     pub fn new(id: String, rank: usize, size: usize) -> Self {
-        Self { id, rank, size, aborted: AtomicBool::new(false), numbers: Mutex::default() }
+        Self {
+            id,
+            rank,
+            size,
+            aborted: AtomicBool::new(false),
+            kernels: AtomicU64::new(0),
+            numbers: Mutex::default(),
+        }
     }
 
     fn next_file(&self, channel: &'static str, from: usize, to: usize, sending: bool) -> PathBuf {
@@ -58,12 +67,25 @@ impl Post {
         std::fs::read(self.file(channel, from, self.rank, 0)).ok()
     }
 
-    /// Gives `None` once the communicator is aborted.
+    fn rubbish_file(&self) -> PathBuf {
+        self.file("rubbish", 0, 0, self.kernels.load(Ordering::SeqCst))
+    }
+
+    /// An aborted kernel skips its copies, but still tells its peers that the data is there. So those
+    /// that wait in the same kernel end with no error.
+    pub fn pass_rubbish_on(&self) {
+        std::fs::write(self.rubbish_file(), []).unwrap_or_else(|error| violation(&error.to_string()));
+    }
+
+    /// Gives `None` once the communicator is aborted, or a peer has passed rubbish on.
     pub fn receive(&self, channel: &'static str, from: usize) -> Option<Vec<u8>> {
         let file = self.next_file(channel, from, self.rank, false);
         while !self.aborted.load(Ordering::SeqCst) {
             if let Ok(bytes) = std::fs::read(&file) {
                 return std::fs::remove_file(file).ok().map(|()| bytes);
+            }
+            if self.rubbish_file().exists() {
+                break;
             }
             std::thread::sleep(NAP);
         }
@@ -71,6 +93,8 @@ impl Post {
     }
 
     pub fn receive_from_all(&self, channel: &'static str) -> Option<Vec<Vec<u8>>> {
-        (0..self.size).map(|from| self.receive(channel, from)).collect()
+        // Every channel is read, so that each keeps its count.
+        let messages: Vec<_> = (0..self.size).map(|from| self.receive(channel, from)).collect();
+        messages.into_iter().collect()
     }
 }

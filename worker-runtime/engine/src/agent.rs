@@ -246,6 +246,8 @@ impl Agent {
     }
 
     pub(crate) fn leave(&self) {
+        // The alarm would make the engine's clean end look like a failure to its peers.
+        self.news.lock().watched.take_if(|watched| watched.connected);
         if let Some(channel) = &self.channel {
             channel.close();
         }

@@ -126,7 +126,7 @@ impl Driver {
         shift: Duration,
     ) -> Result<Trip> {
         let mut room = [0; 256];
-        let is_idle = !self.is_needed() && self.matcher.is_empty();
+        let is_idle = !self.is_needed() && self.matcher.is_empty() && desk.may_vote_early();
         let may_go =
             is_idle && call.reduction.prescale == 1.0 && cpu::fits_in_round(call.data.len(), &self.mesh);
         let Some(encoded) = call.encode(&mut room).filter(|encoded| may_go && self.catalog.knows(encoded))
@@ -171,12 +171,13 @@ impl Driver {
         }
         self.message.clear();
         self.announced = 0;
+        // A rank that has aborted never answers a round, so a round vouches for GPU results before it.
+        desk.check()?;
+        let may_vote_early = desk.may_vote_early();
         for job in &mut self.fresh {
-            self.catalog.write(
-                &mut self.message,
-                &job.encoded,
-                cpu::payload(&job.signature, &mut job.tensors, &self.mesh),
-            )?;
+            let payload = cpu::payload(&job.signature, &mut job.tensors, &self.mesh)
+                .filter(|_| may_vote_early || !matches!(job.signature.operation, Operation::Allreduce(_)));
+            self.catalog.write(&mut self.message, &job.encoded, payload)?;
             self.announced += 1;
             if self.message.len() >= FULL_MESSAGE_BYTES {
                 break;
@@ -247,6 +248,10 @@ impl Driver {
     fn run(&mut self, desk: &Desk, meetings: &mut [Meeting<Job>]) -> Result<()> {
         let (signature, members) = (meetings[0].signature.clone(), meetings[0].members.clone());
         let Some(group) = Group::new(&members, self.mesh.rank()) else { return Ok(()) };
+        // This rank may have aborted since it answered the round. Then it must send nothing more.
+        if !meetings.iter().all(cpu::has_payloads) {
+            desk.check()?;
+        }
         let Self { mesh, cpu, gpu, matcher, .. } = self;
         desk.journal.started(tickets(meetings), false);
         let mut output = match &signature.operation {
@@ -297,6 +302,18 @@ impl Driver {
             self.waiting -= 1;
             desk.finish(job, output, None);
         }
+    }
+
+    /// Says nothing if a peer may have begun a collective that this rank will not take part in.
+    pub(crate) fn say_goodbye(&mut self) {
+        let may_match = self.in_round && (self.waiting > 0 || !self.fresh.is_empty());
+        if !may_match && self.matcher.ready.is_empty() {
+            self.gossip.say_goodbye(&mut self.mesh);
+        }
+    }
+
+    pub(crate) fn heard_goodbye(&self) -> bool {
+        self.gossip.heard_goodbye()
     }
 
     /// Closes the links, and returns every job that has not ended.

@@ -125,25 +125,28 @@ impl Engine {
         Ok(())
     }
 
-    /// Waits for the GPU to run all that has been handed back early, and fails if any of it did.
+    /// Waits for the GPU to run all that has been matched, handed back or not, and fails if any of it did.
+    ///
+    /// A peer's abort can leave rubbish here with no error. But if every rank settles and then takes
+    /// part in an allreduce in host memory, a rank on which that succeeds has only sound results.
     pub fn settle(&self) -> Result<()> {
         let started = Instant::now();
-        while self.desk.gpu_is_unsettled()? {
+        self.desk.settle(|| {
             std::thread::sleep((started.elapsed() / 128).min(CALLER_SHIFT));
             if started.elapsed() > CALLER_SHIFT && self.interrupted.is_some_and(|interrupted| interrupted()) {
                 return Err(Error::Interrupted);
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
-    /// Fails all that is pending, here and so on the other ranks.
+    /// Fails all that is pending, here and so on the other ranks. To spare what is queued on the GPU,
+    /// [`settle`](Self::settle) first.
     pub fn shut_down(&self) {
         self.desk.close("this rank called shutdown()");
         if let Some(thread) = self.thread.lock().take() {
             let _ = thread.join();
         }
-        // The driving thread may have started it in the meantime.
         self.desk.join_gpu();
     }
 

@@ -98,7 +98,7 @@ impl Session {
     /// Leaves this epoch, and waits for the next that works. Gives `None` if the process is no
     /// longer wanted. `synced` says whether it holds the job's state.
     pub fn successor(&self, synced: bool) -> Result<Option<Self>> {
-        self.stop_engine();
+        self.stop_engine()?;
         let Setup { agent, interrupted, .. } = &self.setup;
         let report = |epoch, activity| agent.note(&Note::Progress(Progress { epoch, activity, synced }));
         let mut past = self.epoch;
@@ -240,15 +240,32 @@ impl Session {
         self.monitor.iter().for_each(Monitor::synchronize);
     }
 
-    /// After this, the engine's thread writes to no tensor.
-    pub fn stop_engine(&self) {
+    /// Lets the GPU run what it has been given, which peers may need. Only an interrupt is an error,
+    /// since the engine is about to stop anyway.
+    fn drain(&self) -> Result<()> {
+        match self.settle() {
+            Err(Error::Interrupted) => Err(Error::Interrupted),
+            _ => Ok(()),
+        }
+    }
+
+    fn stop_threads(&self) {
         self.engine.iter().for_each(Engine::shut_down);
         self.monitor.iter().for_each(Monitor::stop);
     }
 
-    /// The agent hears first, so it knows that this rank left before any peer fails for lack of it.
-    pub fn shut_down(&self) {
+    /// After this, the engine's thread writes to no tensor, even if the wait for the GPU was interrupted.
+    pub fn stop_engine(&self) -> Result<()> {
+        let drained = self.drain();
+        self.stop_threads();
+        drained
+    }
+
+    /// The agent hears before the peers, so it knows that this rank left before any fails for lack of it.
+    pub fn shut_down(&self) -> Result<()> {
+        let drained = self.drain();
         self.setup.agent.leave();
-        self.stop_engine();
+        self.stop_threads();
+        drained
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -31,12 +30,14 @@ pub(crate) struct Inbox {
     pub(crate) commands: VecDeque<Command>,
     /// Set once it has been told to stop: when to abort what is left.
     pub(crate) deadline: Option<Instant>,
+    /// How many tasks it has been given, and how many of them the GPU has run. They run in order.
+    pub(crate) given: u64,
+    pub(crate) run: u64,
 }
 
 pub(crate) struct Shared {
     pub(crate) inbox: Mutex<Inbox>,
     pub(crate) arrived: Condvar,
-    pub(crate) unfinished: AtomicUsize,
     pub(crate) observer: Box<dyn Observer>,
 }
 
@@ -50,12 +51,7 @@ impl Backend {
     /// With `finish_early`, a task finishes once it is queued on the GPU. Otherwise, once it has run.
     pub fn start(device: &'static Device, finish_early: bool, observer: Box<dyn Observer>) -> Result<Self> {
         let nccl = crate::nccl::library()?;
-        let shared = Arc::new(Shared {
-            inbox: Mutex::default(),
-            arrived: Condvar::new(),
-            unfinished: AtomicUsize::new(0),
-            observer,
-        });
+        let shared = Arc::new(Shared { inbox: Mutex::default(), arrived: Condvar::new(), observer });
         let theirs = shared.clone();
         let thread = std::thread::Builder::new()
             .name("roundel-gpu".into())
@@ -76,10 +72,8 @@ impl Backend {
 
     fn send(&self, command: Command) {
         let mut inbox = self.shared.inbox.lock();
+        inbox.given += u64::from(matches!(command, Command::Run(_)));
         if inbox.deadline.is_none() {
-            self.shared
-                .unfinished
-                .fetch_add(usize::from(matches!(command, Command::Run(_))), Ordering::SeqCst);
             inbox.commands.push_back(command);
             self.shared.arrived.notify_one();
         } else if let Command::Run(task) = command {
@@ -88,13 +82,27 @@ impl Backend {
         }
     }
 
-    /// Whether the GPU has yet to run some task. One that was aborted counts for ever.
+    /// Whether the GPU has yet to run some task. One that was aborted or refused counts for ever.
     pub fn is_busy(&self) -> bool {
-        self.shared.unfinished.load(Ordering::SeqCst) > 0
+        let inbox = self.shared.inbox.lock();
+        inbox.run < inbox.given
     }
 
-    /// Whether its thread has ended.
-    pub fn has_ended(&self) -> bool {
+    /// How many tasks it has been given.
+    pub fn tasks_given(&self) -> u64 {
+        self.shared.inbox.lock().given
+    }
+
+    /// Whether the GPU has run the first `count` tasks. It fails if it never will.
+    pub fn has_run(&self, count: u64) -> Result<bool> {
+        let has_ended = self.has_ended();
+        match self.shared.inbox.lock().run >= count {
+            false if has_ended => Err(Error::Stopped),
+            has_run => Ok(has_run),
+        }
+    }
+
+    fn has_ended(&self) -> bool {
         self.thread.try_lock().is_some_and(|thread| thread.as_ref().is_none_or(JoinHandle::is_finished))
     }
 

@@ -35,12 +35,19 @@ impl Watch {
         (self.since, self.peers_are_watched) = (Instant::now(), false);
     }
 
-    fn pause(&mut self) -> Result<()> {
-        let (now, deadline) = (Instant::now(), self.shared.inbox.lock().deadline);
-        if self.shared.observer.is_alarmed() || deadline.is_some_and(|deadline| deadline <= now) {
+    /// Fails once it is time to abort. The alarm concerns only tasks, since a clean shutdown raises it too.
+    fn check(&self) -> Result<()> {
+        let inbox = self.shared.inbox.lock();
+        let is_late = inbox.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        if is_late || (inbox.run < inbox.given && self.shared.observer.is_alarmed()) {
             return Err(Error::Stopped);
         }
-        let waited = now - self.since;
+        Ok(())
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.check()?;
+        let waited = self.since.elapsed();
         if waited > WATCH_PEERS_AFTER && !std::mem::replace(&mut self.peers_are_watched, true) {
             self.shared.observer.watch_peers();
         }
@@ -135,7 +142,10 @@ impl Worker {
                     drop(inbox);
                     self.watch.pause()?;
                 }
-                None if inbox.deadline.is_some() => return Ok(()),
+                None if inbox.deadline.is_some() => {
+                    drop(inbox);
+                    return self.watch.check();
+                }
                 None if self.watch.since.elapsed() < SPIN / 8 => {
                     drop(inbox);
                     std::thread::yield_now();
@@ -185,8 +195,9 @@ impl Worker {
     /// Finishes the tasks that the GPU has run.
     fn land(&mut self) -> Result<()> {
         while let Some(done) = self.flights.front().and_then(|flight| flight.done.as_ref()) {
-            // In this order, because a kernel also ends when its communicator fails.
+            // The event comes first, because a kernel also ends when its communicator fails or a peer aborts.
             let has_passed = done.has_passed()?;
+            self.watch.check()?;
             self.teams
                 .values()
                 .flat_map(Team::each)
@@ -197,7 +208,7 @@ impl Worker {
             };
             drop(owners);
             FAILURES_IN_A_ROW.store(0, Ordering::Relaxed);
-            self.shared.unfinished.fetch_sub(1, Ordering::SeqCst);
+            self.shared.inbox.lock().run += 1;
             finish
                 .into_iter()
                 .zip([buffers])

@@ -347,12 +347,12 @@ impl Session {
         py.detach(|| self.0.stop_timeline());
     }
 
-    fn stop_engine(&self, py: Python<'_>) {
-        py.detach(|| self.0.stop_engine());
+    fn stop_engine(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.stop_engine()).map_err(|error| exception(py, error))
     }
 
-    fn shut_down(&self, py: Python<'_>) {
-        py.detach(|| self.0.shut_down());
+    fn shut_down(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.shut_down()).map_err(|error| exception(py, error))
     }
 
     /// For a forked child: the engine's threads and sockets are its parent's, so it must never drop them.

@@ -10,6 +10,8 @@ use crate::{Bell, Error, Mesh, Rank, Result};
 const PREFIX_BYTES: usize = 4;
 /// In place of a length, this plus a rank says that the sender is giving up for lack of that rank.
 const OBITUARY: usize = 1 << 31;
+/// The same for a rank that has ended of its own accord, with all its work done.
+const GOODBYE: usize = 3 << 30;
 
 /// Rounds in which every rank of the mesh tells all the others one message.
 ///
@@ -26,6 +28,7 @@ pub struct Gossip {
     sent: usize,
     /// A rank that could not be told may only have given up too, which listening will show.
     untold: Option<Error>,
+    heard_goodbye: bool,
 }
 
 impl Gossip {
@@ -52,6 +55,7 @@ impl Gossip {
             messages: Vec::new(),
             sent: 0,
             untold: None,
+            heard_goodbye: false,
         })
     }
 
@@ -91,9 +95,26 @@ impl Gossip {
     /// Tells the ranks that would next hear a length which rank was lost, or they would blame this one.
     fn mourn(&self, mesh: &mut Mesh, error: &Error, first_step: usize) {
         if let Error::PeerLost { peer, .. } = error {
-            let obituary = ((OBITUARY + peer.0) as u32).to_le_bytes();
-            self.routes.iter().skip(first_step).for_each(|route| _ = mesh.send(route.to, &obituary));
+            self.announce(mesh, if self.heard_goodbye { GOODBYE } else { OBITUARY } + peer.0, first_step);
         }
+    }
+
+    fn announce(&self, mesh: &mut Mesh, notice: usize, first_step: usize) {
+        for route in self.routes.iter().skip(first_step) {
+            let _ = mesh.send(route.to, &(notice as u32).to_le_bytes());
+        }
+    }
+
+    /// Tells the others that the links are about to close on purpose. No collective that this rank is
+    /// in may be under way on any rank, since it would take the notice for data.
+    pub fn say_goodbye(&self, mesh: &mut Mesh) {
+        let first_step = if self.step < self.routes.len() { self.step + 1 } else { 0 };
+        self.announce(mesh, GOODBYE + self.rank.0, first_step);
+    }
+
+    /// Whether the rank for lack of which a round failed had said goodbye.
+    pub fn heard_goodbye(&self) -> bool {
+        self.heard_goodbye
     }
 
     fn trade(&mut self, mesh: &mut Mesh, deadline: Option<Instant>) -> Result<bool> {
@@ -149,7 +170,10 @@ impl Gossip {
         let missing = end(&self.heard) - self.heard.len();
         let count = mesh.receive_with(peer, missing, 1, |bytes| self.heard.extend(bytes))?;
         let length = end(&self.heard) - start;
-        if let Some(lost) = length.checked_sub(OBITUARY).filter(|lost| *lost < self.size) {
+        if let Some(left) = length.checked_sub(GOODBYE).filter(|left| *left < self.size) {
+            self.heard_goodbye = true;
+            return Err(Error::lost(Rank(left), "it has shut down"));
+        } else if let Some(lost) = length.checked_sub(OBITUARY).filter(|lost| *lost < self.size) {
             return Err(Error::lost(Rank(lost), format!("rank {peer} says so")));
         } else if length > Self::MOST_BYTES {
             return Err(Error::lost(peer, "it sent a message of an impossible length"));

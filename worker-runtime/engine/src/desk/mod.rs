@@ -1,14 +1,16 @@
 //! What the callers, the driving thread and the GPU's thread share, and who gets to drive.
 
+mod gpu;
+
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use roundel_collectives::{Alarm, Bell, Patience, Rank};
-use roundel_gpu::{Backend, Device, Event, Observer, Task};
+use roundel_gpu::{Backend, Event};
 use rustc_hash::FxHashSet;
 
 use crate::caller::{Caller, Turns};
@@ -19,9 +21,29 @@ use crate::{DeadlockHandler, Error, Handle, Outcome, Output, Result, SetId, vali
 
 /// The engine's own thread competes with the backward pass.
 const BACKGROUND_SPIN: Duration = Duration::from_micros(30);
-/// A peer that closes its links may simply have finished first, and others may need this GPU to
-/// finish too. Where the launcher knows better, its alarm cuts this short.
-const GPU_GRACE: Duration = Duration::from_secs(5);
+/// After a goodbye nobody watches the links, so this bounds the wait for a peer that dies later.
+const GPU_TIMEOUT_AFTER_GOODBYE: Duration = Duration::from_secs(600);
+
+/// How the engine came to stop.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    /// This rank shuts down.
+    Leaving,
+    /// A peer has said goodbye, so its GPU has done its part.
+    PeerLeft,
+    /// Some rank may have aborted, and an aborted kernel hands its peers rubbish.
+    Broken,
+}
+
+impl Ending {
+    /// How long the GPU may go on with what it has been given.
+    fn grace(self) -> Duration {
+        match self {
+            Self::Leaving | Self::PeerLeft => GPU_TIMEOUT_AFTER_GOODBYE,
+            Self::Broken => Duration::ZERO,
+        }
+    }
+}
 
 #[derive(Default)]
 struct State {
@@ -33,7 +55,10 @@ struct State {
     driver: Option<Box<Driver>>,
     /// The driving thread waits for a round, and must be rung for a new submission.
     wants_bell: bool,
+    /// Requests with GPU tensors that have not been handed back.
+    gpu_requests: usize,
     failure: Option<Error>,
+    ending: Option<Ending>,
 }
 
 pub(crate) struct Desk {
@@ -44,8 +69,7 @@ pub(crate) struct Desk {
     pub(crate) deadlock_handler: OnceLock<DeadlockHandler>,
     alarm: Arc<Alarm>,
     gpu: OnceLock<Backend>,
-    /// Whether the GPU's thread hands results back before the GPU has made them.
-    gpu_finishes_early: AtomicBool,
+    gpu_work_outlasts_settle: AtomicBool,
     gpu_is_slow: AtomicBool,
     me: Weak<Self>,
 }
@@ -66,7 +90,7 @@ impl Desk {
             deadlock_handler: OnceLock::new(),
             alarm,
             gpu: OnceLock::new(),
-            gpu_finishes_early: AtomicBool::new(false),
+            gpu_work_outlasts_settle: AtomicBool::new(false),
             gpu_is_slow: AtomicBool::new(false),
             me: me.clone(),
         }))
@@ -94,6 +118,7 @@ impl Desk {
             job.encoded = job.signature.encode()?;
         }
         job.ticket = self.journal.open(&job.signature, journal::now());
+        state.gpu_requests += usize::from(job.signature.on_device);
         state.submitted.push_back(job);
         if std::mem::take(&mut state.wants_bell) {
             self.bell.ring();
@@ -118,6 +143,11 @@ impl Desk {
         !fresh.is_empty()
     }
 
+    /// Fails once the engine has stopped, which it does before the GPU's thread aborts anything.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.state.lock().failure.clone().map_or(Ok(()), Err)
+    }
+
     pub(crate) fn sets(&self) -> Vec<Arc<[Rank]>> {
         self.state.lock().sets.clone()
     }
@@ -129,11 +159,14 @@ impl Desk {
     pub(crate) fn finish(&self, job: Job, output: Result<Output>, pending: Option<Arc<Event>>) {
         let Job { signature, tensors, handle, ticket, .. } = job;
         self.journal.close(ticket, &signature.layouts, output.is_err());
+        let mut state = self.state.lock();
+        state.gpu_requests -= usize::from(signature.on_device);
         if let Some(name) = signature.name {
-            self.state.lock().names_in_use.remove(&(signature.set, name));
+            state.names_in_use.remove(&(signature.set, name));
         } else {
-            self.state.lock().turns.leave(signature.set, signature.caller);
+            state.turns.leave(signature.set, signature.caller);
         }
+        drop(state);
         if let Some(handle) = handle {
             handle.resolve(output.map(|output| Outcome { tensors, output, pending }));
         }
@@ -186,7 +219,8 @@ impl Desk {
         let mut state = self.state.lock();
         if let Some(failure) = outcome.as_ref().err().or(state.failure.as_ref()).cloned() {
             drop(state);
-            self.fail(failure, Some(driver));
+            let ending = if driver.heard_goodbye() { Ending::PeerLeft } else { Ending::Broken };
+            self.fail(failure, ending, Some(driver));
         } else {
             if driver.is_needed() || self.gpu_is_waiting() || !state.submitted.is_empty() {
                 self.work.notify_one();
@@ -197,23 +231,29 @@ impl Desk {
     }
 
     /// Stops the engine for good. Dropping the driver closes its links, which tells the peers.
-    fn fail(&self, failure: Error, driver: Option<Box<Driver>>) {
+    fn fail(&self, failure: Error, ending: Ending, driver: Option<Box<Driver>>) {
         let mut state = self.state.lock();
         let failure = state.failure.get_or_insert(failure).clone();
-        let (submitted, driver) = (std::mem::take(&mut state.submitted), driver.or(state.driver.take()));
+        let ending = *state.ending.get_or_insert(ending);
+        let (submitted, mut driver) = (std::mem::take(&mut state.submitted), driver.or(state.driver.take()));
         drop(state);
         self.work.notify_one();
-        self.gpu.get().into_iter().for_each(|gpu| gpu.stop(GPU_GRACE));
+        if let Some(gpu) = self.gpu.get() {
+            gpu.stop(ending.grace());
+        }
+        if let Some(driver) = driver.as_mut().filter(|_| ending == Ending::Leaving && !self.gpu_is_busy()) {
+            driver.say_goodbye();
+        }
         for job in driver.into_iter().flat_map(|driver| driver.abandon()).chain(submitted) {
             let failure = failure.ending(&job.signature);
             self.finish(job, Err(failure), None);
         }
     }
 
+    /// Aborts what the GPU has yet to run, so [`settle`](Self::settle) first.
     pub(crate) fn close(&self, reason: &str) {
-        self.fail(Error::ShutDown(reason.into()), None);
-        // The alarm would abort what the GPU has yet to do for other ranks.
-        self.join_gpu();
+        let ending = if self.alarm.check().is_ok() { Ending::Leaving } else { Ending::Broken };
+        self.fail(Error::ShutDown(reason.into()), ending, None);
         self.alarm.raise(reason);
     }
 
@@ -231,78 +271,5 @@ impl Desk {
             self.drive(driver, Patience { spin: BACKGROUND_SPIN, interrupted: None }, None, None);
             state = self.state.lock();
         }
-    }
-}
-
-/// The GPU's thread, which starts with the first tensor for NCCL.
-impl Desk {
-    pub(crate) fn start_gpu(&self, device: &'static Device, finish_early: bool) -> Result<&Backend> {
-        if let Some(gpu) = self.gpu.get() {
-            return Ok(gpu);
-        }
-        self.gpu_finishes_early.store(finish_early, Ordering::SeqCst);
-        let gpu = Backend::start(
-            device,
-            finish_early,
-            Box::new(GpuObserver { desk: self.me.clone(), alarm: self.alarm.clone() }),
-        )?;
-        Ok(self.gpu.get_or_init(|| gpu))
-    }
-
-    pub(crate) fn run_on_gpu(&self, task: impl FnOnce(Arc<Self>) -> Task) -> Result<()> {
-        let (gpu, me) = self.gpu.get().zip(self.me.upgrade()).ok_or(roundel_gpu::Error::Stopped)?;
-        gpu.run(task(me));
-        Ok(())
-    }
-
-    /// Whether somebody should watch the links, for the GPU's sake.
-    pub(crate) fn gpu_is_waiting(&self) -> bool {
-        self.gpu_is_slow.load(Ordering::SeqCst)
-            && (self.gpu.get().is_some_and(Backend::is_busy)
-                || !self.gpu_is_slow.swap(false, Ordering::SeqCst))
-    }
-
-    pub(crate) fn gpu_is_unsettled(&self) -> Result<bool> {
-        let gpu = self.gpu.get().filter(|_| self.gpu_finishes_early.load(Ordering::SeqCst));
-        let Some(gpu) = gpu.filter(|gpu| gpu.is_busy()) else { return Ok(false) };
-        if gpu.has_ended() && gpu.is_busy() {
-            Err(self.failure_or(roundel_gpu::Error::Stopped))
-        } else {
-            Ok(true)
-        }
-    }
-
-    pub(crate) fn join_gpu(&self) {
-        self.gpu.get().into_iter().for_each(Backend::join);
-    }
-
-    /// What stopped the engine says more than what then became of the GPU's work.
-    pub(crate) fn failure_or(&self, error: roundel_gpu::Error) -> Error {
-        self.state.lock().failure.clone().unwrap_or_else(|| error.into())
-    }
-}
-
-struct GpuObserver {
-    desk: Weak<Desk>,
-    alarm: Arc<Alarm>,
-}
-
-impl Observer for GpuObserver {
-    fn is_alarmed(&self) -> bool {
-        self.alarm.check().is_err()
-    }
-
-    fn watch_peers(&self) {
-        if let Some(desk) = self.desk.upgrade() {
-            let _state = desk.state.lock();
-            desk.gpu_is_slow.store(true, Ordering::SeqCst);
-            desk.wake();
-        }
-    }
-
-    fn failed(&self, error: &roundel_gpu::Error) {
-        let failure = self.alarm.check().map_or_else(Error::from, |()| error.clone().into());
-        self.desk.upgrade().into_iter().for_each(|desk| desk.fail(failure.clone(), None));
-        self.alarm.raise(failure.to_string());
     }
 }

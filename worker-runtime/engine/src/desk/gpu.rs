@@ -1,0 +1,104 @@
+//! The desk's dealings with the GPU's thread, which starts with the first tensor for NCCL.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use roundel_collectives::Alarm;
+use roundel_gpu::{Backend, Device, Observer, Task};
+
+use super::{Desk, Ending};
+use crate::{Error, Result};
+
+impl Desk {
+    pub(crate) fn start_gpu(&self, device: &'static Device, finish_early: bool) -> Result<&Backend> {
+        if let Some(gpu) = self.gpu.get() {
+            return Ok(gpu);
+        }
+        let gpu = Backend::start(
+            device,
+            finish_early,
+            Box::new(GpuObserver { desk: self.me.clone(), alarm: self.alarm.clone() }),
+        )?;
+        Ok(self.gpu.get_or_init(|| gpu))
+    }
+
+    pub(crate) fn run_on_gpu(&self, task: impl FnOnce(Arc<Self>) -> Task) -> Result<()> {
+        let (gpu, me) = self.gpu.get().zip(self.me.upgrade()).ok_or(roundel_gpu::Error::Stopped)?;
+        gpu.run(task(me));
+        Ok(())
+    }
+
+    /// Whether somebody should watch the links, for the GPU's sake.
+    pub(crate) fn gpu_is_waiting(&self) -> bool {
+        self.gpu_is_slow.load(Ordering::SeqCst)
+            && (self.gpu_is_busy() || !self.gpu_is_slow.swap(false, Ordering::SeqCst))
+    }
+
+    pub(super) fn gpu_is_busy(&self) -> bool {
+        self.gpu.get().is_some_and(Backend::is_busy)
+    }
+
+    /// Waits, by calling `pause`, until the GPU has run all that it has been given so far.
+    pub(crate) fn settle(&self, mut pause: impl FnMut() -> Result<()>) -> Result<()> {
+        if let Some(gpu) = self.gpu.get() {
+            let given = gpu.tasks_given();
+            while !gpu.has_run(given).map_err(|error| self.failure_or(error))? {
+                pause()?;
+            }
+        }
+        self.gpu_work_outlasts_settle.store(self.has_gpu_work(), Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// The requests come first, because one that is handed back early is then the back end's alone.
+    fn has_gpu_work(&self) -> bool {
+        let requests = self.state.lock().gpu_requests;
+        requests > 0 || self.gpu_is_busy()
+    }
+
+    /// Whether an allreduce's data may travel with its request. `settle` cannot wait for a request that
+    /// is unmatched, so this rank may yet abort it and spoil what a peer takes for settled. Data that is
+    /// held back until all ranks have asked shows that this rank had not aborted by then.
+    pub(crate) fn may_vote_early(&self) -> bool {
+        if self.gpu_work_outlasts_settle.load(Ordering::SeqCst) && !self.has_gpu_work() {
+            self.gpu_work_outlasts_settle.store(false, Ordering::SeqCst);
+        }
+        !self.gpu_work_outlasts_settle.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn join_gpu(&self) {
+        self.gpu.get().into_iter().for_each(Backend::join);
+    }
+
+    /// What stopped the engine says more than what then became of the GPU's work.
+    pub(crate) fn failure_or(&self, error: roundel_gpu::Error) -> Error {
+        self.state.lock().failure.clone().unwrap_or_else(|| error.into())
+    }
+}
+
+struct GpuObserver {
+    desk: Weak<Desk>,
+    alarm: Arc<Alarm>,
+}
+
+impl Observer for GpuObserver {
+    fn is_alarmed(&self) -> bool {
+        self.alarm.check().is_err()
+    }
+
+    fn watch_peers(&self) {
+        if let Some(desk) = self.desk.upgrade() {
+            let _state = desk.state.lock();
+            desk.gpu_is_slow.store(true, Ordering::SeqCst);
+            desk.wake();
+        }
+    }
+
+    fn failed(&self, error: &roundel_gpu::Error) {
+        let failure = self.alarm.check().map_or_else(Error::from, |()| error.clone().into());
+        if let Some(desk) = self.desk.upgrade() {
+            desk.fail(failure.clone(), Ending::Broken, None);
+        }
+        self.alarm.raise(failure.to_string());
+    }
+}

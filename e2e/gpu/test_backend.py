@@ -16,11 +16,11 @@ THREE_HOSTS = "-np 3 --min-np 1 -H localhost,127.0.0.1,127.0.0.2"
     "flags, variables",
     [
         ("-np 2", {}),
-        ("-np 3", EARLY),
+        ("-np 3", EARLY | {"DOUBLE_NCCL_VERSION": "22501"}),
         ("-np 4 -H localhost:2,127.0.0.1:2", {"HOROVOD_HIERARCHICAL_ALLREDUCE": "1"}),
         ("-np 3", {"GPU": "0"}),
     ],
-    ids=["plain", "early", "hierarchical", "shared GPU"],
+    ids=["plain", "early on NCCL 2.25", "hierarchical", "shared GPU"],
 )
 def test_every_collective(on_doubles, flags, variables):
     code, output = on_doubles(flags, *PYTEST, str(Path(__file__).with_name("on_ranks")), **variables)
@@ -104,7 +104,7 @@ def test_a_peer_that_leaves_aborts_nccl_and_raises(script, moment):
         except hvd.HorovodInternalError as error:
             print(error, "aborts:", driver.count("aborts"), "left:", driver.count("communicators"))
     """
-    code, output = script("-np 2", source)
+    code, output = script("-np 2", source, DOUBLE_NCCL_VERSION="21801")
     assert code == 0 and re.search(r"lost rank 1.* aborts: 1 left: 0", output), output
 
 

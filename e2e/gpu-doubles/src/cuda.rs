@@ -6,6 +6,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use roundel_collectives::{DataType, ReduceOp, Reducer, Reduction};
 
 use crate::machine::{MACHINE, Machine, Mark, Touch, read, write};
+use crate::nccl::await_kernels;
 use crate::{text, violation};
 
 const SUCCESS: c_uint = 0;
@@ -117,6 +118,9 @@ exports! {
     }
 
     fn cuEventQuery(event: usize) {
+        if MACHINE.lock().has_fault("stall in queries") {
+            await_kernels();
+        }
         on_device(|machine| {
             let passed = Some(mark_of(machine, event)).filter(Mark::has_passed);
             passed.inspect(|mark| machine.host_has_seen(mark)).map_or(NOT_READY, done)
@@ -168,11 +172,14 @@ exports! {
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: usize) { copy("a copy on the GPU", to, from, bytes, stream, [true, true]) }
 
     fn cuModuleLoadData(module: *mut *const String, source: *const c_char) {
+        await_kernels();
         MACHINE.lock().count("modules", 1);
         put(module, Box::leak(Box::new(text(source))))
     }
 
     fn cuModuleGetFunction(function: *mut usize, module: *const String, name: *const c_char) {
+        // With lazy loading, this is where a kernel is loaded.
+        await_kernels();
         let name = text(name);
         let number = (0..3 * DataType::ALL.len()).find(|number| name == format!("{}_{}", KERNELS[number % 3], DataType::ALL[number / 3]));
         number.filter(|_| unsafe { &*module }.contains(&format!(".entry {name}("))).map_or(NOT_FOUND, |number| put(function, number + 1))

@@ -7,7 +7,7 @@
 //! | variable | effect |
 //! | --- | --- |
 //! | `DOUBLE_FOLDER` | where ranks leave each other messages |
-//! | `DOUBLE_NCCL_VERSION` | the version code to report |
+//! | `DOUBLE_NCCL_VERSION` | the version code to report, and whose known bugs to have |
 //! | `DOUBLE_ANY_MEMORY` | memory of unknown origin is accepted, and not checked |
 #![allow(unsafe_code, non_snake_case, reason = "it stands in for C libraries")]
 #![allow(
@@ -51,7 +51,8 @@ extern "C" fn double_count(name: *const c_char) -> i64 {
 /// | `no waits` | streams ignore the events that they should wait for |
 /// | `network` | every communicator fails now |
 /// | `network for good` | every new communicator fails |
-/// | `stall in set-up` | making a communicator blocks |
+/// | `stall in set-up`, `stall in finalize`, `stall in destroy`, `stall in abort` | that step never ends |
+/// | `stall in queries` | asking about an event blocks while a collective is on a stream |
 /// | `link in the next collective` | it sends nothing, and its communicator then fails |
 /// | `lag in the next collective` | it sends its data, but ends only at `end of the lag` |
 #[unsafe(no_mangle)]

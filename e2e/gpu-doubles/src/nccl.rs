@@ -1,6 +1,6 @@
 //! NCCL's calls, always as slow to start as its non-blocking mode allows.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_uint};
 use std::sync::Arc;
@@ -50,6 +50,35 @@ static COMMUNICATORS: Mutex<BTreeMap<usize, Communicator>> = Mutex::new(BTreeMap
 /// Each call with its communicator and its stream.
 type Group = Vec<(usize, usize, Call)>;
 thread_local!(static GROUP: RefCell<Option<Group>> = const { RefCell::new(None) });
+
+thread_local! {
+    /// The communicator whose last call this thread has yet to clear up after.
+    static OPEN_CALL: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+fn version() -> c_int {
+    std::env::var("DOUBLE_NCCL_VERSION").ok().and_then(|code| code.parse().ok()).unwrap_or(22_703)
+}
+
+fn open_call(handle: usize) {
+    let is_stale = OPEN_CALL.replace(Some(handle)).is_some_and(|open| open != handle);
+    if is_stale && (22_300..22_600).contains(&version()) {
+        violation("this version crashes on a second communicator while the first one's call is not cleared");
+    }
+}
+
+/// Blocks until no collective is on any stream.
+pub fn await_kernels() {
+    while UNFINISHED.load(Ordering::SeqCst) > 0 {
+        std::thread::sleep(NAP);
+    }
+}
+
+fn stall(fault: &str) {
+    while MACHINE.lock().has_fault(fault) {
+        std::thread::sleep(NAP);
+    }
+}
 
 pub fn break_network() {
     COMMUNICATORS
@@ -198,6 +227,7 @@ fn progress(handle: usize) -> c_uint {
             launch(handle, calls, stream);
             return SUCCESS;
         }
+        State::Finalizing if MACHINE.lock().has_fault("stall in finalize") => own.state = State::Finalizing,
         State::Finalizing => own.state = State::Finalized,
         settled => own.state = settled,
     }
@@ -235,8 +265,8 @@ extern "C" fn ncclGetLastError(_: usize) -> *const c_char {
 }
 
 exports! {
-    fn ncclGetVersion(version: *mut c_int) {
-        unsafe { *version = std::env::var("DOUBLE_NCCL_VERSION").ok().and_then(|code| code.parse().ok()).unwrap_or(22_703) };
+    fn ncclGetVersion(code: *mut c_int) {
+        unsafe { *code = version() };
         SUCCESS
     }
 
@@ -250,13 +280,12 @@ exports! {
         if !matches!(unsafe { &*config }, Config { size: 48.., magic: 0xcafe_beef, version: 21_400.., blocking: 0 }) {
             violation("a communicator must be configured as non-blocking, or it cannot be aborted");
         }
-        while MACHINE.lock().has_fault("stall in set-up") {
-            std::thread::sleep(NAP);
-        }
+        stall("stall in set-up");
         let post = Arc::new(Post::new(crate::text(id.0.as_ptr().cast()), rank as usize, size as usize));
         post.send_to_all("gpu", format!("{} {:?}", current_device(), std::env::var("NCCL_HOSTID")).as_bytes());
         let (handle, thread) = (MACHINE.lock().new_handle("communicators"), std::thread::current().id());
         COMMUNICATORS.lock().insert(handle, Communicator { post, state: State::Joining, collectives: 0, thread });
+        open_call(handle);
         unsafe { *comm = handle };
         IN_PROGRESS
     }
@@ -266,7 +295,20 @@ exports! {
         SUCCESS
     }
 
+    fn ncclCommCount(comm: usize, count: *mut c_int) {
+        let own = communicator(comm);
+        match own.state {
+            State::Idle | State::Finalized => {}
+            State::Failed(code) => return code,
+            _ => violation("a call on a communicator whose last one is still in progress"),
+        }
+        OPEN_CALL.set(OPEN_CALL.get().filter(|open| *open != comm));
+        unsafe { *count = own.post.size as c_int };
+        SUCCESS
+    }
+
     fn ncclCommFinalize(comm: usize) {
+        open_call(comm);
         let mut own = communicator(comm);
         if let State::Failed(code) = own.state {
             return code;
@@ -276,19 +318,25 @@ exports! {
     }
 
     fn ncclCommDestroy(comm: usize) {
-        if !matches!(communicator(comm).state, State::Finalized) {
-            violation("destroying a communicator that is not finalized can block");
+        if !COMMUNICATORS.lock().get(&comm).is_some_and(|own| matches!(own.state, State::Finalized)) {
+            violation("destroying a communicator that is not finalized drops what peers still need");
         }
+        stall("stall in destroy");
         remove(comm)
     }
 
     fn ncclCommAbort(comm: usize) {
-        let post = COMMUNICATORS.lock().get(&comm).unwrap_or_else(|| violation("use after abort or destroy")).post.clone();
-        post.aborted.store(true, Ordering::SeqCst);
-        // The real call frees device memory, which waits for every communicator's kernels.
-        while UNFINISHED.load(Ordering::SeqCst) > 0 {
-            std::thread::sleep(NAP);
+        stall("stall in abort");
+        let all = COMMUNICATORS.lock();
+        let own = all.get(&comm).unwrap_or_else(|| violation("use after abort or destroy"));
+        let is_in_call = matches!(own.state, State::Joining | State::Launching { .. });
+        if is_in_call && version() < 21_900 && own.thread != std::thread::current().id() {
+            violation("this version can abort a call only on the thread that made it");
         }
+        own.post.aborted.store(true, Ordering::SeqCst);
+        drop(all);
+        // The real call frees device memory, which waits for every communicator's kernels.
+        await_kernels();
         MACHINE.lock().count("aborts", 1);
         remove(comm)
     }
@@ -301,6 +349,7 @@ exports! {
         if group.iter().any(|call| (call.0, call.1) != (handle, stream)) {
             violation("this double takes one communicator and one stream in a group");
         }
+        open_call(handle);
         communicator(handle).state = State::Launching { calls: group.iter().map(|call| call.2).collect(), stream, looked: false };
         IN_PROGRESS
     }

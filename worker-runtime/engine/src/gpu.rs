@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use roundel_collectives::{Group, Mesh};
-use roundel_gpu::{Collective, Device, Event, Finished, Part, Pinned, Staging, Task};
+use roundel_gpu::{Collective, Device, Event, Finish, Finished, Options, Part, Pinned, Staging, Task};
 use rustc_hash::FxHashMap;
 
 use crate::census::{self, Card};
@@ -73,7 +73,11 @@ impl Gpu {
                         && (2..group.size()).contains(slots)
                 });
                 let seats = census::seats(mesh, group, slots)?;
-                desk.start_gpu(device, self.settings.async_completion)?.connect(set.0, seats);
+                let options = Options {
+                    finish_early: self.settings.async_completion,
+                    abort_timeout: self.settings.gpu_abort_timeout,
+                };
+                desk.start_gpu(device, options)?.connect(set.0, seats);
                 Route::Nccl
             }
             Some(obstacle) if cards.iter().any(|card| card.demands_nccl) => {
@@ -130,7 +134,7 @@ fn device_of(meeting: &Meeting<Job>) -> Result<&'static Device> {
 }
 
 /// Takes this rank's jobs out of `meetings`. The GPU's thread finishes them.
-pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Job>]) -> Task {
+pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Job>]) -> (Task, Finish) {
     let (signature, position) = (meetings[0].signature.clone(), group.position());
     let (mut parts, mut rows, mut taken) = (Vec::new(), Vec::new(), Vec::new());
     for meeting in meetings.iter_mut() {
@@ -179,5 +183,5 @@ pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Jo
             desk.finish(job, Ok(std::mem::replace(&mut output, Output::None)), pending.clone());
         }
     };
-    Task { team, collective, parts, ready, owners: Box::new(owners), finish: Box::new(finish) }
+    (Task { team, collective, parts, ready, owners: Box::new(owners) }, Box::new(finish))
 }

@@ -1,8 +1,12 @@
 //! What the environment asks of the engine.
 
+use std::time::Duration;
+
 use roundel_collectives::{Algorithm, Choices};
 
 use crate::{Error, Result};
+
+const MAX_TIMEOUT_SECONDS: usize = 86_400;
 
 /// How the engine works.
 #[derive(Clone, Debug)]
@@ -20,6 +24,8 @@ pub struct Settings {
     pub require_nccl: bool,
     /// Whether a collective on the GPU is handed back once it is queued, and not once it has run.
     pub async_completion: bool,
+    /// How long aborting the GPU's collectives may take before the GPU is given up.
+    pub gpu_abort_timeout: Duration,
     /// The name and the version of each framework in the process.
     pub frameworks: Vec<(String, String)>,
 }
@@ -33,6 +39,7 @@ impl Default for Settings {
             slots: None,
             require_nccl: false,
             async_completion: false,
+            gpu_abort_timeout: Duration::from_secs(30),
             frameworks: Vec::new(),
         }
     }
@@ -50,6 +57,8 @@ impl Settings {
             },
             require_nccl: flag("ROUNDEL_REQUIRE_NCCL")?.unwrap_or(defaults.require_nccl),
             async_completion: flag("HOROVOD_ENABLE_ASYNC_COMPLETION")?.unwrap_or(defaults.async_completion),
+            gpu_abort_timeout: timeout("ROUNDEL_GPU_ABORT_TIMEOUT_SECONDS")?
+                .unwrap_or(defaults.gpu_abort_timeout),
             ..defaults
         })
     }
@@ -77,6 +86,15 @@ fn algorithm() -> Result<Option<Algorithm>> {
         other => Err(Error::Invalid(format!(
             "ROUNDEL_ALGORITHM must be ring, halving-doubling or recursive-doubling, not {other:?}"
         ))),
+    }
+}
+
+fn timeout(variable: &str) -> Result<Option<Duration>> {
+    match number(variable)? {
+        Some(seconds) if !(1..=MAX_TIMEOUT_SECONDS).contains(&seconds) => {
+            Err(Error::Invalid(format!("{variable} must be from 1 to {MAX_TIMEOUT_SECONDS}, not {seconds}")))
+        }
+        seconds => Ok(seconds.map(|seconds| Duration::from_secs(seconds as u64))),
     }
 }
 

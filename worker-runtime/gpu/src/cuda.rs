@@ -2,13 +2,13 @@
 //! uses the layer below. No call here waits for the whole device.
 #![expect(unsafe_code, reason = "calls into the CUDA driver")]
 
+use std::collections::HashMap;
 use std::ffi::{CString, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::result::{self, DriverError, stream::StreamKind};
 use cudarc::driver::sys::{self, CUresult};
-use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
@@ -39,6 +39,16 @@ pub fn driver_version() -> Result<u32> {
     }
 }
 
+/// Loading may wait for running kernels, so all is loaded before any collective can be stuck.
+fn load_kernels() -> std::result::Result<HashMap<String, usize>, DriverError> {
+    let text = |text: String| CString::new(text).unwrap_or_default();
+    // SAFETY: the PTX ends in a zero.
+    let module = unsafe { result::module::load_data(text(crate::ptx()).as_ptr().cast()) }?;
+    // SAFETY: the module is never unloaded.
+    let find = |name: &String| unsafe { result::module::get_function(module, text(name.clone())) };
+    crate::kernels::names().map(|name| find(&name).map(|function| (name, function as usize))).collect()
+}
+
 /// A stream's handle. 0 is the default stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stream(pub usize);
@@ -58,7 +68,8 @@ pub struct Device {
     pub uuid: [u8; 16],
     pub(crate) collectives: Stream,
     pub(crate) copies: Stream,
-    kernels: Mutex<Option<usize>>,
+    /// Each kernel's function, by its name.
+    kernels: HashMap<String, usize>,
     /// Aborted work has not ended, so nothing more would run on its stream.
     pub(crate) is_wedged: AtomicBool,
 }
@@ -98,7 +109,7 @@ impl Device {
             uuid,
             collectives: none,
             copies: none,
-            kernels: Mutex::new(None),
+            kernels: HashMap::new(),
             is_wedged: AtomicBool::new(false),
         };
         let urgent_stream = || {
@@ -106,6 +117,7 @@ impl Device {
             Ok(Stream(result::stream::create_with_priority(StreamKind::NonBlocking, greatest)? as usize))
         };
         (device.collectives, device.copies) = (device.within(urgent_stream)?, device.within(urgent_stream)?);
+        device.kernels = device.within(load_kernels)?;
         Ok(device)
     }
 
@@ -154,29 +166,12 @@ impl Device {
         threads: u32,
         arguments: &mut [u64],
     ) -> Result<()> {
-        let text = |text: String| CString::new(text).unwrap_or_default();
+        let function = self.kernels[kernel] as sys::CUfunction;
         let mut pointers: Vec<_> =
             arguments.iter_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>()).collect();
-        let mut module = self.kernels.lock();
-        // SAFETY: the PTX ends in a zero, its module is never unloaded, and each of a kernel's
-        // parameters has eight bytes.
-        self.within(|| unsafe {
-            let module = match *module {
-                Some(loaded) => loaded,
-                None => {
-                    *module.insert(result::module::load_data(text(crate::ptx()).as_ptr().cast())? as usize)
-                }
-            };
-            let function = result::module::get_function(module as sys::CUmodule, text(kernel.into()))?;
-            result::launch_kernel(
-                function,
-                (blocks, 1, 1),
-                (threads, 1, 1),
-                0,
-                self.collectives.raw(),
-                &mut pointers,
-            )
-        })
+        let (grid, block, stream) = ((blocks, 1, 1), (threads, 1, 1), self.collectives.raw());
+        // SAFETY: the function is loaded for good, and each of its parameters has eight bytes.
+        self.within(|| unsafe { result::launch_kernel(function, grid, block, 0, stream, &mut pointers) })
     }
 }
 

@@ -166,10 +166,18 @@ impl Device {
     }
 }
 
+fn all() -> impl Iterator<Item = (Kernel, DataType)> {
+    let shorts = [DataType::Int16, DataType::Uint16].into_iter();
+    let scales = DataType::ALL.into_iter().map(|dtype| (Kernel::Scale, dtype));
+    scales.chain(shorts.flat_map(|dtype| [(Kernel::Widen, dtype), (Kernel::Narrow, dtype)]))
+}
+
+pub(crate) fn names() -> impl Iterator<Item = String> {
+    all().map(|(kernel, dtype)| kernel.name(dtype))
+}
+
 /// The source of all kernels.
 pub fn ptx() -> String {
-    let scales = DataType::ALL.map(|dtype| Kernel::Scale.source(dtype));
-    let shorts = [DataType::Int16, DataType::Uint16]
-        .map(|dtype| Kernel::Widen.source(dtype) + &Kernel::Narrow.source(dtype));
-    format!(".version 6.0\n.target sm_50\n.address_size 64\n{}{}", scales.concat(), shorts.concat())
+    let sources: String = all().map(|(kernel, dtype)| kernel.source(dtype)).collect();
+    format!(".version 6.0\n.target sm_50\n.address_size 64\n{sources}")
 }

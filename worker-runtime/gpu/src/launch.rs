@@ -6,7 +6,7 @@ use roundel_collectives::{DataType, ReduceOp, Reduction};
 
 use crate::kernels::Kernel;
 use crate::nccl::{Call, Communicator, abi};
-use crate::worker::Watch;
+use crate::watch::Watch;
 use crate::{Buffer, Collective, Device, Part, Result, Team};
 
 pub(crate) struct Launcher<'a> {

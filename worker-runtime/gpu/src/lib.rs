@@ -10,13 +10,16 @@ mod launch;
 pub mod nccl;
 mod staging;
 mod task;
+mod teardown;
+mod watch;
+mod watchdog;
 mod worker;
 
-pub use backend::{Backend, Observer};
+pub use backend::{Backend, Observer, Options};
 pub use cuda::{Buffer, Device, Event, Stream, driver_version};
 pub use kernels::ptx;
 pub use staging::{Pinned, Staging};
-pub use task::{Collective, Finished, Part, Seat, Task, Team};
+pub use task::{Collective, Finish, Finished, Part, Seat, Task, Team};
 
 /// Why work on the GPU failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -86,6 +86,7 @@ pub struct Task {
     pub ready: Vec<Event>,
     /// Keeps the tensors' memory alive. It is dropped once the GPU is done with them.
     pub owners: Box<dyn Any + Send>,
-    /// Called exactly once.
-    pub finish: Box<dyn FnOnce(Result<Finished>) + Send>,
 }
+
+/// Gets a task's outcome, exactly once.
+pub type Finish = Box<dyn FnOnce(Result<Finished>) + Send>;

@@ -4,27 +4,28 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use roundel_collectives::Alarm;
-use roundel_gpu::{Backend, Device, Observer, Task};
+use roundel_gpu::{Backend, Device, Finish, Observer, Options, Task};
 
 use super::{Desk, Ending};
 use crate::{Error, Result};
 
 impl Desk {
-    pub(crate) fn start_gpu(&self, device: &'static Device, finish_early: bool) -> Result<&Backend> {
+    pub(crate) fn start_gpu(&self, device: &'static Device, options: Options) -> Result<&Backend> {
         if let Some(gpu) = self.gpu.get() {
             return Ok(gpu);
         }
         let gpu = Backend::start(
             device,
-            finish_early,
+            options,
             Box::new(GpuObserver { desk: self.me.clone(), alarm: self.alarm.clone() }),
         )?;
         Ok(self.gpu.get_or_init(|| gpu))
     }
 
-    pub(crate) fn run_on_gpu(&self, task: impl FnOnce(Arc<Self>) -> Task) -> Result<()> {
+    pub(crate) fn run_on_gpu(&self, task: impl FnOnce(Arc<Self>) -> (Task, Finish)) -> Result<()> {
         let (gpu, me) = self.gpu.get().zip(self.me.upgrade()).ok_or(roundel_gpu::Error::Stopped)?;
-        gpu.run(task(me));
+        let (task, finish) = task(me);
+        gpu.run(task, finish);
         Ok(())
     }
 
@@ -70,9 +71,12 @@ impl Desk {
         self.gpu.get().into_iter().for_each(Backend::join);
     }
 
-    /// What stopped the engine says more than what then became of the GPU's work.
+    /// What stopped the engine says more than what then became of the GPU's work, unless the GPU is lost.
     pub(crate) fn failure_or(&self, error: roundel_gpu::Error) -> Error {
-        self.state.lock().failure.clone().unwrap_or_else(|| error.into())
+        match self.check() {
+            Err(failure) if !matches!(error, roundel_gpu::Error::Fatal(_)) => failure,
+            _ => error.into(),
+        }
     }
 }
 

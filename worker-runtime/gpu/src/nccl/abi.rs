@@ -137,6 +137,7 @@ functions! {
     get_last_error = ncclGetLastError(Comm) -> *const c_char;
     init = ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> c_uint;
     get_async_error = ncclCommGetAsyncError(Comm, *mut c_uint) -> c_uint;
+    count = ncclCommCount(Comm, *mut c_int) -> c_uint;
     finalize = ncclCommFinalize(Comm) -> c_uint;
     destroy = ncclCommDestroy(Comm) -> c_uint;
     abort = ncclCommAbort(Comm) -> c_uint;

@@ -1,6 +1,7 @@
 //! A non-blocking communicator. One thread at a time holds it, which makes aborting safe.
 #![expect(unsafe_code, reason = "calls into NCCL")]
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 
 use super::Library;
@@ -70,6 +71,8 @@ impl Call {
 pub(crate) struct Communicator {
     nccl: &'static Library,
     comm: Comm,
+    /// Whether a call has been made whose end has not been seen.
+    is_in_call: Cell<bool>,
     pub(crate) position: usize,
     pub(crate) size: usize,
 }
@@ -81,7 +84,8 @@ impl Communicator {
     /// It is usable once it [`is_idle`](Self::is_idle). The device must be current on this thread.
     pub(crate) fn start(nccl: &'static Library, seat: &Seat) -> Result<Self> {
         let Seat { id, position, size } = *seat;
-        let mut communicator = Self { nccl, comm: Comm(std::ptr::null_mut()), position, size };
+        let (comm, is_in_call) = (Comm(std::ptr::null_mut()), Cell::new(true));
+        let mut communicator = Self { nccl, comm, is_in_call, position, size };
         let mut config = Config::NON_BLOCKING;
         // SAFETY: NCCL copies the id and the configuration before it returns.
         let code = unsafe {
@@ -97,7 +101,18 @@ impl Communicator {
         self.nccl.check("ncclCommGetAsyncError", unsafe {
             (self.nccl.functions.get_async_error)(self.comm, &mut state)
         })?;
-        self.nccl.check("NCCL", state)
+        let is_idle = self.nccl.check("NCCL", state)?;
+        if is_idle && self.is_in_call.replace(false) {
+            // NCCL 2.23 to 2.25 keep the call in a list of this thread's until the communicator's next
+            // one, and crash if another communicator is used first. Any call clears that list.
+            // SAFETY: the communicator is alive and idle, and this writes one integer.
+            self.nccl.check("ncclCommCount", unsafe { (self.nccl.functions.count)(self.comm, &mut 0) })?;
+        }
+        Ok(is_idle)
+    }
+
+    pub(crate) fn is_in_call(&self) -> bool {
+        self.is_in_call.get()
     }
 
     /// Issues `calls` as one group. The caller vouches for their memory, and waits for
@@ -132,6 +147,7 @@ impl Communicator {
                 }
             }
         };
+        self.is_in_call.set(true);
         // SAFETY: the group is ended below, whatever fails in it.
         self.nccl.check("ncclGroupStart", unsafe { (nccl.group_start)() })?;
         let issued =
@@ -142,12 +158,14 @@ impl Communicator {
 
     /// Starts sending what peers still need. Once it is idle again, [`destroy`](Self::destroy) it.
     pub(crate) fn finalize(&self) -> Result<()> {
+        self.is_in_call.set(true);
         // SAFETY: the communicator is alive and idle.
         self.nccl.check("ncclCommFinalize", unsafe { (self.nccl.functions.finalize)(self.comm) }).map(drop)
     }
 
+    /// This can block until the other ranks of the node have done the same.
     pub(crate) fn destroy(self) {
-        // SAFETY: it has been finalized, so this does not block. It is not used or dropped afterwards.
+        // SAFETY: it has been finalized, and is not used or dropped afterwards.
         unsafe { (self.nccl.functions.destroy)(self.comm) };
         std::mem::forget(self);
     }

@@ -189,13 +189,34 @@ def test_a_network_error_costs_an_epoch_and_a_device_error_costs_the_process(scr
     assert "The GPU has failed: CUDA error 700" in output and "going on without 127.0.0.2" in output, output
 
 
-def test_a_network_that_never_works_does_not_reset_for_ever(script):
+def test_a_network_that_carries_only_the_syncs_does_not_reset_for_ever(script):
     fates = """
-    interfere = lambda total: total == 1 and (driver.plant("network"), driver.plant("network for good"))
+    interfere = lambda total: (RANK, total) == (1, 1) and driver.plant("network for allreduces")
     dies = lambda total: False
     """
     code, output = script("-np 2 --min-np 1", fates + ELASTIC)
-    assert code == 1 and "5 times in a row" in output, output
+    assert code == 1 and "NCCL has failed 5 times in a row" in output, output
+    assert "The GPU has failed" not in output
+
+
+def test_cuda_errors_that_peers_cause_cost_only_epochs_while_commits_come_between(script):
+    fates = """
+    faults = dict.fromkeys(range(1, 6) if RANK == 1 else [], "peer's memory in the next collective")
+    interfere = lambda total: total in faults and driver.plant(faults.pop(total))
+    dies = lambda total: False
+    """
+    code, output = script("-np 2 --min-np 1", fates + ELASTIC)
+    assert code == 0 and output.count("total 20 on 2 ranks after 5 aborts") == 2, output
+
+
+def test_a_cuda_error_in_nccl_that_ruins_the_context_is_the_gpus_fault(script):
+    source = """
+        hvd.init()
+        driver.plant("device in the next collective")
+        hvd.allreduce_(Array([1]))
+    """
+    code, output = script("-np 1", source)
+    assert code == 1 and re.search("The GPU has failed: CUDA error 700.*unhandled cuda error", output), output
 
 
 def test_nothing_leaks_over_100_epochs(script):

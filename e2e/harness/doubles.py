@@ -66,6 +66,9 @@ class Driver:
     def plant(self, fault: str) -> None:
         self.library.double_plant(fault.encode())
 
+    def mend(self, fault: str) -> None:
+        self.library.double_mend(fault.encode())
+
 
 def pretend_torch_is_on_gpu(ordinal: int) -> None:
     """Send PyTorch's CPU tensors down the GPU's path. They know no stream, so the host waits."""

@@ -10,6 +10,7 @@ use crate::nccl::await_kernels;
 use crate::{text, violation};
 
 const SUCCESS: c_uint = 0;
+const OUT_OF_MEMORY: c_uint = 2;
 const NOT_FOUND: c_uint = 500;
 const NOT_READY: c_uint = 600;
 const ILLEGAL_ADDRESS: c_uint = 700;
@@ -141,7 +142,9 @@ exports! {
     }
 
     fn cuMemAllocAsync(address: *mut usize, bytes: usize, stream: usize) {
-        on_device(|machine| put(address, machine.allocate(bytes, stream)))
+        on_device(|machine| {
+            if machine.has_fault("full memory") { OUT_OF_MEMORY } else { put(address, machine.allocate(bytes, stream)) }
+        })
     }
 
     fn cuMemFreeAsync(address: usize, stream: usize) {

@@ -50,7 +50,10 @@ extern "C" fn double_count(name: *const c_char) -> i64 {
 /// | `device` | every call to the driver fails |
 /// | `no waits` | streams ignore the events that they should wait for |
 /// | `network` | every communicator fails now |
-/// | `network for good` | every new communicator fails |
+/// | `network for allreduces` | every allreduce fails, while other collectives work |
+/// | `full memory` | allocations fail, and so do new communicators |
+/// | `peer's memory in the next collective` | NCCL reports a CUDA error, though the context is sound |
+/// | `device in the next collective` | the same, and the context is ruined |
 /// | `stall in set-up`, `stall in finalize`, `stall in destroy`, `stall in abort` | that step never ends |
 /// | `stall in queries` | asking about an event blocks while a collective is on a stream |
 /// | `link in the next collective` | it sends nothing, and its communicator then fails |
@@ -62,6 +65,12 @@ extern "C" fn double_plant(fault: *const c_char) {
         nccl::break_network();
     }
     MACHINE.lock().faults.push(fault);
+}
+
+/// Takes a fault away.
+#[unsafe(no_mangle)]
+extern "C" fn double_mend(fault: *const c_char) {
+    MACHINE.lock().take_fault(&text(fault));
 }
 
 /// Keeps a stream busy, as a long kernel would.

@@ -17,6 +17,7 @@ use crate::post::Post;
 use crate::violation;
 
 const SUCCESS: c_uint = 0;
+const CUDA_ERROR: c_uint = 1;
 const INVALID_USAGE: c_uint = 5;
 const REMOTE_ERROR: c_uint = 6;
 const IN_PROGRESS: c_uint = 7;
@@ -128,6 +129,16 @@ fn call(
     .into_iter()
     .find_map(|(code, dtype)| (code == type_code).then_some(dtype))
     .unwrap_or_else(|| violation("an unknown data type"));
+    if matches!(kind, Kind::AllReduce(_)) && MACHINE.lock().has_fault("network for allreduces") {
+        return REMOTE_ERROR;
+    }
+    if MACHINE.lock().take_fault("peer's memory in the next collective") {
+        return CUDA_ERROR;
+    }
+    if MACHINE.lock().take_fault("device in the next collective") {
+        MACHINE.lock().faults.push("device".into());
+        return CUDA_ERROR;
+    }
     match communicator(handle).state {
         State::Idle => {}
         State::Failed(code) => return code,
@@ -211,7 +222,7 @@ fn progress(handle: usize) -> c_uint {
             let gpus: Option<Vec<_>> =
                 (0..own.post.size).map(|from| own.post.first_message("gpu", from)).collect();
             own.state = match gpus {
-                _ if MACHINE.lock().has_fault("network for good") => State::Failed(REMOTE_ERROR),
+                _ if MACHINE.lock().has_fault("full memory") => State::Failed(CUDA_ERROR),
                 None => State::Joining,
                 Some(gpus) if (1..gpus.len()).any(|rank| gpus[..rank].contains(&gpus[rank])) => {
                     State::Failed(INVALID_USAGE)
@@ -251,10 +262,10 @@ struct Config {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetErrorString(code: c_uint) -> *const c_char {
-    if code == REMOTE_ERROR {
-        c"remote process exited or there was a network error"
-    } else {
-        c"invalid usage"
+    match code {
+        CUDA_ERROR => c"unhandled cuda error",
+        REMOTE_ERROR => c"remote process exited or there was a network error",
+        _ => c"invalid usage",
     }
     .as_ptr()
 }

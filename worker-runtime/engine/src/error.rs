@@ -25,6 +25,16 @@ pub enum Error {
     /// The process can no longer use its GPU, so only a restart helps.
     #[error("The GPU has failed: {0}.")]
     Device(String),
+    /// The GPU is sound but full, and the engine has stopped. A new epoch would need as much.
+    #[error(
+        "There is no GPU memory, or pinned host memory, for a collective. Leave some free: allgather and alltoall need twice their result's size."
+    )]
+    OutOfMemory,
+    /// NCCL has ended so many epochs, with no progress between them, that another would not help.
+    #[error(
+        "NCCL has failed {0} times in a row with no commit between. NCCL_DEBUG=INFO shows more. The last time, {1}."
+    )]
+    NcclKeepsFailing(u32, String),
     /// The caller's interrupt check fired. The operation is still under way.
     #[error("interrupted")]
     Interrupted,
@@ -64,7 +74,8 @@ impl From<roundel_gpu::Error> for Error {
         match error {
             roundel_gpu::Error::Unsupported(problem) => Self::Invalid(problem),
             roundel_gpu::Error::Fatal(cause) => Self::Device(cause),
-            roundel_gpu::Error::Network(cause) => Self::PeerLost(cause),
+            roundel_gpu::Error::OutOfMemory => Self::OutOfMemory,
+            roundel_gpu::Error::Nccl(cause) => Self::PeerLost(cause),
             roundel_gpu::Error::Stopped => Self::Aborted(error.to_string()),
         }
     }

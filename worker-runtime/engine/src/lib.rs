@@ -27,6 +27,7 @@ mod request;
 mod session;
 mod settings;
 mod shares;
+mod streak;
 mod validate;
 
 pub use agent::{Duty, Entry};

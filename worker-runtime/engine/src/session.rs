@@ -10,6 +10,7 @@ use roundel_rendezvous::{Activity, Epoch, Pace, Progress, Role};
 
 use crate::agent::Agent;
 use crate::monitor::{Monitor, Options, Station, Timeline};
+use crate::streak::Streak;
 use crate::{DeadlockHandler, Duty, Engine, Entry, Error, Handle, Outcome, Request, Result, Settings};
 
 /// What stays the same from `init` to `shutdown`.
@@ -30,10 +31,12 @@ pub struct Session {
     monitor: Option<Monitor>,
     epoch: Epoch,
     topology: Topology,
+    /// As of the end of the epoch before.
+    streak: Streak,
 }
 
 impl Setup {
-    fn connect(&self, seat: &Seat) -> Result<Session> {
+    fn connect(&self, seat: &Seat, streak: Streak) -> Result<Session> {
         let (epoch, topology, alarm) = (seat.roster.epoch, seat.topology(), Arc::new(Alarm::new()?));
         let peer = |(rank, (address, host))| Peer {
             address,
@@ -67,7 +70,14 @@ impl Setup {
             .inspect_err(|_| self.agent.note(&Note::Trouble(None)))?;
         let monitor = Monitor::start(&engine, station, self.options.clone(), self.timeline.clone())?;
         self.agent.watch(epoch, alarm, true);
-        Ok(Session { setup: self.clone(), engine: Some(engine), monitor: Some(monitor), epoch, topology })
+        Ok(Session {
+            setup: self.clone(),
+            engine: Some(engine),
+            monitor: Some(monitor),
+            epoch,
+            topology,
+            streak,
+        })
     }
 }
 
@@ -90,15 +100,18 @@ impl Session {
                 monitor: None,
                 epoch: Epoch(0),
                 topology: seat.topology(),
+                streak: Streak::default(),
             });
         }
-        setup.agent.witness(setup.connect(&seat)).inspect_err(|_| setup.agent.leave())
+        setup.agent.witness(setup.connect(&seat, Streak::default())).inspect_err(|_| setup.agent.leave())
     }
 
     /// Leaves this epoch, and waits for the next that works. Gives `None` if the process is no
-    /// longer wanted. `synced` says whether it holds the job's state.
-    pub fn successor(&self, synced: bool) -> Result<Option<Self>> {
+    /// longer wanted. `synced` says whether it holds the job's state, and `step` is that of its last commit.
+    pub fn successor(&self, synced: bool, step: u64) -> Result<Option<Self>> {
         self.stop_engine()?;
+        let failure = self.engine.as_ref().and_then(|engine| engine.desk.nccl_failure.get());
+        let streak = self.streak.after(step, failure.map(String::as_str))?;
         let Setup { agent, interrupted, .. } = &self.setup;
         let report = |epoch, activity| agent.note(&Note::Progress(Progress { epoch, activity, synced }));
         let mut past = self.epoch;
@@ -109,7 +122,7 @@ impl Session {
             };
             past = seat.roster.epoch;
             report(past, Activity::Connecting);
-            match self.setup.connect(&seat) {
+            match self.setup.connect(&seat, streak) {
                 Ok(next) => {
                     report(past, Activity::Training);
                     return Ok(Some(next));

@@ -4,11 +4,11 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::result::{self, DriverError, stream::StreamKind};
 use cudarc::driver::sys::{self, CUresult};
+use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
@@ -17,6 +17,9 @@ const OLDEST_DRIVER: u32 = 11_040;
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
+        if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            return Self::OutOfMemory;
+        }
         let text = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
         Self::Fatal(format!("CUDA error {}: {text}", error.0 as u32))
     }
@@ -75,10 +78,18 @@ pub struct Device {
 }
 
 impl Device {
-    /// The first call decides which GPU that is.
+    /// The first call that succeeds decides which GPU that is.
     pub fn get(ordinal: u32) -> Result<&'static Self> {
-        static DEVICE: OnceLock<Result<Device>> = OnceLock::new();
-        let device = DEVICE.get_or_init(|| Self::open(ordinal)).as_ref().map_err(Clone::clone)?;
+        static DEVICE: Mutex<Option<&Device>> = Mutex::new(None);
+        // Opening may run a framework's code, which lets other threads in, so it must not hold the lock.
+        let known = *DEVICE.lock();
+        let device = match known {
+            Some(device) => device,
+            None => {
+                let opened = Self::open(ordinal)?;
+                *DEVICE.lock().get_or_insert_with(|| Box::leak(Box::new(opened)))
+            }
+        };
         if device.is_wedged.load(Ordering::SeqCst) {
             return Err(Error::Fatal("an earlier collective could not be brought to an end".into()));
         }
@@ -117,7 +128,7 @@ impl Device {
             Ok(Stream(result::stream::create_with_priority(StreamKind::NonBlocking, greatest)? as usize))
         };
         (device.collectives, device.copies) = (device.within(urgent_stream)?, device.within(urgent_stream)?);
-        device.kernels = device.within(load_kernels)?;
+        device.kernels = device.with_room(|| Ok(()), || device.within(load_kernels))?;
         Ok(device)
     }
 
@@ -148,6 +159,11 @@ impl Device {
         // SAFETY: the event is new, and the stream is as above.
         self.within(|| unsafe { result::event::record(handle, stream.raw()) })?;
         Ok(event)
+    }
+
+    /// Fails if the context has. An error that ruins a context comes back from every later call.
+    pub(crate) fn probe(&'static self) -> Result<()> {
+        self.record(self.copies)?.has_passed().map(drop)
     }
 
     /// Memory for use on `stream`, from here on.

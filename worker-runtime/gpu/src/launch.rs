@@ -7,11 +7,14 @@ use roundel_collectives::{DataType, ReduceOp, Reduction};
 use crate::kernels::Kernel;
 use crate::nccl::{Call, Communicator, abi};
 use crate::watch::Watch;
+use crate::worker::Teams;
 use crate::{Buffer, Collective, Device, Part, Result, Team};
 
 pub(crate) struct Launcher<'a> {
     pub(crate) device: &'static Device,
     pub(crate) team: &'a Team<Communicator>,
+    /// All of the process's, since earlier tasks may be on any of them.
+    pub(crate) teams: &'a Teams,
     pub(crate) watch: &'a mut Watch,
     /// Scratch memory and results. On a failure they must outlive the abort.
     pub(crate) buffers: &'a mut Vec<Buffer>,
@@ -104,7 +107,10 @@ impl Launcher<'_> {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<u64> {
-        Ok(self.buffers.push_mut(self.device.allocate(bytes, self.device.collectives)?).address)
+        let device = self.device;
+        let come_to_rest = || self.watch.until_at_rest(device, self.teams);
+        let buffer = device.with_room(come_to_rest, || device.allocate(bytes, device.collectives))?;
+        Ok(self.buffers.push_mut(buffer).address)
     }
 
     fn issue(&mut self, communicator: &Communicator, calls: impl IntoIterator<Item = Call>) -> Result<()> {

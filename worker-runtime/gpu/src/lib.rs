@@ -7,6 +7,7 @@ mod backend;
 mod cuda;
 mod kernels;
 mod launch;
+mod memory;
 pub mod nccl;
 mod staging;
 mod task;
@@ -18,6 +19,7 @@ mod worker;
 pub use backend::{Backend, Observer, Options};
 pub use cuda::{Buffer, Device, Event, Stream, driver_version};
 pub use kernels::ptx;
+pub use memory::free_caches_with;
 pub use staging::{Pinned, Staging};
 pub use task::{Collective, Finish, Finished, Part, Seat, Task, Team};
 
@@ -30,9 +32,12 @@ pub enum Error {
     /// This process can no longer use its GPU.
     #[error("{0}")]
     Fatal(String),
-    /// NCCL lost a peer, or the way to it. New communicators may work.
+    /// The driver has no memory to give. The GPU is sound.
+    #[error("the CUDA driver is out of memory")]
+    OutOfMemory,
+    /// NCCL has failed, for lack of a peer, a network or memory. New communicators may work.
     #[error("{0}")]
-    Network(String),
+    Nccl(String),
     /// The back end was told to stop.
     #[error("the GPU's collectives were aborted")]
     Stopped,

@@ -109,7 +109,8 @@ impl Staging {
 
     /// Copies `bytes` into new device memory.
     pub fn upload_new(&self, bytes: &[u8]) -> Result<Buffer> {
-        let buffer = self.device.allocate(bytes.len(), self.device.copies)?;
+        let device = self.device;
+        let buffer = device.with_room(|| Ok(()), || device.allocate(bytes.len(), device.copies))?;
         self.upload([(buffer.address, bytes)].into_iter()).map(|()| buffer)
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::backend::Shared;
-use crate::{Error, Result};
+use crate::worker::{Teams, check_all};
+use crate::{Device, Error, Result};
 
 /// Most collectives end within this, and a sleep would add a good part to them.
 pub(crate) const SPIN: Duration = Duration::from_millis(2);
@@ -48,6 +49,12 @@ impl Watch {
             self.shared.arrived.wait_for(&mut self.shared.inbox.lock(), MAX_NAP.min(waited / 128));
         }
         Ok(())
+    }
+
+    /// Waits until the GPU has run every collective that is queued.
+    pub(crate) fn until_at_rest(&mut self, device: &'static Device, teams: &Teams) -> Result<()> {
+        let end = device.record(device.collectives)?;
+        self.until(|| check_all(teams).and_then(|()| end.has_passed()))
     }
 
     pub(crate) fn until(&mut self, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::backend::{Command, Shared};
@@ -13,10 +13,17 @@ use crate::nccl::{Communicator, Library};
 use crate::watch::{SPIN, Watch};
 use crate::{Buffer, Device, Error, Event, Finished, Result, Seat, Task, Team, teardown};
 
-/// A wrong network setting must not make an elastic job reset for ever.
-const MOST_FAILURES_IN_A_ROW: u32 = 5;
+/// NCCL reports its own lack of memory as any other CUDA error. So after any failure of NCCL's, the
+/// next communicators get all the room that there is.
+static NCCL_HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
-static FAILURES_IN_A_ROW: AtomicU32 = AtomicU32::new(0);
+/// Each process set's communicators.
+pub(crate) type Teams = BTreeMap<usize, Team<Communicator>>;
+
+/// Fails if any communicator has.
+pub(crate) fn check_all(teams: &Teams) -> Result<()> {
+    teams.values().flat_map(Team::each).try_for_each(|communicator| communicator.is_idle().map(drop))
+}
 
 /// A task that the GPU may be working on.
 struct Flight {
@@ -33,7 +40,7 @@ pub(crate) struct Worker {
     nccl: &'static Library,
     shared: Arc<Shared>,
     watch: Watch,
-    teams: BTreeMap<usize, Team<Communicator>>,
+    teams: Teams,
     /// Those of a team that is being set up. If that fails, they are aborted with the others.
     opening: Vec<Communicator>,
     flights: VecDeque<Flight>,
@@ -104,6 +111,10 @@ impl Worker {
     }
 
     fn connect(&mut self, team: usize, seats: Team<Seat>) -> Result<()> {
+        if NCCL_HAS_FAILED.swap(false, Ordering::SeqCst) {
+            self.watch.until_at_rest(self.device, &self.teams)?;
+            self.device.free_caches()?;
+        }
         for seat in seats.each() {
             let communicator = self.opening.push_mut(Communicator::start(self.nccl, seat)?);
             self.watch.until(|| communicator.is_idle())?;
@@ -119,7 +130,7 @@ impl Worker {
         let flight = self.flights.push_back_mut(Flight { done: None, ready, buffers: Vec::new(), owners });
         let (device, team) = (self.device, self.teams.get(&team).ok_or(Error::Stopped)?);
         flight.ready.iter().try_for_each(|event| event.precede(device.collectives))?;
-        Launcher { device, team, watch: &mut self.watch, buffers: &mut flight.buffers }
+        Launcher { device, team, teams: &self.teams, watch: &mut self.watch, buffers: &mut flight.buffers }
             .launch(&collective, &parts)?;
         flight.done = Some(Arc::new(device.record(device.collectives)?));
         if self.shared.options.finish_early {
@@ -135,15 +146,11 @@ impl Worker {
             // The event comes first, because a kernel also ends when its communicator fails or a peer aborts.
             let has_passed = done.has_passed()?;
             self.watch.check()?;
-            self.teams
-                .values()
-                .flat_map(Team::each)
-                .try_for_each(|communicator| communicator.is_idle().map(drop))?;
+            check_all(&self.teams)?;
             let Some(Flight { buffers, owners, .. }) = self.flights.pop_front_if(|_| has_passed) else {
                 break;
             };
             drop(owners);
-            FAILURES_IN_A_ROW.store(0, Ordering::Relaxed);
             self.shared.inbox.lock().run += 1;
             if !self.shared.options.finish_early {
                 self.shared.finish(Finished { outputs: buffers, pending: None });
@@ -167,19 +174,20 @@ impl Worker {
         Ok(())
     }
 
+    /// A peer's death can show as a CUDA error inside NCCL, so only the context can tell whose fault it is.
+    fn diagnose(&self, error: Error) -> Error {
+        let Error::Nccl(cause) = &error else { return error };
+        NCCL_HAS_FAILED.store(true, Ordering::SeqCst);
+        match self.device.probe() {
+            Err(Error::Fatal(fault)) => Error::Fatal(format!("{fault}, so {cause}")),
+            _ => error,
+        }
+    }
+
     /// Returns the error with which the tasks fail.
     fn abort(&mut self, error: Error) -> Error {
-        let error = match error {
-            Error::Network(cause)
-                if FAILURES_IN_A_ROW.fetch_add(1, Ordering::Relaxed) + 1 >= MOST_FAILURES_IN_A_ROW =>
-            {
-                Error::Fatal(format!(
-                    "{cause}. That is {MOST_FAILURES_IN_A_ROW} times in a row. NCCL_DEBUG=INFO shows more"
-                ))
-            }
-            error => error,
-        };
         self.shared.stop(Duration::ZERO);
+        let error = self.diagnose(error);
         self.shared.observer.failed(&error);
         let teams = std::mem::take(&mut self.teams).into_values();
         let all = teams.flat_map(Team::into_each).chain(self.opening.drain(..)).collect();

@@ -21,6 +21,7 @@ pyo3::import_exception!(horovod.common.exceptions, HorovodInternalError);
 pyo3::import_exception!(horovod.common.exceptions, _MismatchError);
 pyo3::import_exception!(horovod.common.exceptions, _JoinedError);
 pyo3::import_exception!(horovod.common.exceptions, _DeviceError);
+pyo3::import_exception!(horovod.common.exceptions, _IncurableError);
 
 /// Runs Python's signal handlers. If one raises, the exception stays set for `exception` to find.
 pub(crate) fn interrupted() -> bool {
@@ -34,6 +35,7 @@ pub(crate) fn exception(py: Python<'_>, error: Error) -> PyErr {
         Error::Joined(problem) => _JoinedError::new_err(problem),
         Error::Rejected(problem) => _MismatchError::new_err(problem),
         Error::Device(_) => _DeviceError::new_err(error.to_string()),
+        Error::OutOfMemory | Error::NcclKeepsFailing(..) => _IncurableError::new_err(error.to_string()),
         _ => HorovodInternalError::new_err(error.to_string()),
     })
 }
@@ -111,6 +113,7 @@ impl Session {
         ranks: Vec<usize>,
     ) -> PyResult<Self> {
         crate::stacks::prepare(py);
+        roundel_gpu::free_caches_with(tensor::free_framework_caches);
         let entry = place.and_then(|place| place.0.lock().take()).map_or(Entry::Agent(ranks), Entry::Met);
         let session = py.detach(|| roundel_engine::Session::start(entry, frameworks, Some(interrupted)));
         Ok(Self(Arc::new(session.map_err(|error| exception(py, error))?)))
@@ -282,8 +285,8 @@ impl Session {
         Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
     }
 
-    fn successor(&self, py: Python<'_>, synced: bool) -> PyResult<Option<Self>> {
-        let next = py.detach(|| self.0.successor(synced)).map_err(|error| exception(py, error))?;
+    fn successor(&self, py: Python<'_>, synced: bool, step: u64) -> PyResult<Option<Self>> {
+        let next = py.detach(|| self.0.successor(synced, step)).map_err(|error| exception(py, error))?;
         Ok(next.map(|next| Self(Arc::new(next))))
     }
 

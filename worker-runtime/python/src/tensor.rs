@@ -58,6 +58,17 @@ pub(crate) fn tensor((owner, address, dtype, shape, device): Described) -> PyRes
     Ok(Tensor { layout, buffer })
 }
 
+/// Has the frameworks that are loaded give their unused GPU memory back to the driver. If one cannot,
+/// the allocation that needed the room says so.
+pub(crate) fn free_framework_caches() {
+    Python::try_attach(|py| {
+        let loaded = |name| py.import("sys")?.getattr("modules")?.get_item(name);
+        let _ = loaded("torch").and_then(|torch| torch.getattr("cuda")?.call_method0("empty_cache"));
+        let _ = loaded("cupy")
+            .and_then(|cupy| cupy.call_method0("get_default_memory_pool")?.call_method0("free_all_blocks"));
+    });
+}
+
 /// The result of an allgather or an alltoall. In host memory, the framework wraps it and keeps this
 /// object alive. On a GPU, the framework has it moved into memory of its own.
 #[pyclass(module = "horovod._roundel")]

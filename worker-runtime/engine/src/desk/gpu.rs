@@ -71,10 +71,15 @@ impl Desk {
         self.gpu.get().into_iter().for_each(Backend::join);
     }
 
-    /// What stopped the engine says more than what then became of the GPU's work, unless the GPU is lost.
+    /// What stopped the engine says more than what then became of the GPU's work, unless that is this
+    /// rank's own trouble.
     pub(crate) fn failure_or(&self, error: roundel_gpu::Error) -> Error {
         match self.check() {
-            Err(failure) if !matches!(error, roundel_gpu::Error::Fatal(_)) => failure,
+            Err(failure)
+                if !matches!(error, roundel_gpu::Error::Fatal(_) | roundel_gpu::Error::OutOfMemory) =>
+            {
+                failure
+            }
             _ => error.into(),
         }
     }
@@ -101,6 +106,12 @@ impl Observer for GpuObserver {
     fn failed(&self, error: &roundel_gpu::Error) {
         let failure = self.alarm.check().map_or_else(Error::from, |()| error.clone().into());
         if let Some(desk) = self.desk.upgrade() {
+            // After a peer's loss, NCCL's error is only an echo.
+            if let (roundel_gpu::Error::Nccl(cause), Ok(()), Ok(())) =
+                (error, desk.check(), self.alarm.check())
+            {
+                desk.nccl_failure.get_or_init(|| cause.clone());
+            }
             desk.fail(failure.clone(), Ending::Broken, None);
         }
         self.alarm.raise(failure.to_string());

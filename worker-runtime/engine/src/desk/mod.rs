@@ -71,6 +71,8 @@ pub(crate) struct Desk {
     gpu: OnceLock<Backend>,
     gpu_work_outlasts_settle: AtomicBool,
     gpu_is_slow: AtomicBool,
+    /// What NCCL said, if that is what stopped the engine.
+    pub(crate) nccl_failure: OnceLock<String>,
     me: Weak<Self>,
 }
 
@@ -92,6 +94,7 @@ impl Desk {
             gpu: OnceLock::new(),
             gpu_work_outlasts_settle: AtomicBool::new(false),
             gpu_is_slow: AtomicBool::new(false),
+            nccl_failure: OnceLock::new(),
             me: me.clone(),
         }))
     }

@@ -19,7 +19,6 @@ macro_rules! constants {
 
 constants! {
     SUCCESS = 0 as ncclSuccess,
-    UNHANDLED_CUDA_ERROR = 1 as ncclUnhandledCudaError,
     INVALID_ARGUMENT = 4 as ncclInvalidArgument,
     INVALID_USAGE = 5 as ncclInvalidUsage,
     IN_PROGRESS = 7 as ncclInProgress,

@@ -120,8 +120,8 @@ impl Library {
         let message =
             format!("{what} failed: {name}. {detail}").trim_end_matches(['.', ' ', '\n']).to_owned();
         Err(match code {
-            abi::UNHANDLED_CUDA_ERROR | abi::INVALID_ARGUMENT | abi::INVALID_USAGE => Error::Fatal(message),
-            _ => Error::Network(message),
+            abi::INVALID_ARGUMENT | abi::INVALID_USAGE => Error::Fatal(message),
+            _ => Error::Nccl(message),
         })
     }
 }

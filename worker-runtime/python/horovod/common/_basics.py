@@ -91,7 +91,7 @@ def _enter(entered: Session) -> None:
 
 def enter_next_epoch(synced: bool) -> None:
     """Wait for the next membership. A process that is not in it exits."""
-    successor = current_session().successor(synced)
+    successor = current_session().successor(synced, odometer.read().step)
     if successor is None:
         raise SystemExit(0)
     _enter(successor)

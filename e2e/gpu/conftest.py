@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -41,9 +40,9 @@ def on_doubles(tmp_path):
     found = doubles.environment(tmp_path)
 
     def on_doubles(flags, *arguments, **variables):
-        folders = [Path(__file__).parent, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
-        paths = os.pathsep.join(str(folder) for folder in folders if folder)
-        environment = os.environ | found | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | variables
+        environment = (
+            os.environ | found | {"PYTHONPATH": doubles.python_path(), "OMP_NUM_THREADS": "1"} | variables
+        )
         command = ["horovodrun", *flags.split(), sys.executable, *arguments]
         result = subprocess.run(
             command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=200

@@ -29,6 +29,12 @@ def environment(
     return {"LD_LIBRARY_PATH": str(folder), "DOUBLE_FOLDER": str(folder)}
 
 
+def python_path() -> str:
+    """Under this PYTHONPATH, a script finds the harness and the framework's double."""
+    folders = [REPOSITORY / "e2e/gpu", REPOSITORY / "e2e", os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(str(folder) for folder in folders if folder)
+
+
 class Driver:
     """Calls the doubles in one GPU's context."""
 

@@ -26,9 +26,24 @@ pub struct Call {
     pub dtype: DataType,
 }
 
+/// NCCL multiplies by 1/n as a number of the tensor's type. Then it sums.
+fn round_as_nccl_averages(input: &mut [u8], size: usize) {
+    let widen = |bits: u16| f32::from_bits(u32::from(bits) << 16);
+    let narrow = |value: f32| ((value.to_bits() + 0x8000) >> 16) as u16;
+    let factor = widen(narrow(1.0 / size as f32));
+    for element in input.as_chunks_mut().0 {
+        let share = narrow(widen(u16::from_ne_bytes(*element)) * factor);
+        *element = share.to_ne_bytes();
+    }
+}
+
 impl Call {
     pub fn is_collective(&self) -> bool {
         !matches!(self.kind, Kind::Send(_) | Kind::Receive(_))
+    }
+
+    fn is_scaled_first(&self) -> bool {
+        self.kind == Kind::AllReduce(ReduceOp::Average) && self.dtype == DataType::Bfloat16
     }
 
     /// Equal on all ranks.
@@ -60,7 +75,10 @@ impl Call {
     }
 
     pub fn send(&self, post: &Post) {
-        let input = read(self.from, self.touches(post)[0].bytes);
+        let mut input = read(self.from, self.touches(post)[0].bytes);
+        if self.is_scaled_first() {
+            round_as_nccl_averages(&mut input, post.size);
+        }
         match self.kind {
             Kind::Send(peer) => post.send("pair", peer, &input),
             Kind::Receive(_) => {}
@@ -85,6 +103,7 @@ impl Call {
             _ => post.receive_from_all("data")?,
         };
         let reduced = |op: ReduceOp| {
+            let op = if self.is_scaled_first() { ReduceOp::Sum } else { op };
             let mut output = inputs[0].clone();
             Reducer::new(self.dtype, op.into(), post.size)
                 .fold(&mut output, inputs.iter().map(Vec::as_slice));

@@ -1,6 +1,6 @@
 //! The driver's calls. Those that wait for the whole device are left out on purpose.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_int, c_uint};
 
 use roundel_collectives::{DataType, ReduceOp, Reducer, Reduction};
@@ -14,10 +14,12 @@ const OUT_OF_MEMORY: c_uint = 2;
 const NOT_FOUND: c_uint = 500;
 const NOT_READY: c_uint = 600;
 const ILLEGAL_ADDRESS: c_uint = 700;
+const GLOBAL_CAPTURE_MODE: c_uint = 0;
 const NON_BLOCKING: c_uint = 1;
 const GREATEST_PRIORITY: c_int = -5;
 
 thread_local!(static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+thread_local!(static CAPTURE_MODE: Cell<c_uint> = const { Cell::new(GLOBAL_CAPTURE_MODE) });
 
 pub fn current_device() -> usize {
     CONTEXTS
@@ -85,6 +87,7 @@ exports! {
     fn cuCtxPopCurrent_v2(context: *mut usize) { put(context, CONTEXTS.with_borrow_mut(Vec::pop).unwrap_or(0)) }
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) { put(least, 0) + put(greatest, GREATEST_PRIORITY) }
     fn cuStreamCreate(stream: *mut usize, _: c_uint) { on_device(|machine| put(stream, machine.new_handle("streams"))) }
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint) { put(mode, CAPTURE_MODE.replace(unsafe { *mode })) }
     fn cuStreamIsCapturing(_: usize, status: *mut c_uint) { on_device(|_| put(status, 0)) }
 
     fn cuStreamCreateWithPriority(stream: *mut usize, flags: c_uint, priority: c_int) {
@@ -119,6 +122,9 @@ exports! {
     }
 
     fn cuEventQuery(event: usize) {
+        if CAPTURE_MODE.get() == GLOBAL_CAPTURE_MODE && MACHINE.lock().has_fault("graph capture") {
+            violation("a query of an event has broken another thread's capture of a graph");
+        }
         if MACHINE.lock().has_fault("stall in queries") {
             await_kernels();
         }

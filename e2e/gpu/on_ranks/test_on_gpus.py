@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from framework_double import STREAM, Array, driver
 from horovod.common._basics import session
+from horovod.common.process_sets import remove_process_set
 
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
@@ -47,6 +48,33 @@ def test_reductions_give_what_the_cpu_gives(dtype):
 def test_a_sum_is_right_in_any_shape(shape):
     result = hvd.allreduce_(Array(values(RANK, shape), slow_by=5 * RANK), op=hvd.Sum)
     np.testing.assert_array_equal(result.read(), sum(values(rank, shape) for rank in range(SIZE)))
+
+
+def test_an_average_of_float16_does_not_overflow():
+    assert hvd.allreduce_(Array(np.float16([49152]))).read() == 49152
+
+
+def test_an_average_of_bfloat16_has_no_bias():
+    def widen(bits):
+        return (bits.astype("uint32") << 16).view("float32")
+
+    inputs = [np.random.default_rng(rank).integers(0x3F80, 0x4080, 20_000, "uint16") for rank in range(SIZE)]
+    result = hvd.allreduce_(Array(inputs[RANK], bfloat16=True)).read()
+    assert widen(result).mean() == pytest.approx(widen(np.array(inputs)).mean(), rel=5e-4)
+
+
+def test_removing_a_set_frees_its_communicator_after_its_last_collective():
+    def settled_count():
+        hvd.allreduce_(Array([0.0]))
+        return driver.count("communicators")
+
+    before, some, array = settled_count(), hvd.add_process_set(range(1, SIZE)), Array([1], slow_by=50)
+    if some.included():
+        session().allreduce(array.on_own_stream(), (None, some.process_set_id), SUM, False)
+    session().barrier(0)
+    remove_process_set(some)
+    assert settled_count() == before
+    assert array.read() == (SIZE - 1 if RANK else 1)
 
 
 def test_booleans_mean_any_and_all():

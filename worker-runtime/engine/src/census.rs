@@ -13,6 +13,8 @@ use crate::{Error, Result, mismatch};
 
 /// From here on, `NCCL_MULTI_RANK_GPU_ENABLE` lets ranks share a GPU.
 const SHARING_SINCE: Version = Version(23_000);
+/// Older versions are known to hang in an abort, or in the non-blocking mode that it needs.
+const SAFE_ABORTS_SINCE: Version = Version(22_700);
 
 /// What a rank says of itself.
 #[derive(Serialize, Deserialize)]
@@ -74,6 +76,19 @@ pub(crate) fn warn_once(obstacle: &str) {
             "roundel: GPU tensors go through host memory, which is slow, because {obstacle}."
         );
     });
+}
+
+pub(crate) fn warn_of_unsafe_aborts() {
+    static WARNED: Once = Once::new();
+    let Ok(nccl::Library { version, .. }) = nccl::library() else { return };
+    if *version < SAFE_ABORTS_SINCE {
+        WARNED.call_once(|| {
+            let _ = writeln!(
+                std::io::stderr(),
+                "roundel: NCCL {version} can hang when a worker is lost, which restarts the survivors. For an elastic job use {SAFE_ABORTS_SINCE} or later."
+            );
+        });
+    }
 }
 
 /// Every rank's `mine`, in the group's order.

@@ -75,6 +75,12 @@ impl Cpu {
         }
     }
 
+    /// Frees a process set's MPI communicator. All its ranks do so at the same point, as MPI demands.
+    pub(crate) fn release(&mut self, set: SetId) {
+        self.team = None;
+        self.teams.release(set);
+    }
+
     /// So many neighbours are averaged before an Adasum, as in Horovod.
     fn averaged(&self, signature: &Signature) -> usize {
         self.slots.filter(|_| signature.on_device).unwrap_or(1)
@@ -141,7 +147,7 @@ impl Cpu {
         meetings: &mut [Meeting<Job>],
     ) -> Result<Output> {
         let first = &mut meetings[0];
-        self.team = self.teams.of(mesh, group, first.signature.set)?;
+        self.team = self.teams.of(mesh, group, first.signature.set)?.filter(|team| team.takes_host_memory);
         let team = self.team.as_deref();
         match first.signature.operation {
             Operation::Allreduce(reduction) => {

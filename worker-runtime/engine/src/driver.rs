@@ -264,6 +264,8 @@ impl Driver {
             }
             Operation::RemoveProcessSet(set) => {
                 matcher.remove_set(*set);
+                cpu.release(*set);
+                gpu.release(desk, *set);
                 desk.publish_sets(matcher.sets());
                 Ok(Output::None)
             }

@@ -72,6 +72,9 @@ impl Gpu {
                         && set == SetId::GLOBAL
                         && (2..group.size()).contains(slots)
                 });
+                if self.settings.is_elastic && group.position() == 0 {
+                    census::warn_of_unsafe_aborts();
+                }
                 let seats = census::seats(mesh, group, slots)?;
                 let options = Options {
                     finish_early: self.settings.async_completion,
@@ -91,6 +94,12 @@ impl Gpu {
             }
         };
         Ok(self.routes.entry(set).or_insert(route).clone())
+    }
+
+    pub(crate) fn release(&mut self, desk: &Desk, set: SetId) {
+        if let Some(Route::Nccl) = self.routes.remove(&set) {
+            desk.release_on_gpu(set);
+        }
     }
 
     /// Lets `on_cpu` run the meetings on copies in pinned memory, and copies its results back.

@@ -22,7 +22,8 @@ struct Offer {
     is_wanted: Option<bool>,
     has_rdma: bool,
     is_cuda_aware: bool,
-    prefers_mpi_on_gpus: bool,
+    is_wanted_on_gpus: bool,
+    lacks_nccl: bool,
 }
 
 fn names_mpi(variable: &str) -> Option<bool> {
@@ -49,11 +50,16 @@ impl Teams {
         let team = Team::form(mesh, group)?.map(Arc::new);
         Ok(self.0.entry(set).or_insert(team).clone())
     }
+
+    pub(crate) fn release(&mut self, set: SetId) {
+        self.0.remove(&set);
+    }
 }
 
 pub(crate) struct Team {
     communicator: Communicator,
     size: usize,
+    pub(crate) takes_host_memory: bool,
     takes_gpu_memory: bool,
 }
 
@@ -94,21 +100,21 @@ impl Team {
             is_wanted,
             is_cuda_aware,
             has_rdma: std::fs::read_dir(RDMA_DEVICES).is_ok_and(|mut devices| devices.next().is_some()),
-            prefers_mpi_on_gpus: is_cuda_aware
-                && (names_mpi("HOROVOD_GPU_OPERATIONS") == Some(true) || !has_nccl()),
+            is_wanted_on_gpus: names_mpi("HOROVOD_GPU_OPERATIONS") == Some(true),
+            lacks_nccl: is_cuda_aware && !has_nccl(),
         };
         let offers = census::exchange(mesh, group, &mine)?;
         let asked = offers.iter().find_map(|offer| offer.is_wanted);
-        if !asked.unwrap_or(mesh.spans_hosts() && offers.iter().all(|offer| offer.has_rdma)) {
+        let takes_host_memory =
+            asked.unwrap_or(mesh.spans_hosts() && offers.iter().all(|offer| offer.has_rdma));
+        let takes_gpu_memory = offers.iter().all(|offer| offer.is_cuda_aware)
+            && offers.iter().any(|offer| offer.is_wanted_on_gpus || (takes_host_memory && offer.lacks_nccl));
+        if !takes_host_memory && !takes_gpu_memory {
             return Ok(None);
         }
         let ranks: Vec<_> = offers.iter().map(|offer| offer.world_rank).collect();
-        Ok(Some(Self {
-            communicator: Mpi::communicator(&ranks, group.position())?,
-            size: group.size(),
-            takes_gpu_memory: offers.iter().all(|offer| offer.is_cuda_aware)
-                && offers.iter().any(|offer| offer.prefers_mpi_on_gpus),
-        }))
+        let communicator = Mpi::communicator(&ranks, group.position())?;
+        Ok(Some(Self { communicator, size: group.size(), takes_host_memory, takes_gpu_memory }))
     }
 
     /// Each of these gives `None` for what is left to Roundel's own links. All ranks decide alike.

@@ -65,7 +65,7 @@ impl Setup {
         };
         self.agent.watch(epoch, alarm.clone(), false);
         let slots = (topology.homogeneous && seat.is_in_blocks()).then_some(topology.local_size);
-        let settings = Settings { slots, ..self.settings.clone() };
+        let settings = Settings { slots, is_elastic: seat.roster.elastic.is_some(), ..self.settings.clone() };
         let engine = Engine::start(config, settings, self.interrupted)
             .inspect_err(|_| self.agent.note(&Note::Trouble(None)))?;
         let monitor = Monitor::start(&engine, station, self.options.clone(), self.timeline.clone())?;

@@ -20,6 +20,8 @@ pub struct Settings {
     pub choices: Choices,
     /// How many ranks each worker has, if all have equally many.
     pub slots: Option<usize>,
+    /// Whether the job can change its membership.
+    pub is_elastic: bool,
     /// Whether to fail rather than take GPU tensors through host memory.
     pub require_nccl: bool,
     /// Whether a collective on the GPU is handed back once it is queued, and not once it has run.
@@ -37,6 +39,7 @@ impl Default for Settings {
             share_memory: true,
             choices: Choices::default(),
             slots: None,
+            is_elastic: false,
             require_nccl: false,
             async_completion: false,
             gpu_abort_timeout: Duration::from_secs(30),

@@ -31,6 +31,7 @@ pub struct Options {
 pub(crate) enum Command {
     Connect(usize, Box<Team<Seat>>),
     Run(Task),
+    Release(usize),
 }
 
 #[derive(Default)]
@@ -114,6 +115,11 @@ impl Backend {
     /// Sets up a process set's communicators, before its first task.
     pub fn connect(&self, team: usize, seats: Team<Seat>) {
         self.send(Command::Connect(team, Box::new(seats)));
+    }
+
+    /// Frees a process set's communicators, once all earlier tasks have run.
+    pub fn release(&self, team: usize) {
+        self.send(Command::Release(team));
     }
 
     fn send(&self, command: Command) {

@@ -142,6 +142,13 @@ impl Device {
         Ok(outcome?)
     }
 
+    /// By default, a thread that asks about an event breaks a graph that another thread is capturing.
+    pub(crate) fn ignore_other_threads_captures(&self) -> Result<()> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: it swaps one integer.
+        self.within(|| unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result())
+    }
+
     /// For another library that works in this device's memory.
     pub fn as_current<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
         self.within(|| Ok(calls()))

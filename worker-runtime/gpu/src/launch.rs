@@ -63,10 +63,6 @@ fn is_even(shares: &[usize]) -> bool {
     shares.iter().all(|share| *share == shares[0])
 }
 
-fn is_float(dtype: DataType) -> bool {
-    matches!(dtype, DataType::Float16 | DataType::Bfloat16 | DataType::Float32 | DataType::Float64)
-}
-
 impl Launcher<'_> {
     /// When this returns, all is queued, and `buffers` holds only the results.
     pub(crate) fn launch(&mut self, collective: &Collective, parts: &[Part]) -> Result<()> {
@@ -122,8 +118,8 @@ impl Launcher<'_> {
         self.watch.until(|| communicator.is_idle())
     }
 
-    /// Scales before and after `exchange`. NCCL averages floats itself, and divides first, so that
-    /// half precision does not overflow.
+    /// Scales before and after `exchange`. An average of floats divides first, so that half precision
+    /// does not overflow. NCCL's own would round the factor to the tensor's type, and cannot use NVLink SHARP.
     fn reduce(
         &mut self,
         parts: &[Part],
@@ -134,7 +130,7 @@ impl Launcher<'_> {
         exchange(self, parts, &operands)?;
         for (part, operand) in parts.iter().zip(operands) {
             let kernel = if operand.at == part.address { Kernel::Scale } else { Kernel::Narrow };
-            let averages = reduction.op == ReduceOp::Average && !is_float(part.dtype);
+            let averages = reduction.op == ReduceOp::Average && !part.dtype.is_float();
             let divisor = if averages { self.team.all.size } else { 1 };
             kernel.launch(
                 self.device,
@@ -153,7 +149,6 @@ impl Launcher<'_> {
         let op = match reduction.op {
             ReduceOp::Sum if part.dtype == DataType::Bool => abi::MAX,
             ReduceOp::Product if part.dtype == DataType::Bool => abi::MIN,
-            ReduceOp::Average if is_float(part.dtype) => abi::AVERAGE,
             ReduceOp::Average | ReduceOp::Sum => abi::SUM,
             ReduceOp::Product => abi::PRODUCT,
             ReduceOp::Min => abi::MIN,
@@ -174,7 +169,9 @@ impl Launcher<'_> {
             DataType::Uint16 | DataType::Int16 => (Kernel::Widen, self.allocate(4 * count)?, 4),
             _ => (Kernel::Scale, part.address, part.dtype.size()),
         };
-        kernel.launch(self.device, part.dtype, [part.address, at], count, reduction.prescale, 1)?;
+        let averages = reduction.op == ReduceOp::Average && part.dtype.is_float();
+        let factor = reduction.prescale / if averages { self.team.all.size as f64 } else { 1.0 };
+        kernel.launch(self.device, part.dtype, [part.address, at], count, factor, 1)?;
         Ok(Operand { at, count, element, kind, op })
     }
 

@@ -75,6 +75,7 @@ impl Worker {
 
     /// Returns once it has been told to stop, has nothing left to do, and has closed its communicators.
     fn work(&mut self) -> Result<()> {
+        self.device.ignore_other_threads_captures()?;
         loop {
             let mut inbox = self.shared.inbox.lock();
             match inbox.commands.pop_front() {
@@ -84,6 +85,7 @@ impl Worker {
                     match command {
                         Command::Connect(team, seats) => self.connect(team, *seats)?,
                         Command::Run(task) => self.launch(task)?,
+                        Command::Release(team) => self.release(team)?,
                     }
                     self.watch.restart();
                 }
@@ -158,6 +160,14 @@ impl Worker {
             self.watch.restart();
         }
         Ok(())
+    }
+
+    fn release(&mut self, team: usize) -> Result<()> {
+        while !self.flights.is_empty() {
+            self.watch.pause()?;
+            self.land()?;
+        }
+        self.close(|each| each == team)
     }
 
     /// Ends the chosen teams. Peers may still need data that is on its way, so this does not simply abort.

@@ -63,7 +63,7 @@ fn every_symbol_constant_and_layout_is_that_of_the_oldest_and_the_newest_nccl() 
 fn a_wrong_constant_offset_or_signature_would_be_caught() {
     let spoil = |holds: &String| {
         let spoilt =
-            holds.replace("ncclAvg == 4", "ncclAvg == 5").replace("blocking) == 16", "blocking) == 20");
+            holds.replace("ncclMin == 3", "ncclMin == 5").replace("blocking) == 16", "blocking) == 20");
         Some(spoilt.replace("(int *)", "(size_t)")).filter(|spoilt| spoilt != holds)
     };
     let spoilt: Vec<_> = abi::c_assertions().iter().filter_map(spoil).collect();

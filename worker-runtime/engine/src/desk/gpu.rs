@@ -7,7 +7,7 @@ use roundel_collectives::Alarm;
 use roundel_gpu::{Backend, Device, Finish, Observer, Options, Task};
 
 use super::{Desk, Ending};
-use crate::{Error, Result};
+use crate::{Error, Result, SetId};
 
 impl Desk {
     pub(crate) fn start_gpu(&self, device: &'static Device, options: Options) -> Result<&Backend> {
@@ -27,6 +27,12 @@ impl Desk {
         let (task, finish) = task(me);
         gpu.run(task, finish);
         Ok(())
+    }
+
+    pub(crate) fn release_on_gpu(&self, set: SetId) {
+        if let Some(gpu) = self.gpu.get() {
+            gpu.release(set.0);
+        }
     }
 
     /// Whether somebody should watch the links, for the GPU's sake.

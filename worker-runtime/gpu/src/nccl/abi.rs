@@ -34,7 +34,6 @@ constants! {
     PRODUCT = 1 as ncclProd,
     MAX = 2 as ncclMax,
     MIN = 3 as ncclMin,
-    AVERAGE = 4 as ncclAvg,
 }
 
 /// What one rank makes, and all ranks of a communicator present.

@@ -1,6 +1,7 @@
 """The GPU back end, unchanged, on several processes against the doubles."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -238,6 +239,14 @@ def test_waiting_for_a_collective_breaks_no_capture_of_a_graph(script):
         pending.wait()
     """
     assert script("-np 1", source) == (0, "")
+
+
+def test_the_toolkits_stub_does_not_hide_the_driver(script, tmp_path):
+    stub = "int cuDriverGetVersion(int *version) { return 34; }"
+    subprocess.run(
+        ["cc", "-xc", "-", "-shared", "-o", tmp_path / "libcuda.so"], input=stub, text=True, check=True
+    )
+    assert script("-np 1", "hvd.init(); assert hvd.allreduce_(Array([3])).read() == 3") == (0, "")
 
 
 def test_nothing_leaks_over_100_epochs(script):

@@ -1,63 +1,23 @@
-//! The CUDA driver, through cudarc. Its safe layer would own memory that is the framework's, so this
-//! uses the layer below. No call here waits for the whole device.
+//! The process's GPU, its streams, events and memory. No call here waits for the whole device.
 #![expect(unsafe_code, reason = "calls into the CUDA driver")]
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_void};
+use std::ffi::{CString, c_uint, c_void};
+use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::result::{self, DriverError, stream::StreamKind};
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use parking_lot::Mutex;
 
-use crate::{Error, Result};
-
-/// The first with every call that is made here. cudarc panics on a missing one.
-const OLDEST_DRIVER: u32 = 11_040;
-
-impl From<DriverError> for Error {
-    fn from(error: DriverError) -> Self {
-        if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
-            return Self::OutOfMemory;
-        }
-        let text = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
-        Self::Fatal(format!("CUDA error {}: {text}", error.0 as u32))
-    }
-}
-
-/// Such as 12040 for a driver of CUDA 12.4. This does not start the driver, so a fork stays safe.
-pub fn driver_version() -> Result<u32> {
-    // SAFETY: loading the driver runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::Unsupported("no CUDA driver (libcuda.so.1) was found".into()));
-    }
-    let mut version = 0;
-    // SAFETY: the driver is present, and writes one integer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-    match version as u32 {
-        version if version < OLDEST_DRIVER => Err(Error::Unsupported(format!(
-            "the CUDA driver has version {version}, and {OLDEST_DRIVER} is needed"
-        ))),
-        version => Ok(version),
-    }
-}
-
-/// Loading may wait for running kernels, so all is loaded before any collective can be stuck.
-fn load_kernels() -> std::result::Result<HashMap<String, usize>, DriverError> {
-    let text = |text: String| CString::new(text).unwrap_or_default();
-    // SAFETY: the PTX ends in a zero.
-    let module = unsafe { result::module::load_data(text(crate::ptx()).as_ptr().cast()) }?;
-    // SAFETY: the module is never unloaded.
-    let find = |name: &String| unsafe { result::module::get_function(module, text(name.clone())) };
-    crate::kernels::names().map(|name| find(&name).map(|function| (name, function as usize))).collect()
-}
+use crate::driver::{Driver, Status, driver};
+use crate::{Error, Result, driver_version};
 
 /// A stream's handle. 0 is the default stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stream(pub usize);
 
 impl Stream {
-    fn raw(self) -> sys::CUstream {
+    pub(crate) fn raw(self) -> sys::CUstream {
         self.0 as sys::CUstream
     }
 }
@@ -65,6 +25,7 @@ impl Stream {
 /// The process's GPU. It lasts as long as the process, so epochs come and go at no cost.
 #[derive(Debug)]
 pub struct Device {
+    driver: &'static Driver,
     ordinal: u32,
     context: usize,
     /// Equal for two ranks only if they share the GPU.
@@ -104,67 +65,94 @@ impl Device {
 
     fn open(ordinal: u32) -> Result<Self> {
         driver_version()?;
-        result::init()?;
-        let handle = result::device::get(ordinal as i32)?;
+        let (driver, mut handle, mut context) = (driver()?, 0, null_mut());
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
-        // SAFETY: the driver has just returned this device. The primary context is the framework's too.
-        let context = unsafe {
+        // SAFETY: each call writes one value, and gets the device that the driver has just returned.
+        unsafe {
+            (driver.cuInit)(0).result()?;
+            (driver.cuDeviceGet)(&mut handle, ordinal as i32).result()?;
             // The first version gives all MIG instances of a card one id.
-            sys::cuDeviceGetUuid_v2(&mut uuid, handle).result()?;
-            result::primary_ctx::retain(handle)? as usize
-        };
-        let (uuid, none) = (uuid.bytes.map(|byte| byte as u8), Stream(0));
+            (driver.cuDeviceGetUuid_v2)(&mut uuid, handle).result()?;
+            // The primary context is the framework's too.
+            (driver.cuDevicePrimaryCtxRetain)(&mut context, handle).result()?;
+        }
         let mut device = Self {
+            driver,
             ordinal,
-            context,
-            uuid,
-            collectives: none,
-            copies: none,
+            context: context as usize,
+            uuid: uuid.bytes.map(|byte| byte as u8),
+            collectives: Stream(0),
+            copies: Stream(0),
             kernels: HashMap::new(),
             is_wedged: AtomicBool::new(false),
         };
-        let urgent_stream = || {
-            let (_, greatest) = result::stream::get_priority_range()?;
-            Ok(Stream(result::stream::create_with_priority(StreamKind::NonBlocking, greatest)? as usize))
-        };
-        (device.collectives, device.copies) = (device.within(urgent_stream)?, device.within(urgent_stream)?);
-        device.kernels = device.with_room(|| Ok(()), || device.within(load_kernels))?;
+        device.collectives = device.urgent_stream()?;
+        device.copies = device.urgent_stream()?;
+        device.kernels = device.with_room(|| Ok(()), || device.load_kernels())?;
         Ok(device)
     }
 
-    /// Leaves the thread's current device as the framework set it.
-    pub(crate) fn within<T>(&self, calls: impl FnOnce() -> std::result::Result<T, DriverError>) -> Result<T> {
+    fn urgent_stream(&self) -> Result<Stream> {
+        let (mut stream, mut greatest) = (null_mut(), 0);
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint;
+        // SAFETY: it writes two integers.
+        self.call(|cuda| unsafe { (cuda.cuCtxGetStreamPriorityRange)(&mut 0, &mut greatest) })?;
+        // SAFETY: it writes one handle.
+        self.call(|cuda| unsafe { (cuda.cuStreamCreateWithPriority)(&mut stream, flags, greatest) })?;
+        Ok(Stream(stream as usize))
+    }
+
+    /// Loading may wait for running kernels, so all is loaded before any collective can be stuck.
+    fn load_kernels(&self) -> Result<HashMap<String, usize>> {
+        let (source, mut module) = (CString::new(crate::ptx()).unwrap_or_default(), null_mut());
+        // SAFETY: the PTX ends in a zero.
+        self.call(|cuda| unsafe { (cuda.cuModuleLoadData)(&mut module, source.as_ptr().cast()) })?;
+        let find = |name: String| {
+            let (symbol, mut function) = (CString::new(&*name).unwrap_or_default(), null_mut());
+            // SAFETY: the name ends in a zero, and the module is never unloaded.
+            self.call(|cuda| unsafe { (cuda.cuModuleGetFunction)(&mut function, module, symbol.as_ptr()) })?;
+            Ok((name, function as usize))
+        };
+        crate::kernels::names().map(find).collect()
+    }
+
+    /// Runs `calls` in this device's context, and leaves the thread's current device as the framework set it.
+    pub fn as_current<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
         // SAFETY: the context is never released.
-        unsafe { sys::cuCtxPushCurrent_v2(self.context as sys::CUcontext) }.result()?;
+        unsafe { (self.driver.cuCtxPushCurrent_v2)(self.context as sys::CUcontext) }.result()?;
         let outcome = calls();
         // SAFETY: this pops what was pushed above.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) }.result()?;
-        Ok(outcome?)
+        unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut null_mut()) }.result()?;
+        Ok(outcome)
+    }
+
+    /// Makes one call to the driver in this device's context.
+    pub(crate) fn call(&self, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
+        self.as_current(|| call(self.driver))?.result()
     }
 
     /// By default, a thread that asks about an event breaks a graph that another thread is capturing.
     pub(crate) fn ignore_other_threads_captures(&self) -> Result<()> {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: it swaps one integer.
-        self.within(|| unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result())
-    }
-
-    /// For another library that works in this device's memory.
-    pub fn as_current<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
-        self.within(|| Ok(calls()))
+        self.call(|cuda| unsafe { (cuda.cuThreadExchangeStreamCaptureMode)(&mut mode) })
     }
 
     /// Marks all that has been queued on `stream` so far.
     pub fn record(&'static self, stream: Stream) -> Result<Event> {
+        let no_capture = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut capture, mut handle) = (no_capture, null_mut());
         // SAFETY: the framework vouches for its stream.
-        let capture = self.within(|| unsafe { result::stream::is_capturing(stream.raw()) })?;
-        if capture != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        self.call(|cuda| unsafe { (cuda.cuStreamIsCapturing)(stream.raw(), &mut capture) })?;
+        if capture != no_capture {
             return Err(Error::Unsupported("a collective cannot be captured in a CUDA graph.".into()));
         }
-        let handle = self.within(|| result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING))?;
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint;
+        // SAFETY: it writes one handle.
+        self.call(|cuda| unsafe { (cuda.cuEventCreate)(&mut handle, flags) })?;
         let event = Event { device: self, handle: handle as usize };
         // SAFETY: the event is new, and the stream is as above.
-        self.within(|| unsafe { result::event::record(handle, stream.raw()) })?;
+        self.call(|cuda| unsafe { (cuda.cuEventRecord)(handle, stream.raw()) })?;
         Ok(event)
     }
 
@@ -175,9 +163,11 @@ impl Device {
 
     /// Memory for use on `stream`, from here on.
     pub(crate) fn allocate(&'static self, bytes: usize, stream: Stream) -> Result<Buffer> {
-        // SAFETY: the stream is one of this device's own.
-        let allocate = || unsafe { result::malloc_async(stream.raw(), bytes) };
-        let address = if bytes == 0 { 0 } else { self.within(allocate)? };
+        let mut address = 0;
+        if bytes > 0 {
+            // SAFETY: the stream is one of this device's own.
+            self.call(|cuda| unsafe { (cuda.cuMemAllocAsync)(&mut address, bytes, stream.raw()) })?;
+        }
         Ok(Buffer { device: self, address, bytes, last_used_on: stream })
     }
 
@@ -192,9 +182,11 @@ impl Device {
         let function = self.kernels[kernel] as sys::CUfunction;
         let mut pointers: Vec<_> =
             arguments.iter_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>()).collect();
-        let (grid, block, stream) = ((blocks, 1, 1), (threads, 1, 1), self.collectives.raw());
+        let (stream, pointers) = (self.collectives.raw(), pointers.as_mut_ptr());
         // SAFETY: the function is loaded for good, and each of its parameters has eight bytes.
-        self.within(|| unsafe { result::launch_kernel(function, grid, block, 0, stream, &mut pointers) })
+        self.call(|cuda| unsafe {
+            (cuda.cuLaunchKernel)(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, null_mut())
+        })
     }
 }
 
@@ -213,32 +205,34 @@ impl Event {
 
     /// Makes later work on `stream` wait for this. The caller does not wait.
     pub fn precede(&self, stream: Stream) -> Result<()> {
-        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT as c_uint;
         // SAFETY: the event lives as long as `self`, and the caller vouches for the stream.
-        self.device.within(|| unsafe {
-            result::stream::wait_event(stream.raw(), self.handle as sys::CUevent, flags)
-        })
+        self.device.call(|cuda| unsafe { (cuda.cuStreamWaitEvent)(stream.raw(), self.raw(), flags) })
     }
 
     pub(crate) fn has_passed(&self) -> Result<bool> {
         // SAFETY: the event lives as long as `self`.
-        self.device.within(|| match unsafe { result::event::query(self.handle as sys::CUevent) } {
-            Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
-            outcome => outcome.map(|()| true),
-        })
+        match self.device.as_current(|| unsafe { (self.device.driver.cuEventQuery)(self.raw()) })? {
+            Status::NOT_READY => Ok(false),
+            status => status.result().map(|()| true),
+        }
     }
 
     /// Blocks the caller.
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event lives as long as `self`.
-        self.device.within(|| unsafe { result::event::synchronize(self.handle as sys::CUevent) })
+        self.device.call(|cuda| unsafe { (cuda.cuEventSynchronize)(self.raw()) })
+    }
+
+    fn raw(&self) -> sys::CUevent {
+        self.handle as sys::CUevent
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: nothing else has the handle. The driver lets waits that are queued run their course.
-        let _ = self.device.within(|| unsafe { result::event::destroy(self.handle as sys::CUevent) });
+        let _ = self.device.call(|cuda| unsafe { (cuda.cuEventDestroy_v2)(self.raw()) });
     }
 }
 
@@ -258,8 +252,8 @@ impl Buffer {
         self.last_used_on = stream;
         if self.bytes > 0 {
             // SAFETY: the caller vouches for the target, and the source is freed after this in the stream.
-            self.device.within(|| unsafe {
-                result::memcpy_dtod_async(address, self.address, self.bytes, stream.raw())
+            self.device.call(|cuda| unsafe {
+                (cuda.cuMemcpyDtoDAsync_v2)(address, self.address, self.bytes, stream.raw())
             })?;
         }
         self.device.record(stream)
@@ -278,8 +272,9 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if self.bytes > 0 {
             // SAFETY: nothing else frees it, and all its uses are earlier in this stream.
-            let _ =
-                self.device.within(|| unsafe { result::free_async(self.address, self.last_used_on.raw()) });
+            let _ = self
+                .device
+                .call(|cuda| unsafe { (cuda.cuMemFreeAsync)(self.address, self.last_used_on.raw()) });
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod backend;
 mod cuda;
+mod driver;
 mod kernels;
 mod launch;
 mod memory;
@@ -17,7 +18,8 @@ mod watchdog;
 mod worker;
 
 pub use backend::{Backend, Observer, Options};
-pub use cuda::{Buffer, Device, Event, Stream, driver_version};
+pub use cuda::{Buffer, Device, Event, Stream};
+pub use driver::driver_version;
 pub use kernels::ptx;
 pub use memory::free_caches_with;
 pub use staging::{Pinned, Staging};

@@ -4,8 +4,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{result, sys};
-
 use crate::{Buffer, Device, Event, Result};
 
 const ALIGNMENT: usize = 64;
@@ -19,7 +17,7 @@ struct Arena {
 impl Drop for Arena {
     fn drop(&mut self) {
         // SAFETY: every piece of it is gone, and no copy outlasts the call that queued it.
-        let _ = self.device.within(|| unsafe { result::free_host(self.address as *mut _) });
+        let _ = self.device.call(|cuda| unsafe { (cuda.cuMemFreeHost)(self.address as *mut _) });
     }
 }
 
@@ -61,10 +59,11 @@ impl Staging {
                 Some(arena) => arena,
                 None => {
                     let bytes = needed.max(1 << 20).next_power_of_two();
-                    // SAFETY: the memory is zeroed before anything reads it.
-                    let address = self.device.within(|| unsafe {
-                        result::malloc_host(bytes, 0).inspect(|address| address.write_bytes(0, bytes))
-                    })?;
+                    let mut address = std::ptr::null_mut();
+                    // SAFETY: it writes one pointer.
+                    self.device.call(|cuda| unsafe { (cuda.cuMemHostAlloc)(&mut address, bytes, 0) })?;
+                    // SAFETY: that many bytes have just been allocated.
+                    unsafe { address.cast::<u8>().write_bytes(0, bytes) };
                     Arc::new(Arena { device: self.device, address: address as usize, bytes })
                 }
             };
@@ -88,8 +87,14 @@ impl Staging {
         let queued = pieces.iter_mut().zip(spans).filter(|(_, (_, length))| *length > 0).try_for_each(
             |(piece, (address, _))| {
                 // SAFETY: the caller vouches for the span, and the copy ends before this returns.
-                device.within(|| unsafe {
-                    result::memcpy_dtoh_async(piece.bytes(), *address, device.copies.0 as sys::CUstream)
+                device.call(|cuda| unsafe {
+                    let host = piece.bytes();
+                    (cuda.cuMemcpyDtoHAsync_v2)(
+                        host.as_mut_ptr().cast(),
+                        *address,
+                        host.len(),
+                        device.copies.raw(),
+                    )
                 })
             },
         );
@@ -101,8 +106,8 @@ impl Staging {
         let device = self.device;
         self.finish(pieces.filter(|(_, bytes)| !bytes.is_empty()).try_for_each(|(address, bytes)| {
             // SAFETY: the caller vouches for the address, and the copy ends before this returns.
-            device.within(|| unsafe {
-                result::memcpy_htod_async(address, bytes, device.copies.0 as sys::CUstream)
+            device.call(|cuda| unsafe {
+                (cuda.cuMemcpyHtoDAsync_v2)(address, bytes.as_ptr().cast(), bytes.len(), device.copies.raw())
             })
         }))
     }

@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -19,6 +18,19 @@ from framework_double import STREAM, Array, driver, release_exports
 from horovod.common._basics import session
 RANK = int(os.environ["HOROVOD_RANK"])
 SUM = hvd.Sum, 1.0, 1.0
+
+def start(array, process_set=0):
+    return session().allreduce(array.on_own_stream(), (None, process_set), SUM, False)
+
+def until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+def tell(news):
+    open(os.path.join(os.environ["DOUBLE_FOLDER"], news), "w").close()
+
+def hear(news):
+    until(lambda: os.path.exists(os.path.join(os.environ["DOUBLE_FOLDER"], news)))
 """
 
 
@@ -28,8 +40,9 @@ def on_doubles(tmp_path):
     found = doubles.environment(tmp_path)
 
     def on_doubles(flags, *arguments, **variables):
-        paths = os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parents[1])])
-        environment = os.environ | found | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | variables
+        environment = (
+            os.environ | found | {"PYTHONPATH": doubles.python_path(), "OMP_NUM_THREADS": "1"} | variables
+        )
         command = ["horovodrun", *flags.split(), sys.executable, *arguments]
         result = subprocess.run(
             command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=200

@@ -1,21 +1,25 @@
 //! The driver's calls. Those that wait for the whole device are left out on purpose.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_int, c_uint};
 
 use roundel_collectives::{DataType, ReduceOp, Reducer, Reduction};
 
 use crate::machine::{MACHINE, Machine, Mark, Touch, read, write};
+use crate::nccl::await_kernels;
 use crate::{text, violation};
 
 const SUCCESS: c_uint = 0;
+const OUT_OF_MEMORY: c_uint = 2;
 const NOT_FOUND: c_uint = 500;
 const NOT_READY: c_uint = 600;
 const ILLEGAL_ADDRESS: c_uint = 700;
+const GLOBAL_CAPTURE_MODE: c_uint = 0;
 const NON_BLOCKING: c_uint = 1;
 const GREATEST_PRIORITY: c_int = -5;
 
 thread_local!(static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+thread_local!(static CAPTURE_MODE: Cell<c_uint> = const { Cell::new(GLOBAL_CAPTURE_MODE) });
 
 pub fn current_device() -> usize {
     CONTEXTS
@@ -83,6 +87,7 @@ exports! {
     fn cuCtxPopCurrent_v2(context: *mut usize) { put(context, CONTEXTS.with_borrow_mut(Vec::pop).unwrap_or(0)) }
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) { put(least, 0) + put(greatest, GREATEST_PRIORITY) }
     fn cuStreamCreate(stream: *mut usize, _: c_uint) { on_device(|machine| put(stream, machine.new_handle("streams"))) }
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint) { put(mode, CAPTURE_MODE.replace(unsafe { *mode })) }
     fn cuStreamIsCapturing(_: usize, status: *mut c_uint) { on_device(|_| put(status, 0)) }
 
     fn cuStreamCreateWithPriority(stream: *mut usize, flags: c_uint, priority: c_int) {
@@ -117,6 +122,12 @@ exports! {
     }
 
     fn cuEventQuery(event: usize) {
+        if CAPTURE_MODE.get() == GLOBAL_CAPTURE_MODE && MACHINE.lock().has_fault("graph capture") {
+            violation("a query of an event has broken another thread's capture of a graph");
+        }
+        if MACHINE.lock().has_fault("stall in queries") {
+            await_kernels();
+        }
         on_device(|machine| {
             let passed = Some(mark_of(machine, event)).filter(Mark::has_passed);
             passed.inspect(|mark| machine.host_has_seen(mark)).map_or(NOT_READY, done)
@@ -137,7 +148,9 @@ exports! {
     }
 
     fn cuMemAllocAsync(address: *mut usize, bytes: usize, stream: usize) {
-        on_device(|machine| put(address, machine.allocate(bytes, stream)))
+        on_device(|machine| {
+            if machine.has_fault("full memory") { OUT_OF_MEMORY } else { put(address, machine.allocate(bytes, stream)) }
+        })
     }
 
     fn cuMemFreeAsync(address: usize, stream: usize) {
@@ -168,11 +181,14 @@ exports! {
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: usize) { copy("a copy on the GPU", to, from, bytes, stream, [true, true]) }
 
     fn cuModuleLoadData(module: *mut *const String, source: *const c_char) {
+        await_kernels();
         MACHINE.lock().count("modules", 1);
         put(module, Box::leak(Box::new(text(source))))
     }
 
     fn cuModuleGetFunction(function: *mut usize, module: *const String, name: *const c_char) {
+        // With lazy loading, this is where a kernel is loaded.
+        await_kernels();
         let name = text(name);
         let number = (0..3 * DataType::ALL.len()).find(|number| name == format!("{}_{}", KERNELS[number % 3], DataType::ALL[number / 3]));
         number.filter(|_| unsafe { &*module }.contains(&format!(".entry {name}("))).map_or(NOT_FOUND, |number| put(function, number + 1))

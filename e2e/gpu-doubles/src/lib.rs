@@ -7,7 +7,7 @@
 //! | variable | effect |
 //! | --- | --- |
 //! | `DOUBLE_FOLDER` | where ranks leave each other messages |
-//! | `DOUBLE_NCCL_VERSION` | the version code to report |
+//! | `DOUBLE_NCCL_VERSION` | the version code to report, and whose known bugs to have |
 //! | `DOUBLE_ANY_MEMORY` | memory of unknown origin is accepted, and not checked |
 #![allow(unsafe_code, non_snake_case, reason = "it stands in for C libraries")]
 #![allow(
@@ -43,7 +43,22 @@ extern "C" fn double_count(name: *const c_char) -> i64 {
     MACHINE.lock().counts.get(text(name).as_str()).copied().unwrap_or(0)
 }
 
-/// Plants a fault: `device`, `network`, `network for good`, `stall in set-up` or `no waits`.
+/// Plants a fault.
+///
+/// | fault | effect |
+/// | --- | --- |
+/// | `device` | every call to the driver fails |
+/// | `graph capture` | some thread is capturing a graph, in the global mode |
+/// | `no waits` | streams ignore the events that they should wait for |
+/// | `network` | every communicator fails now |
+/// | `network for allreduces` | every allreduce fails, while other collectives work |
+/// | `full memory` | allocations fail, and so do new communicators |
+/// | `peer's memory in the next collective` | NCCL reports a CUDA error, though the context is sound |
+/// | `device in the next collective` | the same, and the context is ruined |
+/// | `stall in set-up`, `stall in finalize`, `stall in destroy`, `stall in abort` | that step never ends |
+/// | `stall in queries` | asking about an event blocks while a collective is on a stream |
+/// | `link in the next collective` | it sends nothing, and its communicator then fails |
+/// | `lag in the next collective` | it sends its data, but ends only at `end of the lag` |
 #[unsafe(no_mangle)]
 extern "C" fn double_plant(fault: *const c_char) {
     let fault = text(fault);
@@ -51,6 +66,12 @@ extern "C" fn double_plant(fault: *const c_char) {
         nccl::break_network();
     }
     MACHINE.lock().faults.push(fault);
+}
+
+/// Takes a fault away.
+#[unsafe(no_mangle)]
+extern "C" fn double_mend(fault: *const c_char) {
+    MACHINE.lock().take_fault(&text(fault));
 }
 
 /// Keeps a stream busy, as a long kernel would.

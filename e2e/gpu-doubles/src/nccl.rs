@@ -1,24 +1,28 @@
 //! NCCL's calls, always as slow to start as its non-blocking mode allows.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_uint};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use roundel_collectives::{DataType, ReduceOp};
 
 use crate::collectives::{Call, Kind};
 use crate::cuda::{current_device, exports};
-use crate::machine::MACHINE;
+use crate::machine::{MACHINE, NAP};
 use crate::post::Post;
 use crate::violation;
 
 const SUCCESS: c_uint = 0;
+const CUDA_ERROR: c_uint = 1;
 const INVALID_USAGE: c_uint = 5;
 const REMOTE_ERROR: c_uint = 6;
 const IN_PROGRESS: c_uint = 7;
+/// From a link's breaking to NCCL's report of it.
+const TIME_TO_NOTICE: Duration = Duration::from_millis(20);
 
 enum State {
     Joining,
@@ -47,6 +51,35 @@ static COMMUNICATORS: Mutex<BTreeMap<usize, Communicator>> = Mutex::new(BTreeMap
 /// Each call with its communicator and its stream.
 type Group = Vec<(usize, usize, Call)>;
 thread_local!(static GROUP: RefCell<Option<Group>> = const { RefCell::new(None) });
+
+thread_local! {
+    /// The communicator whose last call this thread has yet to clear up after.
+    static OPEN_CALL: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+fn version() -> c_int {
+    std::env::var("DOUBLE_NCCL_VERSION").ok().and_then(|code| code.parse().ok()).unwrap_or(22_703)
+}
+
+fn open_call(handle: usize) {
+    let is_stale = OPEN_CALL.replace(Some(handle)).is_some_and(|open| open != handle);
+    if is_stale && (22_300..22_600).contains(&version()) {
+        violation("this version crashes on a second communicator while the first one's call is not cleared");
+    }
+}
+
+/// Blocks until no collective is on any stream.
+pub fn await_kernels() {
+    while UNFINISHED.load(Ordering::SeqCst) > 0 {
+        std::thread::sleep(NAP);
+    }
+}
+
+fn stall(fault: &str) {
+    while MACHINE.lock().has_fault(fault) {
+        std::thread::sleep(NAP);
+    }
+}
 
 pub fn break_network() {
     COMMUNICATORS
@@ -96,6 +129,16 @@ fn call(
     .into_iter()
     .find_map(|(code, dtype)| (code == type_code).then_some(dtype))
     .unwrap_or_else(|| violation("an unknown data type"));
+    if matches!(kind, Kind::AllReduce(_)) && MACHINE.lock().has_fault("network for allreduces") {
+        return REMOTE_ERROR;
+    }
+    if MACHINE.lock().take_fault("peer's memory in the next collective") {
+        return CUDA_ERROR;
+    }
+    if MACHINE.lock().take_fault("device in the next collective") {
+        MACHINE.lock().faults.push("device".into());
+        return CUDA_ERROR;
+    }
     match communicator(handle).state {
         State::Idle => {}
         State::Failed(code) => return code,
@@ -142,14 +185,32 @@ fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
         "reduce-scatters",
         calls.iter().filter(|call| matches!(call.kind, Kind::ReduceScatter(_))).count() as i64,
     );
+    let link_breaks = machine.take_fault("link in the next collective");
+    let lags = machine.take_fault("lag in the next collective");
     machine.enqueue(stream, "a collective", &touches, move || {
+        post.kernels.fetch_add(u64::from(!tickets.is_empty()), Ordering::SeqCst);
+        if link_breaks {
+            std::thread::sleep(TIME_TO_NOTICE);
+            break_network();
+            while !post.aborted.load(Ordering::SeqCst) {
+                std::thread::sleep(NAP);
+            }
+        }
         for (mine, from) in tickets.iter().flat_map(|mine| (0..post.size).map(move |from| (mine, from))) {
             post.receive("ticket", from)
                 .into_iter()
                 .for_each(|theirs| compare(mine, &String::from_utf8_lossy(&theirs)));
         }
-        calls.iter().for_each(|call| call.send(&post));
+        if !post.aborted.load(Ordering::SeqCst) {
+            calls.iter().for_each(|call| call.send(&post));
+        }
+        while lags && !post.aborted.load(Ordering::SeqCst) && !MACHINE.lock().take_fault("end of the lag") {
+            std::thread::sleep(NAP);
+        }
         calls.iter().for_each(|call| call.receive(&post));
+        if post.aborted.load(Ordering::SeqCst) && !tickets.is_empty() {
+            post.pass_rubbish_on();
+        }
         UNFINISHED.fetch_sub(1, Ordering::SeqCst);
     });
 }
@@ -161,7 +222,7 @@ fn progress(handle: usize) -> c_uint {
             let gpus: Option<Vec<_>> =
                 (0..own.post.size).map(|from| own.post.first_message("gpu", from)).collect();
             own.state = match gpus {
-                _ if MACHINE.lock().has_fault("network for good") => State::Failed(REMOTE_ERROR),
+                _ if MACHINE.lock().has_fault("full memory") => State::Failed(CUDA_ERROR),
                 None => State::Joining,
                 Some(gpus) if (1..gpus.len()).any(|rank| gpus[..rank].contains(&gpus[rank])) => {
                     State::Failed(INVALID_USAGE)
@@ -177,6 +238,7 @@ fn progress(handle: usize) -> c_uint {
             launch(handle, calls, stream);
             return SUCCESS;
         }
+        State::Finalizing if MACHINE.lock().has_fault("stall in finalize") => own.state = State::Finalizing,
         State::Finalizing => own.state = State::Finalized,
         settled => own.state = settled,
     }
@@ -200,10 +262,10 @@ struct Config {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetErrorString(code: c_uint) -> *const c_char {
-    if code == REMOTE_ERROR {
-        c"remote process exited or there was a network error"
-    } else {
-        c"invalid usage"
+    match code {
+        CUDA_ERROR => c"unhandled cuda error",
+        REMOTE_ERROR => c"remote process exited or there was a network error",
+        _ => c"invalid usage",
     }
     .as_ptr()
 }
@@ -214,8 +276,8 @@ extern "C" fn ncclGetLastError(_: usize) -> *const c_char {
 }
 
 exports! {
-    fn ncclGetVersion(version: *mut c_int) {
-        unsafe { *version = std::env::var("DOUBLE_NCCL_VERSION").ok().and_then(|code| code.parse().ok()).unwrap_or(22_703) };
+    fn ncclGetVersion(code: *mut c_int) {
+        unsafe { *code = version() };
         SUCCESS
     }
 
@@ -229,13 +291,12 @@ exports! {
         if !matches!(unsafe { &*config }, Config { size: 48.., magic: 0xcafe_beef, version: 21_400.., blocking: 0 }) {
             violation("a communicator must be configured as non-blocking, or it cannot be aborted");
         }
-        while MACHINE.lock().has_fault("stall in set-up") {
-            std::thread::sleep(crate::machine::NAP);
-        }
+        stall("stall in set-up");
         let post = Arc::new(Post::new(crate::text(id.0.as_ptr().cast()), rank as usize, size as usize));
         post.send_to_all("gpu", format!("{} {:?}", current_device(), std::env::var("NCCL_HOSTID")).as_bytes());
         let (handle, thread) = (MACHINE.lock().new_handle("communicators"), std::thread::current().id());
         COMMUNICATORS.lock().insert(handle, Communicator { post, state: State::Joining, collectives: 0, thread });
+        open_call(handle);
         unsafe { *comm = handle };
         IN_PROGRESS
     }
@@ -245,7 +306,20 @@ exports! {
         SUCCESS
     }
 
+    fn ncclCommCount(comm: usize, count: *mut c_int) {
+        let own = communicator(comm);
+        match own.state {
+            State::Idle | State::Finalized => {}
+            State::Failed(code) => return code,
+            _ => violation("a call on a communicator whose last one is still in progress"),
+        }
+        OPEN_CALL.set(OPEN_CALL.get().filter(|open| *open != comm));
+        unsafe { *count = own.post.size as c_int };
+        SUCCESS
+    }
+
     fn ncclCommFinalize(comm: usize) {
+        open_call(comm);
         let mut own = communicator(comm);
         if let State::Failed(code) = own.state {
             return code;
@@ -255,19 +329,25 @@ exports! {
     }
 
     fn ncclCommDestroy(comm: usize) {
-        if !matches!(communicator(comm).state, State::Finalized) {
-            violation("destroying a communicator that is not finalized can block");
+        if !COMMUNICATORS.lock().get(&comm).is_some_and(|own| matches!(own.state, State::Finalized)) {
+            violation("destroying a communicator that is not finalized drops what peers still need");
         }
+        stall("stall in destroy");
         remove(comm)
     }
 
     fn ncclCommAbort(comm: usize) {
-        let post = COMMUNICATORS.lock().get(&comm).unwrap_or_else(|| violation("use after abort or destroy")).post.clone();
-        post.aborted.store(true, Ordering::SeqCst);
-        // The real call frees device memory, which waits for every communicator's kernels.
-        while UNFINISHED.load(Ordering::SeqCst) > 0 {
-            std::thread::sleep(crate::machine::NAP);
+        stall("stall in abort");
+        let all = COMMUNICATORS.lock();
+        let own = all.get(&comm).unwrap_or_else(|| violation("use after abort or destroy"));
+        let is_in_call = matches!(own.state, State::Joining | State::Launching { .. });
+        if is_in_call && version() < 21_900 && own.thread != std::thread::current().id() {
+            violation("this version can abort a call only on the thread that made it");
         }
+        own.post.aborted.store(true, Ordering::SeqCst);
+        drop(all);
+        // The real call frees device memory, which waits for every communicator's kernels.
+        await_kernels();
         MACHINE.lock().count("aborts", 1);
         remove(comm)
     }
@@ -280,6 +360,7 @@ exports! {
         if group.iter().any(|call| (call.0, call.1) != (handle, stream)) {
             violation("this double takes one communicator and one stream in a group");
         }
+        open_call(handle);
         communicator(handle).state = State::Launching { calls: group.iter().map(|call| call.2).collect(), stream, looked: false };
         IN_PROGRESS
     }

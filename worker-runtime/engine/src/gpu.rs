@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use roundel_collectives::{Group, Mesh};
-use roundel_gpu::{Collective, Device, Event, Finished, Part, Pinned, Staging, Task};
+use roundel_gpu::{Collective, Device, Event, Finish, Finished, Options, Part, Pinned, Staging, Task};
 use rustc_hash::FxHashMap;
 
 use crate::census::{self, Card};
@@ -72,8 +72,15 @@ impl Gpu {
                         && set == SetId::GLOBAL
                         && (2..group.size()).contains(slots)
                 });
+                if self.settings.is_elastic && group.position() == 0 {
+                    census::warn_of_unsafe_aborts();
+                }
                 let seats = census::seats(mesh, group, slots)?;
-                desk.start_gpu(device, self.settings.async_completion)?.connect(set.0, seats);
+                let options = Options {
+                    finish_early: self.settings.async_completion,
+                    abort_timeout: self.settings.gpu_abort_timeout,
+                };
+                desk.start_gpu(device, options)?.connect(set.0, seats);
                 Route::Nccl
             }
             Some(obstacle) if cards.iter().any(|card| card.demands_nccl) => {
@@ -87,6 +94,12 @@ impl Gpu {
             }
         };
         Ok(self.routes.entry(set).or_insert(route).clone())
+    }
+
+    pub(crate) fn release(&mut self, desk: &Desk, set: SetId) {
+        if let Some(Route::Nccl) = self.routes.remove(&set) {
+            desk.release_on_gpu(set);
+        }
     }
 
     /// Lets `on_cpu` run the meetings on copies in pinned memory, and copies its results back.
@@ -130,7 +143,7 @@ fn device_of(meeting: &Meeting<Job>) -> Result<&'static Device> {
 }
 
 /// Takes this rank's jobs out of `meetings`. The GPU's thread finishes them.
-pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Job>]) -> Task {
+pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Job>]) -> (Task, Finish) {
     let (signature, position) = (meetings[0].signature.clone(), group.position());
     let (mut parts, mut rows, mut taken) = (Vec::new(), Vec::new(), Vec::new());
     for meeting in meetings.iter_mut() {
@@ -179,5 +192,5 @@ pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Jo
             desk.finish(job, Ok(std::mem::replace(&mut output, Output::None)), pending.clone());
         }
     };
-    Task { team, collective, parts, ready, owners: Box::new(owners), finish: Box::new(finish) }
+    (Task { team, collective, parts, ready, owners: Box::new(owners) }, Box::new(finish))
 }

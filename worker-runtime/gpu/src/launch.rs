@@ -6,12 +6,15 @@ use roundel_collectives::{DataType, ReduceOp, Reduction};
 
 use crate::kernels::Kernel;
 use crate::nccl::{Call, Communicator, abi};
-use crate::worker::Watch;
+use crate::watch::Watch;
+use crate::worker::Teams;
 use crate::{Buffer, Collective, Device, Part, Result, Team};
 
 pub(crate) struct Launcher<'a> {
     pub(crate) device: &'static Device,
     pub(crate) team: &'a Team<Communicator>,
+    /// All of the process's, since earlier tasks may be on any of them.
+    pub(crate) teams: &'a Teams,
     pub(crate) watch: &'a mut Watch,
     /// Scratch memory and results. On a failure they must outlive the abort.
     pub(crate) buffers: &'a mut Vec<Buffer>,
@@ -60,10 +63,6 @@ fn is_even(shares: &[usize]) -> bool {
     shares.iter().all(|share| *share == shares[0])
 }
 
-fn is_float(dtype: DataType) -> bool {
-    matches!(dtype, DataType::Float16 | DataType::Bfloat16 | DataType::Float32 | DataType::Float64)
-}
-
 impl Launcher<'_> {
     /// When this returns, all is queued, and `buffers` holds only the results.
     pub(crate) fn launch(&mut self, collective: &Collective, parts: &[Part]) -> Result<()> {
@@ -104,7 +103,10 @@ impl Launcher<'_> {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<u64> {
-        Ok(self.buffers.push_mut(self.device.allocate(bytes, self.device.collectives)?).address)
+        let device = self.device;
+        let come_to_rest = || self.watch.until_at_rest(device, self.teams);
+        let buffer = device.with_room(come_to_rest, || device.allocate(bytes, device.collectives))?;
+        Ok(self.buffers.push_mut(buffer).address)
     }
 
     fn issue(&mut self, communicator: &Communicator, calls: impl IntoIterator<Item = Call>) -> Result<()> {
@@ -116,8 +118,8 @@ impl Launcher<'_> {
         self.watch.until(|| communicator.is_idle())
     }
 
-    /// Scales before and after `exchange`. NCCL averages floats itself, and divides first, so that
-    /// half precision does not overflow.
+    /// Scales before and after `exchange`. An average of floats divides first, so that half precision
+    /// does not overflow. NCCL's own would round the factor to the tensor's type, and cannot use NVLink SHARP.
     fn reduce(
         &mut self,
         parts: &[Part],
@@ -128,7 +130,7 @@ impl Launcher<'_> {
         exchange(self, parts, &operands)?;
         for (part, operand) in parts.iter().zip(operands) {
             let kernel = if operand.at == part.address { Kernel::Scale } else { Kernel::Narrow };
-            let averages = reduction.op == ReduceOp::Average && !is_float(part.dtype);
+            let averages = reduction.op == ReduceOp::Average && !part.dtype.is_float();
             let divisor = if averages { self.team.all.size } else { 1 };
             kernel.launch(
                 self.device,
@@ -147,7 +149,6 @@ impl Launcher<'_> {
         let op = match reduction.op {
             ReduceOp::Sum if part.dtype == DataType::Bool => abi::MAX,
             ReduceOp::Product if part.dtype == DataType::Bool => abi::MIN,
-            ReduceOp::Average if is_float(part.dtype) => abi::AVERAGE,
             ReduceOp::Average | ReduceOp::Sum => abi::SUM,
             ReduceOp::Product => abi::PRODUCT,
             ReduceOp::Min => abi::MIN,
@@ -168,7 +169,9 @@ impl Launcher<'_> {
             DataType::Uint16 | DataType::Int16 => (Kernel::Widen, self.allocate(4 * count)?, 4),
             _ => (Kernel::Scale, part.address, part.dtype.size()),
         };
-        kernel.launch(self.device, part.dtype, [part.address, at], count, reduction.prescale, 1)?;
+        let averages = reduction.op == ReduceOp::Average && part.dtype.is_float();
+        let factor = reduction.prescale / if averages { self.team.all.size as f64 } else { 1.0 };
+        kernel.launch(self.device, part.dtype, [part.address, at], count, factor, 1)?;
         Ok(Operand { at, count, element, kind, op })
     }
 

@@ -1,100 +1,58 @@
-//! The GPU's thread. It never blocks in CUDA or NCCL: it polls, so that any wait can end in an abort.
+//! The GPU's thread, which launches tasks and sees them through.
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use crate::backend::{Command, Shared};
 use crate::launch::Launcher;
 use crate::nccl::{Communicator, Library};
-use crate::{Buffer, Device, Error, Event, Finished, Result, Seat, Task, Team};
+use crate::watch::{SPIN, Watch};
+use crate::{Buffer, Device, Error, Event, Finished, Result, Seat, Task, Team, teardown};
 
-/// Most collectives end within this, and a sleep would add a good part to them.
-const SPIN: Duration = Duration::from_millis(2);
-const WATCH_PEERS_AFTER: Duration = Duration::from_millis(100);
-const LONGEST_NAP: Duration = Duration::from_millis(2);
-const DRAIN_WITHIN: Duration = Duration::from_secs(30);
-/// A wrong network setting must not make an elastic job reset for ever.
-const MOST_FAILURES_IN_A_ROW: u32 = 5;
+/// NCCL reports its own lack of memory as any other CUDA error. So after any failure of NCCL's, the
+/// next communicators get all the room that there is.
+static NCCL_HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
-static FAILURES_IN_A_ROW: AtomicU32 = AtomicU32::new(0);
+/// Each process set's communicators.
+pub(crate) type Teams = BTreeMap<usize, Team<Communicator>>;
 
-/// Paces a wait, and ends it when the back end must stop. There is no other deadline.
-pub(crate) struct Watch {
-    shared: Arc<Shared>,
-    since: Instant,
-    peers_are_watched: bool,
-}
-
-impl Watch {
-    fn restart(&mut self) {
-        (self.since, self.peers_are_watched) = (Instant::now(), false);
-    }
-
-    fn pause(&mut self) -> Result<()> {
-        let (now, deadline) = (Instant::now(), self.shared.inbox.lock().deadline);
-        if self.shared.observer.is_alarmed() || deadline.is_some_and(|deadline| deadline <= now) {
-            return Err(Error::Stopped);
-        }
-        let waited = now - self.since;
-        if waited > WATCH_PEERS_AFTER && !std::mem::replace(&mut self.peers_are_watched, true) {
-            self.shared.observer.watch_peers();
-        }
-        if waited < SPIN {
-            std::thread::yield_now();
-        } else {
-            self.shared.arrived.wait_for(&mut self.shared.inbox.lock(), LONGEST_NAP.min(waited / 128));
-        }
-        Ok(())
-    }
-
-    pub(crate) fn until(&mut self, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
-        self.restart();
-        while !is_over()? {
-            self.pause()?;
-        }
-        Ok(())
-    }
+/// Fails if any communicator has.
+pub(crate) fn check_all(teams: &Teams) -> Result<()> {
+    teams.values().flat_map(Team::each).try_for_each(|communicator| communicator.is_idle().map(drop))
 }
 
 /// A task that the GPU may be working on.
 struct Flight {
     /// There is none until all of the task is queued.
     done: Option<Arc<Event>>,
+    /// Destroying an event can block behind a stuck kernel, so these last as long as the task.
+    ready: Vec<Event>,
     buffers: Vec<Buffer>,
     owners: Box<dyn Any + Send>,
-    finish: Option<Box<dyn FnOnce(Result<Finished>) + Send>>,
 }
 
 pub(crate) struct Worker {
     device: &'static Device,
     nccl: &'static Library,
     shared: Arc<Shared>,
-    finish_early: bool,
     watch: Watch,
-    teams: BTreeMap<usize, Team<Communicator>>,
+    teams: Teams,
     /// Those of a team that is being set up. If that fails, they are aborted with the others.
     opening: Vec<Communicator>,
     flights: VecDeque<Flight>,
 }
 
 impl Worker {
-    pub(crate) fn new(
-        device: &'static Device,
-        nccl: &'static Library,
-        shared: Arc<Shared>,
-        finish_early: bool,
-    ) -> Self {
-        let watch = Watch { shared: shared.clone(), since: Instant::now(), peers_are_watched: false };
+    pub(crate) fn new(device: &'static Device, nccl: &'static Library, shared: Arc<Shared>) -> Self {
+        let watch = Watch::new(shared.clone());
         Self {
             device,
             nccl,
             shared,
-            finish_early,
             watch,
             teams: BTreeMap::new(),
             opening: Vec::new(),
@@ -105,29 +63,29 @@ impl Worker {
     pub(crate) fn run(mut self) {
         // NCCL takes its device from the thread's current context.
         let device = self.device;
-        let outcome = device.within(|| {
+        let end = device.as_current(|| {
             let outcome = catch_unwind(AssertUnwindSafe(|| self.work())).unwrap_or_else(|_| {
                 Err(Error::Fatal("the GPU's thread panicked, which is a bug in Roundel".into()))
             });
-            match outcome {
-                Ok(()) => self.close(),
-                Err(error) => self.abort(error),
-            }
-            Ok(())
+            outcome.map_or_else(|error| self.abort(error), |()| Error::Stopped)
         });
-        outcome.unwrap_or_else(|error| self.abort(error));
+        let end = end.unwrap_or_else(|error| self.abort(error));
+        self.shared.end(&end);
     }
 
-    /// Returns once it has been told to stop and has nothing left to do.
+    /// Returns once it has been told to stop, has nothing left to do, and has closed its communicators.
     fn work(&mut self) -> Result<()> {
+        self.device.ignore_other_threads_captures()?;
         loop {
             let mut inbox = self.shared.inbox.lock();
             match inbox.commands.pop_front() {
                 Some(command) => {
                     drop(inbox);
+                    self.watch.check()?;
                     match command {
                         Command::Connect(team, seats) => self.connect(team, *seats)?,
                         Command::Run(task) => self.launch(task)?,
+                        Command::Release(team) => self.release(team)?,
                     }
                     self.watch.restart();
                 }
@@ -135,8 +93,13 @@ impl Worker {
                     drop(inbox);
                     self.watch.pause()?;
                 }
-                None if inbox.deadline.is_some() => return Ok(()),
-                None if self.watch.since.elapsed() < SPIN / 8 => {
+                None if inbox.deadline.is_some() => {
+                    drop(inbox);
+                    self.watch.check()?;
+                    self.shared.stop(self.shared.options.abort_timeout);
+                    return self.close(|_| true);
+                }
+                None if self.watch.waited() < SPIN / 8 => {
                     drop(inbox);
                     std::thread::yield_now();
                 }
@@ -150,6 +113,10 @@ impl Worker {
     }
 
     fn connect(&mut self, team: usize, seats: Team<Seat>) -> Result<()> {
+        if NCCL_HAS_FAILED.swap(false, Ordering::SeqCst) {
+            self.watch.until_at_rest(self.device, &self.teams)?;
+            self.device.free_caches()?;
+        }
         for seat in seats.each() {
             let communicator = self.opening.push_mut(Communicator::start(self.nccl, seat)?);
             self.watch.until(|| communicator.is_idle())?;
@@ -161,23 +128,16 @@ impl Worker {
     }
 
     fn launch(&mut self, task: Task) -> Result<()> {
-        let Task { team, collective, parts, ready, owners, finish } = task;
-        let flight = self.flights.push_back_mut(Flight {
-            done: None,
-            buffers: Vec::new(),
-            owners,
-            finish: Some(finish),
-        });
+        let Task { team, collective, parts, ready, owners } = task;
+        let flight = self.flights.push_back_mut(Flight { done: None, ready, buffers: Vec::new(), owners });
         let (device, team) = (self.device, self.teams.get(&team).ok_or(Error::Stopped)?);
-        ready.iter().try_for_each(|event| event.precede(device.collectives))?;
-        Launcher { device, team, watch: &mut self.watch, buffers: &mut flight.buffers }
+        flight.ready.iter().try_for_each(|event| event.precede(device.collectives))?;
+        Launcher { device, team, teams: &self.teams, watch: &mut self.watch, buffers: &mut flight.buffers }
             .launch(&collective, &parts)?;
         flight.done = Some(Arc::new(device.record(device.collectives)?));
-        if let Some(finish) = flight.finish.take_if(|_| self.finish_early) {
-            finish(Ok(Finished {
-                outputs: std::mem::take(&mut flight.buffers),
-                pending: flight.done.clone(),
-            }));
+        if self.shared.options.finish_early {
+            let outputs = std::mem::take(&mut flight.buffers);
+            self.shared.finish(Finished { outputs, pending: flight.done.clone() });
         }
         Ok(())
     }
@@ -185,97 +145,69 @@ impl Worker {
     /// Finishes the tasks that the GPU has run.
     fn land(&mut self) -> Result<()> {
         while let Some(done) = self.flights.front().and_then(|flight| flight.done.as_ref()) {
-            // In this order, because a kernel also ends when its communicator fails.
+            // The event comes first, because a kernel also ends when its communicator fails or a peer aborts.
             let has_passed = done.has_passed()?;
-            self.teams
-                .values()
-                .flat_map(Team::each)
-                .try_for_each(|communicator| communicator.is_idle().map(drop))?;
-            let Some(Flight { buffers, owners, finish, .. }) = self.flights.pop_front_if(|_| has_passed)
-            else {
+            self.watch.check()?;
+            check_all(&self.teams)?;
+            let Some(Flight { buffers, owners, .. }) = self.flights.pop_front_if(|_| has_passed) else {
                 break;
             };
             drop(owners);
-            FAILURES_IN_A_ROW.store(0, Ordering::Relaxed);
-            self.shared.unfinished.fetch_sub(1, Ordering::SeqCst);
-            finish
-                .into_iter()
-                .zip([buffers])
-                .for_each(|(finish, outputs)| finish(Ok(Finished { outputs, pending: None })));
+            self.shared.inbox.lock().run += 1;
+            if !self.shared.options.finish_early {
+                self.shared.finish(Finished { outputs: buffers, pending: None });
+            }
             self.watch.restart();
         }
         Ok(())
     }
 
-    /// Peers may still need data that is on its way, so this does not simply abort.
-    fn close(&mut self) {
-        for communicator in std::mem::take(&mut self.teams).into_values().flat_map(Team::into_each) {
-            if communicator.finalize().and_then(|()| self.watch.until(|| communicator.is_idle())).is_ok() {
-                communicator.destroy();
-            }
+    fn release(&mut self, team: usize) -> Result<()> {
+        while !self.flights.is_empty() {
+            self.watch.pause()?;
+            self.land()?;
+        }
+        self.close(|each| each == team)
+    }
+
+    /// Ends the chosen teams. Peers may still need data that is on its way, so this does not simply abort.
+    fn close(&mut self, is_chosen: impl Fn(usize) -> bool) -> Result<()> {
+        let chosen = self.teams.iter().filter(|(team, _)| is_chosen(**team));
+        for communicator in chosen.flat_map(|(_, team)| team.each()) {
+            communicator.finalize()?;
+            self.watch.until(|| communicator.is_idle())?;
+        }
+        let closed = self.teams.extract_if(.., |team, _| is_chosen(*team));
+        let communicators = closed.flat_map(|(_, team)| team.into_each()).collect();
+        // This must end well before the watchdog would give the GPU up.
+        teardown::destroy(self.device, communicators, self.shared.options.abort_timeout / 3);
+        Ok(())
+    }
+
+    /// A peer's death can show as a CUDA error inside NCCL, so only the context can tell whose fault it is.
+    fn diagnose(&self, error: Error) -> Error {
+        let Error::Nccl(cause) = &error else { return error };
+        NCCL_HAS_FAILED.store(true, Ordering::SeqCst);
+        match self.device.probe() {
+            Err(Error::Fatal(fault)) => Error::Fatal(format!("{fault}, so {cause}")),
+            _ => error,
         }
     }
 
-    fn abort(&mut self, error: Error) {
-        let error = match error {
-            Error::Network(cause)
-                if FAILURES_IN_A_ROW.fetch_add(1, Ordering::Relaxed) + 1 >= MOST_FAILURES_IN_A_ROW =>
-            {
-                Error::Fatal(format!(
-                    "{cause}. That is {MOST_FAILURES_IN_A_ROW} times in a row. NCCL_DEBUG=INFO shows more"
-                ))
-            }
-            error => error,
-        };
-        let mut inbox = self.shared.inbox.lock();
-        inbox.deadline = Some(Instant::now());
-        let commands = std::mem::take(&mut inbox.commands);
-        drop(inbox);
+    /// Returns the error with which the tasks fail.
+    fn abort(&mut self, error: Error) -> Error {
+        self.shared.stop(Duration::ZERO);
+        let error = self.diagnose(error);
         self.shared.observer.failed(&error);
-        let has_drained = self.abort_communicators();
-        self.device.is_wedged.fetch_or(!has_drained, Ordering::SeqCst);
-        for Flight { buffers, owners, finish, .. } in self.flights.drain(..) {
-            if has_drained {
-                drop((buffers, owners));
-            } else {
-                std::mem::forget((buffers, owners));
-            }
-            finish.into_iter().for_each(|finish| finish(Err(error.clone())));
+        let teams = std::mem::take(&mut self.teams).into_values();
+        let all = teams.flat_map(Team::into_each).chain(self.opening.drain(..)).collect();
+        if teardown::abort(self.device, all).is_err() {
+            self.device.is_wedged.store(true, Ordering::SeqCst);
+            std::mem::forget(std::mem::take(&mut self.flights));
         }
-        for command in commands {
-            if let Command::Run(task) = command {
-                (task.finish)(Err(error.clone()));
-            }
-        }
-    }
-
-    /// Returns whether the stream has come to rest, so that its tensors' memory may be used again.
-    fn abort_communicators(&mut self) -> bool {
-        // An abort waits for the whole GPU, and so for the kernels of the other communicators. So all
-        // are aborted at once. On a thread of its own, one that hangs can also be given up.
-        let (device, started) = (self.device, Instant::now());
-        let all = std::mem::take(&mut self.teams)
-            .into_values()
-            .flat_map(Team::into_each)
-            .chain(self.opening.drain(..));
-        let abort = |communicator: Communicator| {
-            std::thread::Builder::new().spawn(move || {
-                device.within(|| {
-                    drop(communicator);
-                    Ok(())
-                })
-            })
-        };
-        let aborts: Vec<_> = all.flat_map(abort).collect();
-        let in_time = |is_over: &dyn Fn() -> bool| {
-            while !is_over() && started.elapsed() < DRAIN_WITHIN {
-                std::thread::sleep(LONGEST_NAP);
-            }
-            is_over()
-        };
-        in_time(&|| aborts.iter().all(JoinHandle::is_finished))
-            && device
-                .record(device.collectives)
-                .is_ok_and(|end| in_time(&|| end.has_passed() != Ok(false)) && end.has_passed() == Ok(true))
+        self.flights.clear();
+        let commands = std::mem::take(&mut self.shared.inbox.lock().commands);
+        drop(commands);
+        error
     }
 }

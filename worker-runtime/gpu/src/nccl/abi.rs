@@ -19,7 +19,6 @@ macro_rules! constants {
 
 constants! {
     SUCCESS = 0 as ncclSuccess,
-    UNHANDLED_CUDA_ERROR = 1 as ncclUnhandledCudaError,
     INVALID_ARGUMENT = 4 as ncclInvalidArgument,
     INVALID_USAGE = 5 as ncclInvalidUsage,
     IN_PROGRESS = 7 as ncclInProgress,
@@ -35,7 +34,6 @@ constants! {
     PRODUCT = 1 as ncclProd,
     MAX = 2 as ncclMax,
     MIN = 3 as ncclMin,
-    AVERAGE = 4 as ncclAvg,
 }
 
 /// What one rank makes, and all ranks of a communicator present.
@@ -137,6 +135,7 @@ functions! {
     get_last_error = ncclGetLastError(Comm) -> *const c_char;
     init = ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> c_uint;
     get_async_error = ncclCommGetAsyncError(Comm, *mut c_uint) -> c_uint;
+    count = ncclCommCount(Comm, *mut c_int) -> c_uint;
     finalize = ncclCommFinalize(Comm) -> c_uint;
     destroy = ncclCommDestroy(Comm) -> c_uint;
     abort = ncclCommAbort(Comm) -> c_uint;

@@ -123,3 +123,21 @@ def test_a_fixed_size_job_that_is_given_checkpoints_trains_on(namespace, elastic
 def test_a_volume_that_the_template_lacks_is_named(submit):
     job = submit(manifests.job("net", ["true"], checkpoint={"volume": "typo"}))
     job.until_reason("InvalidTemplate", 'spec.checkpoint.volume is "typo"')
+
+
+def test_a_named_run_is_resumed_by_a_new_job_which_waits_while_its_files_are_away(namespace, elastic):
+    change, named = shared_volume(namespace), RARELY | {"runName": "trial"}
+    job = elastic(1, least=None, change=change, checkpoint=named)
+    folder = job.finish(0)["checkpoint"]["location"]
+    saved = saved_step(job.status())
+    namespace.kubectl("delete", "hvd/net", "--cascade=foreground")
+
+    job = elastic(1, least=None, change=change, checkpoint=named)
+    assert job.steps(0)[0][0] == saved + 1
+    job.until("the earlier job's step", lambda status: saved_step(status) == saved)
+    job.shell(0, f"mv {folder} {folder}.away")
+    job.signal(0, "KILL")
+    job.until_reason("CheckpointFailed", f"step {saved} was saved, but")
+    job.shell(0, f"mkdir -p {folder} && mv {folder}.away/*.ckpt {folder}")
+    job.until_reason("Saved")
+    job.finish(0, restarts=1)

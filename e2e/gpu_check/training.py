@@ -101,7 +101,7 @@ def devices_of_synced_state() -> None:
 
 
 def checkpoints() -> None:
-    os.environ.update(ROUNDEL_CHECKPOINT=os.environ["CHECK_FOLDER"], ROUNDEL_RUN_ID="check")
+    os.environ["ROUNDEL_CHECKPOINT"] = folder = os.environ["CHECK_FOLDER"]
     model = _network()
     optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
 
@@ -113,7 +113,7 @@ def checkpoints() -> None:
 
     train(hvd.elastic.TorchState(model, optimizer))
     if hvd.rank() == 0:
-        stored = hvd.elastic.load_checkpoint(f"{os.environ['CHECK_FOLDER']}/check")
+        stored = hvd.elastic.load_checkpoint(f"{folder}/{os.environ['ROUNDEL_RUN_ID']}")
         assert_close(stored["model"], model.state_dict(), rtol=0, atol=0, check_device=False)
 
 

@@ -30,6 +30,12 @@ pub struct Checkpoint {
     #[schemars(range(min = 1, max = 10_000))]
     pub keep: u32,
 
+    /// Names the run within the namespace. A job that is made again with the same name resumes it, so
+    /// one manifest both starts and resumes. Without it, each job that is made is a new run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63), regex(pattern = r"^[A-Za-z0-9_][-A-Za-z0-9_]*$"))]
+    pub run_name: Option<String>,
+
     /// Start from another job's checkpoint in the same place, until this job has one of its own. It is
     /// the name of a job of this namespace, which need not exist any more, or any job's status.runId.
     #[serde(skip_serializing_if = "Option::is_none")]

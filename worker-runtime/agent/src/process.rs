@@ -348,6 +348,7 @@ mod tests {
             position: 0,
             elastic: None,
             checkpointed: false,
+            saved_step: None,
         };
         let record = Record::new(Seat { roster, slot: 0, session: 0, order: Vec::new() }, Arc::new(listener));
         let (output, outlet) = io::pipe().unwrap();

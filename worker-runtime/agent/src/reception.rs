@@ -101,6 +101,7 @@ impl Record {
                 (self.saves.saved, self.saves.problem, self.saves.tried_at) = (Some((step, now)), None, now);
             }
             Note::Resumed(step, damage) => (self.saves.resumed, self.saves.damage) = (step, damage),
+            Note::EarlierRun(note) => self.saves.earlier_run = Some(note),
             Note::StoreProblem(problem) => (self.saves.problem, self.saves.tried_at) = (problem, now),
         }
     }

@@ -18,6 +18,7 @@ use crate::{Error, Header, Reader, Result, Writer};
 /// The caller tries again later, and should hear of trouble soon.
 const RETRIES: usize = 3;
 const RETRY_FOR: Duration = Duration::from_secs(40);
+const LEASE: &str = "lease";
 
 /// A checkpoint, as a listing shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,6 +90,26 @@ impl Store {
             self.objects.put(&probe, "roundel".into()).await?;
             Ok(self.objects.delete(&probe).await?)
         })
+    }
+
+    /// The text by which a run's writer holds it, if there is one.
+    pub fn read_lease(&self, run: &str) -> Result<Option<String>> {
+        let path = self.run_path(run).join(LEASE);
+        match self.runtime.block_on(async { self.objects.get(&path).await?.bytes().await }) {
+            Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).into_owned())),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Replaces that text, or with `None` removes it.
+    pub fn write_lease(&self, run: &str, text: Option<String>) -> Result<()> {
+        let path = self.run_path(run).join(LEASE);
+        match text {
+            Some(text) => self.runtime.block_on(self.objects.put(&path, text.into())).map(drop)?,
+            None => self.runtime.block_on(self.objects.delete(&path))?,
+        }
+        Ok(())
     }
 
     /// The names of all runs.

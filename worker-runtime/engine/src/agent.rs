@@ -143,6 +143,7 @@ impl Agent {
             position: 0,
             elastic: None,
             checkpointed: false,
+            saved_step: None,
         };
         Ok(Self::new(None, listener, Seat { roster, slot: 0, session: 0, order: Vec::new() }))
     }

@@ -155,9 +155,9 @@ impl Session {
         self.setup.agent.duty()
     }
 
-    /// Whether the job is known to have a checkpoint.
-    pub fn is_checkpointed(&self) -> bool {
-        self.setup.agent.seat().roster.checkpointed
+    /// The step of the job's last checkpoint, if the launcher knows of one.
+    pub fn saved_step(&self) -> Option<u64> {
+        self.setup.agent.seat().roster.saved_step
     }
 
     /// Whether the process should exit at its next commit.

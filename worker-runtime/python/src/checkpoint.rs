@@ -32,6 +32,14 @@ impl Store {
         detached(py, || self.0.check_access(run))
     }
 
+    fn read_lease(&self, py: Python<'_>, run: &str) -> PyResult<Option<String>> {
+        detached(py, || self.0.read_lease(run))
+    }
+
+    fn write_lease(&self, py: Python<'_>, run: &str, text: Option<String>) -> PyResult<()> {
+        detached(py, || self.0.write_lease(run, text))
+    }
+
     fn runs(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         detached(py, || self.0.runs())
     }

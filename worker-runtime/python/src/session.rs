@@ -301,6 +301,10 @@ impl Session {
         self.0.note(&Note::Resumed(step, damage));
     }
 
+    fn report_earlier_run(&self, note: String) {
+        self.0.note(&Note::EarlierRun(note));
+    }
+
     fn report_store(&self, problem: Option<String>) {
         self.0.note(&Note::StoreProblem(problem));
     }
@@ -313,8 +317,8 @@ impl Session {
         self.0.duty() == Duty::AtOnce
     }
 
-    fn is_checkpointed(&self) -> bool {
-        self.0.is_checkpointed()
+    fn saved_step(&self) -> Option<u64> {
+        self.0.saved_step()
     }
 
     fn is_dismissed(&self) -> bool {

@@ -1,6 +1,8 @@
 """Checkpoints under horovodrun, in a folder and on a real S3 server."""
 
+import itertools
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -104,24 +106,25 @@ def test_sigterm_saves_the_next_commit(launch, settings, tmp_path):
     assert hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one")["step"] >= max(steps, default=3) - 1
 
 
-def test_s3_takes_a_large_state_and_its_outage_stops_neither_training_nor_a_resume(
-    launch, run, settings, tmp_path, monkeypatch
-):
+def test_s3_takes_a_large_state_and_a_run_waits_while_it_is_down(launch, settings, tmp_path, monkeypatch):
     s3 = S3(tmp_path / "s3")
     for name, value in s3.environment.items():
         monkeypatch.setenv(name, value)
     url, large = f"s3://{BUCKET}/a folder", 3_000_000
-    code, output = run(1, TRAINER, **settings(2, ROUNDEL_CHECKPOINT=url))
-    assert code == 0 and "Cannot save checkpoints in s3://" in output and "Connection refused" in output
+    first = launch(1, TRAINER, **settings(2, ROUNDEL_CHECKPOINT=url, LARGE=large))
+    read_until(first, "Connection refused")
     with s3.running():
-        _, output = run(1, TRAINER, **settings(2, ROUNDEL_CHECKPOINT=url, AWS_SECRET_ACCESS_KEY="wrong"))
-        assert output.index("SignatureDoesNotMatch") < output.index("at step 1")
-        run(1, TRAINER, **settings(2, ROUNDEL_CHECKPOINT=url, LARGE=large))
+        assert "from step 0" in first.communicate()[0] and first.returncode == 0
         assert hvd.elastic.load_checkpoint(f"{url}/one")["extra"]["large"].equal(torch.arange(large))
+        denied = launch(1, TRAINER, **settings(2, ROUNDEL_CHECKPOINT=url, AWS_SECRET_ACCESS_KEY="wrong"))
+        assert re.search(
+            "Waiting to start.*SignatureDoesNotMatch", "".join(itertools.islice(denied.stdout, 2)), re.S
+        )
+        denied.kill()
     heir = launch(
         1, TRAINER, **settings(3, ROUNDEL_CHECKPOINT=url, ROUNDEL_RUN_ID="two", ROUNDEL_RESUME_FROM="one")
     )
-    read_until(heir, "Waiting to resume")
+    read_until(heir, "Waiting to start")
     with s3.running():
         assert "from step 2" in heir.communicate()[0]
 
@@ -136,12 +139,19 @@ def test_a_state_of_ones_own_is_saved_whole_or_not_at_all(run, settings, tmp_pat
         class Whole(Partial):
             def export_commit(self):
                 return super().export_commit() | {"secret": self.saved_secret}
+        class Unpicklable:
+            __deepcopy__ = lambda self, _: self
+            __reduce__ = lambda self: 1 / 0
         hvd.init()
-        for kind in Partial, Whole, Whole:
-            hvd.elastic.run(lambda state: None)(kind(step=1))
+        for state in Partial(step=1), Whole(step=1, odd=Unpicklable()), Whole(step=1), Whole(step=1):
+            try:
+                hvd.elastic.run(lambda state: None)(state)
+            except ValueError as error:
+                print(error)
     """
     code, output = run(1, source, **settings(0))
-    assert code == 0 and "Partial has its own save()" in output and "only the first state" in output
+    assert code == 0 and "Partial has its own save()" in output and "was given a second" in output
+    assert "cannot be saved in a checkpoint: division by zero" in output
     assert hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one")["secret"] == 7
 
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -119,6 +120,12 @@ torch.distributed.destroy_process_group()
     assert (code, reports(output)) == (0, on_one_host(2)), output
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Under srun, Roundel keeps a key there."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
 def tasks(ranks, size, source=REPORT, **variables):
     started = [
         subprocess.Popen(
@@ -136,6 +143,18 @@ def tasks(ranks, size, source=REPORT, **variables):
 def test_the_tasks_of_a_step_meet_twice():
     outputs = tasks(range(2), 2, f"{REPORT}\nhvd.shutdown()\n{REPORT}")
     assert reports("".join(outputs)) == sorted(on_one_host(2) * 2), outputs
+
+
+def test_under_srun_the_job_id_alone_lets_nobody_in(tmp_path):
+    (tmp_path / "stranger").mkdir()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(tasks, [0], 2, HOROVOD_START_TIMEOUT="5")
+        (stranger,) = tasks([1], 2, HOME=str(tmp_path / "stranger"), HOROVOD_START_TIMEOUT="3")
+    assert "Set HOROVOD_SECRET_KEY" in stranger and "did not call hvd.init()" in waiting.result()[0]
+    key = tmp_path / ".roundel/key"
+    assert key.stat().st_mode & 0o777 == 0o600 and len(key.read_text()) == 64
+    key.chmod(0o644)
+    assert "others may read or change it" in tasks([0], 2)[0]
 
 
 def test_a_batch_script_is_one_rank():

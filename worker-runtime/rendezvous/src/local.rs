@@ -127,6 +127,8 @@ pub enum Note {
     Saved(u64),
     /// It has started from the checkpoint of this step, if any, and passed over this damage.
     Resumed(Option<u64>, Option<String>),
+    /// It starts afresh, and this says what a job of the same name had saved.
+    EarlierRun(String),
     /// Why it cannot use the store, or `None` if it can.
     StoreProblem(Option<String>),
     /// What it has found out about all ranks. The default withdraws that.
@@ -268,6 +270,7 @@ mod tests {
             position: 2,
             elastic: None,
             checkpointed: false,
+            saved_step: None,
         };
         let expected = Topology {
             rank: 5,

@@ -179,6 +179,9 @@ pub struct Saves {
     pub resumed: Option<u64>,
     /// The damaged checkpoints that it passed over on the way.
     pub damage: Option<String>,
+    /// It started afresh, and this says what a job of the same name had saved.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub earlier_run: Option<String>,
     /// Why its last use of the store failed.
     pub problem: Option<String>,
     /// When it last used the store.
@@ -258,7 +261,10 @@ pub struct Roster {
     /// Set if the job is elastic.
     #[serde(default, skip_serializing_if = "is_default")]
     pub elastic: Option<Terms>,
-    /// The job has saved a checkpoint, so it must not start afresh while the store is down.
+    /// The step of the job's last checkpoint. The job waits rather than start from less.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub saved_step: Option<u64>,
+    /// Whether there is such a step. A running job keeps its runtime, and the first release reads only this.
     #[serde(default, skip_serializing_if = "is_default")]
     pub checkpointed: bool,
 }

@@ -15,8 +15,11 @@ const POD_LOCAL_VOLUMES: [&str; 8] =
     ["emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image", "gitRepo"];
 const ADVICE: &str = "Use a ReadWriteMany PersistentVolumeClaim or an object store.";
 
-/// Neither a namespace nor a job's name holds a dot.
+/// No namespace, job name or run name holds a dot, so no two kinds of id collide.
 pub fn run_id(job: &HorovodJob) -> String {
+    if let Some(name) = job.spec.checkpoint.as_ref().and_then(|checkpoint| checkpoint.run_name.as_ref()) {
+        return format!("{}.{name}", job.namespace().unwrap_or_default());
+    }
     let uid = job.uid().unwrap_or_default();
     format!("{}.{}.{}", job.namespace().unwrap_or_default(), job.name_any(), uid.get(..8).unwrap_or(&uid))
 }
@@ -62,6 +65,7 @@ pub(super) fn configure(spec: &mut Value, job: &HorovodJob, checkpoint: &Checkpo
         variable("ROUNDEL_CHECKPOINT", location),
         variable("ROUNDEL_CHECKPOINT_INTERVAL", checkpoint.interval_seconds),
         variable("ROUNDEL_CHECKPOINT_KEEP", checkpoint.keep),
+        variable("ROUNDEL_JOB_UID", job.uid().unwrap_or_default()),
     ];
     let resume_from = resume_from.map(|run| variable("ROUNDEL_RESUME_FROM", run));
     append(&mut spec["containers"][0]["env"], settings.into_iter().chain(resume_from));

@@ -53,12 +53,15 @@ pub fn update(
     {
         (known.step, known.time) = (Some(step.min(i64::MAX as u64)), Some(clock::micro_time(at)));
     }
-    if let Some(start) = all().find(|saves| saves.resumed.is_some() || saves.damage.is_some())
+    if let Some(start) =
+        all().find(|saves| saves.resumed.is_some() || saves.damage.is_some() || saves.earlier_run.is_some())
         && known.resumed_attempt.replace(attempt.0) != Some(attempt.0)
     {
         known.resumed_step = start.resumed.map(|step| step.min(i64::MAX as u64));
         events
             .extend(start.damage.iter().map(|damage| event(EventType::Warning, "CheckpointDamaged", damage)));
+        events
+            .extend(start.earlier_run.iter().map(|note| event(EventType::Warning, "EarlierRunFound", note)));
         let note = start.resumed.map(|step| format!("Resumed from the checkpoint of step {step}."));
         events.extend(note.map(|note| event(EventType::Normal, "Resumed", &note)));
     }

@@ -57,7 +57,7 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
         failures: status.failures,
         retries: stored.retries.as_ref().map(retries).unwrap_or_default(),
         terminations: stored.terminations.iter().map(termination).collect(),
-        checkpointed: status.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.step.is_some()),
+        saved_step: status.checkpoint.as_ref().and_then(|known| known.step),
         members: stored.members.iter().map(member).collect(),
         elastic: stored.elastic.as_ref().map(elastic).unwrap_or_default(),
         stage: match stored.stage {

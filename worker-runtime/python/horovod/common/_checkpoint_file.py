@@ -2,8 +2,9 @@
 
 import ctypes
 import io
+import itertools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from horovod._roundel import Store
@@ -45,29 +46,36 @@ def _span(data: bytearray) -> Span:
     return data, ctypes.addressof((ctypes.c_char * len(data)).from_buffer(data)), len(data)
 
 
+class _OutlinePickler(Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, codec: TensorCodec) -> None:
+        super().__init__(file, protocol=5)
+        self._codec = codec
+        # Each value is kept too, so that no other can take its id.
+        self.tensors: dict[int, tuple[int, Packed, object]] = {}
+
+    def persistent_id(self, value: object) -> object:
+        if (packed := self._codec.pack(value)) is None:
+            return None
+        return self.tensors.setdefault(id(value), (len(self.tensors) + 1, packed, value))[
+            0
+        ], packed.description
+
+
+def outline(values: dict[str, Any], codec: TensorCodec) -> tuple[bytearray, list[Packed]]:
+    """The pickle of the values, and the tensors that it refers to."""
+    pickler = _OutlinePickler(file := io.BytesIO(), codec)
+    pickler.dump(values)
+    tensors = [packed for _, packed, _ in pickler.tensors.values()]
+    # A pickler may be in a cycle, which would hold the whole snapshot until the next collection.
+    pickler.tensors.clear()
+    return bytearray(file.getbuffer()), tensors
+
+
 def write(store: Store, run: str, checkpoint: Checkpoint, codec: TensorCodec) -> None:
-    outline = io.BytesIO()
-    # Each value is kept too, so that no other can take its id.
-    tensors: dict[int, tuple[int, Packed, object]] = {}
-
-    class OutlinePickler(Pickler):  # type: ignore[misc]
-        def persistent_id(self, value: object) -> object:
-            if (packed := codec.pack(value)) is None:
-                return None
-            return tensors.setdefault(id(value), (len(tensors) + 1, packed, value))[0], packed.description
-
-    OutlinePickler(outline, protocol=5).dump(checkpoint.values)
-
-    def parts() -> Iterator[Span]:
-        yield _span(bytearray(outline.getbuffer()))
-        yield from (packed.fetch() for _, packed, _ in tensors.values())
-
-    lengths = [outline.tell(), *(packed.length for _, packed, _ in tensors.values())]
-    try:
-        store.write(run, (*checkpoint.reading, checkpoint.ranks), lengths, parts())
-    finally:
-        # The class above is in a cycle, which would hold the whole snapshot until the next collection.
-        tensors.clear()
+    pickled, tensors = outline(checkpoint.values, codec)
+    parts = itertools.chain([_span(pickled)], (packed.fetch() for packed in tensors))
+    lengths = [len(pickled), *(packed.length for packed in tensors)]
+    store.write(run, (*checkpoint.reading, checkpoint.ranks), lengths, parts)
 
 
 def read(store: Store, run: str, step: int, codec: TensorCodec) -> Checkpoint:

@@ -14,13 +14,22 @@ class _LastCommit:
         self.reading = Reading()
         # An exception cut the commit short, so it is part old and part new.
         self.is_torn = False
+        # Why no further commit can be saved in a checkpoint.
+        self.failure: Exception | None = None
+        self._depth = 0
 
     @contextmanager
     def replaced(self) -> Iterator[None]:
+        """A subclass saves within its parent's save, and only the outermost one ends the commit."""
         with self.lock:
             self.is_torn = True
-            yield
-            self.number, self.reading, self.is_torn = self.number + 1, odometer.read(), False
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+            if not self._depth:
+                self.number, self.reading, self.is_torn = self.number + 1, odometer.read(), False
 
 
 last_commit = _LastCommit()

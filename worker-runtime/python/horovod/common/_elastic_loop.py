@@ -1,13 +1,15 @@
 """`elastic.run`."""
 
 import functools
+import secrets
 import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from horovod.common._basics import current_session, enter_next_epoch, rank, size
+from horovod.common._checkpoints.keeper import Keeper
+from horovod.common._checkpoints.settings import Settings
 from horovod.common._commits import last_commit
-from horovod.common._keeper import Keeper, Settings, complain
 from horovod.common._odometer import Reading, odometer
 from horovod.common.elastic import State
 from horovod.common.exceptions import (
@@ -22,6 +24,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _keeper: Keeper | None = None
+# Tells this launch from another with the same run id. Every rank takes that of rank 0.
+_launch = secrets.randbits(62)
 
 
 def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
@@ -34,11 +38,15 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
     def resilient(state: S, *args: P.args, **kwargs: P.kwargs) -> T:
         keeper = _keeper_for(state)
         loop = _train_through_changes if current_session().is_elastic() else _train_until_dismissed
+        is_interrupted = False
         try:
             return loop(state, keeper, lambda: func(state, *args, **kwargs))
+        except KeyboardInterrupt:
+            is_interrupted = True
+            raise
         finally:
             if keeper:
-                keeper.stop()
+                keeper.stop(may_wait=not is_interrupted)
 
     return cast("Callable[Concatenate[S, P], T]", resilient)
 
@@ -49,20 +57,20 @@ def _keeper_for(state: State) -> Keeper | None:
         return None
     obstacle = state._obstacle_to_export()
     if _keeper is not None and _keeper.state is not state:
-        obstacle = "only the first state that is passed to elastic.run has checkpoints"
+        obstacle = "a run has one state, and elastic.run was given a second. Put all values into the first"
     if obstacle:
-        complain(current_session(), f"Cannot save checkpoints: {obstacle}.")
-        return None
+        raise ValueError(f"Cannot save checkpoints: {obstacle}.")
     _keeper = _keeper or Keeper(state, settings)
     return _keeper
 
 
 def _catch_up(state: State, keeper: Keeper | None, needs_sync: bool) -> None:
     """Bring every rank to the state of rank 0, which at the start may come from a checkpoint."""
-    resized = keeper is not None and rank() == 0 and keeper.resume() not in (None, size())
+    global _launch
+    resized = keeper is not None and rank() == 0 and keeper.resume(_launch) not in (None, size())
     reading = odometer.read() if rank() == 0 else Reading()
-    any_needs_sync, any_resized, *numbers = current_session().largest(
-        "elastic.sync", [needs_sync, resized, *reading]
+    any_needs_sync, any_resized, _launch, *numbers = current_session().largest(
+        "elastic.sync", [needs_sync, resized, _launch if rank() == 0 else 0, *reading]
     )
     if any_resized:
         state.on_reset()
@@ -80,7 +88,7 @@ def _train_until_dismissed(state: State, keeper: Keeper | None, train: Callable[
     if keeper is None:
         return train()
     state._commit_locally()
-    keeper.start()
+    keeper.start(_launch)
     try:
         result = train()
     except (HorovodInternalError, HostsUpdatedInterrupt) as error:
@@ -126,7 +134,7 @@ def _train_through_changes(state: State, keeper: Keeper | None, train: Callable[
             synced = True
             current_session().report_synced(training=True)
             if keeper:
-                keeper.start()
+                keeper.start(_launch)
             results.append(train())
             state._commit_together()
             # A rank that failed in the last step, or has just been admitted, must still find the others.

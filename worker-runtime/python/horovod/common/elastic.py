@@ -1,7 +1,7 @@
 """State that outlives a change of the job's membership."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from horovod.common._basics import current_session
@@ -43,6 +43,8 @@ class State:
 
     def commit(self) -> None:
         """A collective. Save the state to roll back to after a failure, then check for a new membership."""
+        if last_commit.failure is not None:
+            raise last_commit.failure
         odometer.count_commit()
         self._commit_together()
         self.check_host_updates()
@@ -103,6 +105,13 @@ class State:
 
     def _obstacle_to_export(self) -> str | None:
         return _unexported_save(self)
+
+    def _end_export(self) -> None:
+        """The checkpoint has done with what `export_commit` returned."""
+
+    def _non_finite_weights(self, exported: dict[str, Any]) -> Iterator[str]:
+        """The names of the weights in what `export_commit` returned that hold an inf or a NaN."""
+        return iter(())
 
 
 def _unexported_save(saver: object) -> str | None:

@@ -1,7 +1,9 @@
 """Programs that go on when workers come and go."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy
 from horovod.common import elastic
 from horovod.common._basics import rank
 from horovod.common._elastic_loop import run
@@ -15,3 +17,22 @@ class NumpyState(elastic.ObjectState):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(broadcast_object, rank, **kwargs)
+
+    def _non_finite_weights(self, exported: dict[str, Any]) -> Iterator[str]:
+        """Any array may be weights. A single number is more likely a loss, or a best score."""
+        for name, value in exported.items():
+            items = (
+                value.items()
+                if isinstance(value, dict)
+                else enumerate(value)
+                if isinstance(value, list | tuple)
+                else [("", value)]
+            )
+            for key, each in items:
+                if (
+                    isinstance(each, numpy.ndarray)
+                    and each.size > 1
+                    and each.dtype.kind in "fc"
+                    and not numpy.isfinite(each).all()
+                ):
+                    yield f"{name}.{key}".rstrip(".")

@@ -16,6 +16,7 @@ from horovod.common._environment import flag
 from horovod.common.exceptions import HorovodInternalError
 from horovod.runner import _environment, _mpi, _mpi4py_guard
 from horovod.runner._environment import Launch, Launcher
+from horovod.runner._user_key import KEY_ADVICE, user_key
 
 # Under the ports that Linux hands out by itself, and Kubernetes' node ports.
 _PORTS = range(20000, 30000)
@@ -32,6 +33,8 @@ class _Courier(NamedTuple):
     secret: str
     send: Callable[[list[str], list[int]], object]
     receive: Callable[[], _Invitation | None]
+    # For a rank that does not find rank 0.
+    advice: str = ""
 
 
 class Entry(NamedTuple):
@@ -133,9 +136,12 @@ def _by_agreement(launch: Launch, members: list[int]) -> _Courier:
         # MASTER_PORT itself is left to torch.distributed.
         host, job = _environment.required("MASTER_ADDR"), _environment.required("MASTER_PORT")
     ports = [_PORTS[zlib.crc32(f"{index} {job}".encode()) % len(_PORTS)] for index in range(_PORTS_TRIED)]
-    secret = f"{host} {job} {members} {os.environ.get('HOROVOD_SECRET_KEY', '')}"
+    # On a shared cluster anybody can see a job's id, and ranks trust each other.
+    own = os.environ.get("HOROVOD_SECRET_KEY") or (user_key() if launch.launcher is Launcher.SLURM else "")
+    secret = f"{host} {job} {members} {own}"
+    advice = f" {KEY_ADVICE}" if launch.launcher is Launcher.SLURM else ""
     hosts = ["127.0.0.1" if launch.one_machine else host]
-    return _Courier(ports, secret, lambda *_: None, lambda: (hosts, ports, secret))
+    return _Courier(ports, secret, lambda *_: None, lambda: (hosts, ports, secret), advice)
 
 
 def _meet(who: tuple[int, int, bool], courier: _Courier) -> _roundel.Place:
@@ -153,9 +159,9 @@ def _meet(who: tuple[int, int, bool], courier: _Courier) -> _roundel.Place:
         waited = time.monotonic() - started
         if waited > seconds:
             raise HorovodInternalError(
-                f"Rank 0 was not found within {seconds} s (HOROVOD_START_TIMEOUT): {problem}."
+                f"Rank 0 was not found within {seconds} s (HOROVOD_START_TIMEOUT): {problem}.{courier.advice}"
             )
         if waited > (reminders + 1) * _REMINDER_SECONDS:
             reminders += 1
-            _mpi.say(who[0], f"is still waiting for rank 0: {problem}.")
+            _mpi.say(who[0], f"is still waiting for rank 0: {problem}.{courier.advice}")
         time.sleep(min(0.01 + waited / 10, 1))

@@ -2,9 +2,10 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
+import numpy
 import tensorflow as tf
 from horovod.common import _elastic_loop
 from horovod.common._basics import rank
@@ -144,6 +145,12 @@ class _VariablesState(ObjectState):
         changes = _parts.changes(self._saved_form, self._first_form)
         own = {_VARIABLES: self._saved_arrays, _CHANGES: changes, _PASSES: self._saved_passes}
         return super().export_commit() | own
+
+    def _non_finite_weights(self, exported: dict[str, Any]) -> Iterator[str]:
+        for index, array in enumerate(exported[_VARIABLES]):
+            # NumPy takes bfloat16 for raw bytes.
+            if array.dtype.kind in "fcV" and not numpy.isfinite(array).all():
+                yield f"variable {index}"
 
     def import_commit(self, values: dict[str, Any]) -> None:
         try:

@@ -122,7 +122,8 @@ impl Attendee {
         let order = slots.iter().map(|&(machine, slot)| first(machine) + slot).collect();
         let ((position, slot), epoch) = (slots[self.rank], Epoch(1));
         let key = EpochKey::derive(secret.as_bytes(), salt, epoch);
-        let roster = Roster { epoch, key, hosts, position, elastic: None, checkpointed: false };
+        let roster =
+            Roster { epoch, key, hosts, position, elastic: None, checkpointed: false, saved_step: None };
         Seat { roster, slot, session: 0, order }
     }
 }

@@ -22,8 +22,8 @@ pub struct Ledger {
     pub members: Vec<Member>,
     /// What only an elastic job keeps.
     pub elastic: Elasticity,
-    /// The job has saved a checkpoint. The host sets this.
-    pub checkpointed: bool,
+    /// The step of the job's last checkpoint. The host sets this.
+    pub saved_step: Option<u64>,
 }
 
 /// Where a job stands.
@@ -113,7 +113,8 @@ impl Ledger {
                     hosts,
                     position,
                     elastic,
-                    checkpointed: self.checkpointed,
+                    saved_step: self.saved_step,
+                    checkpointed: self.saved_step.is_some(),
                 };
                 Order::Run {
                     attempt: self.attempt,

@@ -69,3 +69,31 @@ fn checkpoints_are_refused_a_place_that_dies_with_its_pod() {
         }
     }
 }
+
+#[test]
+fn a_named_run_is_the_same_for_every_job_of_its_namespace() {
+    let run_ids = |checkpoint: serde_json::Value| {
+        ["11111111-a", "22222222-b"].map(|uid| {
+            let mut world = World::new(1, 0);
+            world.job.metadata.uid = Some(uid.into());
+            world.job.spec.checkpoint = serde_json::from_value(checkpoint.clone()).unwrap();
+            world.settle();
+            world.status().run_id.split_once('.').unwrap().1.to_owned()
+        })
+    };
+    assert_eq!(run_ids(json!({"url": "s3://bucket", "runName": "trial-7"})), ["trial-7"; 2]);
+    let [first, second] = run_ids(json!({"url": "s3://bucket"}));
+    assert!(first.ends_with(".11111111") && second.ends_with(".22222222"));
+}
+
+#[test]
+fn an_earlier_run_gets_one_event_and_the_saved_step_reaches_the_workers() {
+    let mut world = World::new(1, 0);
+    world.job.spec.checkpoint = serde_json::from_value(json!({"url": "s3://bucket"})).unwrap();
+    world.settle();
+    world.report(&world.name(0)).processes[0].saves.earlier_run = Some("It has saved step 643.".into());
+    world.settle();
+    world.report(&world.name(0)).processes[0].saves.saved = Some((12, Moment(1)));
+    world.settle();
+    assert_eq!((world.reasons(), world.ledger().saved_step), (vec!["EarlierRunFound"], Some(12)));
+}

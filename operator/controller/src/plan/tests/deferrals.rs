@@ -42,7 +42,7 @@ fn an_edit_that_adds_moves_or_removes_the_checkpoints_waits_for_an_order_to_disc
         set_checkpoint(&mut world, after);
         world.settle();
         world.assert_says("ChangeDeferred", "suspend the job and resume it");
-        assert_eq!((world.created.len(), world.ledger().checkpointed), (2, false));
+        assert_eq!((world.created.len(), world.ledger().saved_step), (2, None));
 
         // A new leader has yet to hear what rank 0 holds.
         let heard = std::mem::take(&mut world.observed.heard);

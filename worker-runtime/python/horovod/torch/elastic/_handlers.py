@@ -44,25 +44,31 @@ class _StateDictHandler(StateHandler):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._saved: Any = None
+        self._main: Any = None
+        # Takes the commits that come while a checkpoint reads the main buffers.
         self._spare: Any = None
-        self._is_exported = False
+        self._exported: Any = None
         self.save()
 
     def save(self) -> None:
-        if self._is_exported:
-            # A checkpoint is reading these buffers. It has done with those of the one before.
-            self._saved, self._spare, self._is_exported = self._spare, self._saved, False
-        self._saved = _snapshot.take(self._state_dict(), self._saved)
+        if self._exported is not None and self._exported is self._main:
+            # A GPU that has room for one copy may have none for a second.
+            self._saved = self._spare = _snapshot.take(self._state_dict(), self._spare, off_gpu=True)
+        else:
+            self._saved = self._main = _snapshot.take(self._state_dict(), self._main)
 
     def _state_dict(self) -> Any:
         return self.value.state_dict()
 
     def export_commit(self) -> Any:
-        self._is_exported = True
+        self._exported = self._saved
         return self._saved
 
+    def _end_export(self) -> None:
+        self._exported = None
+
     def import_commit(self, exported: Any) -> None:
-        self._saved = exported
+        self._saved = self._main = exported
         self.restore()
 
     def restore(self) -> None:

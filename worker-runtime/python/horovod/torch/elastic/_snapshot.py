@@ -1,13 +1,15 @@
 """Copies of a `state_dict`, in memory and in a checkpoint."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from horovod.common._checkpoint_file import Packed, Span, TensorCodec
 from horovod.common._environment import flag
+from horovod.torch._objects import is_plain_tensor
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ def _map(value: Any, old: Any, on_tensor: Callable[[Any, Any], Any]) -> Any:
     return copy.deepcopy(value)
 
 
-def take(value: Any, old: Any) -> Any:
+def take(value: Any, old: Any, off_gpu: bool = False) -> Any:
     """A deep copy that reuses the tensors of the `old` one, so that a commit allocates nothing."""
     on_host = flag("ROUNDEL_HOST_SNAPSHOTS")
 
@@ -47,7 +49,7 @@ def take(value: Any, old: Any) -> Any:
             data.copy_(tensor)
             return old
         try:
-            return _park(tensor) if on_host else tensor.clone()
+            return _park(tensor) if on_host or (off_gpu and not tensor.is_cpu) else tensor.clone()
         except torch.cuda.OutOfMemoryError:
             return _park(tensor)
 
@@ -74,6 +76,32 @@ def view(snapshot: Any) -> Any:
     return _map(snapshot, None, lambda each, _: each.data if isinstance(each, Parked) else each)
 
 
+def _beside_training(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """A checkpoint must be saved even while the training stream waits for a collective."""
+    return torch.cuda.stream(torch.cuda.Stream(tensor.device)) if tensor.is_cuda else nullcontext()
+
+
+def non_finite(snapshot: Any, path: str, may_be_infinite: Callable[[str], bool]) -> Iterator[str]:
+    """The paths of the tensors that hold a NaN, or an inf where they may not."""
+    if isinstance(snapshot, dict):
+        for key, each in snapshot.items():
+            yield from non_finite(each, f"{path}.{key}", may_be_infinite)
+        return
+    tensor = snapshot.data if isinstance(snapshot, Parked) else snapshot
+    # PyTorch has no arithmetic for float8.
+    if (
+        is_plain_tensor(tensor)
+        and tensor.is_floating_point()
+        and tensor.element_size() > 1
+        and tensor.numel()
+    ):
+        # Unlike `isfinite`, this needs no memory beside the tensor.
+        with _beside_training(tensor):
+            bounds = torch.stack(tensor.aminmax()).cpu()
+        if bounds.isnan().any() or not (bounds.isfinite().all() or may_be_infinite(path)):
+            yield path
+
+
 class TorchCodec(TensorCodec):
     def __init__(self, to_devices: bool) -> None:
         self._to_devices = to_devices
@@ -89,7 +117,8 @@ class TorchCodec(TensorCodec):
         ordered, length = tensor.permute(order), tensor.numel() * tensor.element_size()
 
         def fetch() -> Span:
-            on_host = ordered.cpu().resolve_conj().resolve_neg().contiguous()
+            with _beside_training(ordered):
+                on_host = ordered.cpu().resolve_conj().resolve_neg().contiguous()
             return on_host, on_host.data_ptr(), length
 
         dtype = str(tensor.dtype).removeprefix("torch.")

@@ -1,5 +1,6 @@
 """`TorchState`, and which handler each of its values gets."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
@@ -146,7 +147,7 @@ class TorchState(ObjectState):
     """
 
     _codec = _snapshot.TorchCodec(to_devices=True)
-    _stream: "torch.cuda.Stream | None" = None
+    _copied: "torch.cuda.Event | None" = None
 
     def __init__(
         self,
@@ -178,6 +179,8 @@ class TorchState(ObjectState):
             with last_commit.lock:
                 self._handlers[name].set_value(value)
                 self._structure.save()
+                # The other values are still those of the last commit.
+                last_commit.is_torn = True
         super().__setattr__(name, value)
 
     def _commit_together(self) -> None:
@@ -206,16 +209,16 @@ class TorchState(ObjectState):
     def _save_handlers(self) -> None:
         for handler in (*self._handlers.values(), self._structure):
             handler.save()
-        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        self._copied = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
 
     def _save_synced(self) -> None:
         self._save_handlers()
         super()._save_synced()
 
     def export_commit(self) -> dict[str, Any]:
-        if self._stream is not None:
-            # The commit's copies may still be queued.
-            self._stream.synchronize()
+        if self._copied is not None:
+            # Only for the commit's copies. A collective that hangs may come after them on that stream.
+            self._copied.synchronize()
         handlers = self._handlers | {STRUCTURE: self._structure}
         return {name: handler.export_commit() for name, handler in handlers.items()} | super().export_commit()
 
@@ -228,6 +231,18 @@ class TorchState(ObjectState):
             self._structure.import_commit(values[STRUCTURE])
         self._structure.save()
         super().import_commit(values)
+
+    def _end_export(self) -> None:
+        for handler in (*(each for _, each in _leaves(self._handlers)), self._structure):
+            if isinstance(handler, _StateDictHandler):
+                handler._end_export()
+
+    def _non_finite_weights(self, exported: dict[str, Any]) -> Iterator[str]:
+        """A buffer may be a mask or a bound, so it may hold an inf."""
+        parameters = json.loads(exported[STRUCTURE]["layout"])["parameters"]
+        for name in self._handlers:
+            yield from _snapshot.non_finite(exported[name], name, lambda path: path not in parameters)
+        yield from _snapshot.non_finite(exported[STRUCTURE]["loose"], "optimizer", lambda path: False)
 
     def _obstacle_to_export(self) -> str | None:
         obstacles = (_unexported_save(handler) for _, handler in _leaves(self._handlers))

@@ -1,0 +1,1 @@
+"""Saves a state's commits in a store, and resumes from them."""

@@ -10,10 +10,11 @@ pub(super) fn silent(members: &[Standing<'_>]) -> HashSet<Rank> {
     culprits(members).into_iter().map(|position| members[position].first_rank).collect()
 }
 
-/// Tells the members whose silence nothing else explains.
+/// Tells the members that neither their peers nor the host can reach, for no known cause. To drop one
+/// restarts a job that is not elastic, so a broken link between live members is left to TCP, which may outlast it.
 pub(super) fn cut_off(members: &[Standing<'_>]) -> impl Fn(&Standing<'_>) -> bool + use<> {
     let silent = silent(members);
-    move |member| silent.contains(&member.first_rank) && !member.has_known_end()
+    move |member| silent.contains(&member.first_rank) && member.is_out_of_touch() && !member.has_known_end()
 }
 
 /// The positions of a few members that explain every report. It takes the member in the most

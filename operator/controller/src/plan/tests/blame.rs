@@ -182,11 +182,13 @@ fn a_silent_member_of_a_fixed_size_job_is_dropped_without_a_wait_and_counts_agai
 }
 
 #[test]
-fn the_silence_of_a_member_that_has_finished_or_crashed_is_no_loss() {
+fn the_silence_of_a_member_that_reaches_the_operator_or_has_finished_or_crashed_is_no_loss() {
     let mut world = World::running(3, 0);
+    accuse(&mut world, 0, 1);
+    world.settle();
     world.exit(&world.name(1), 0, ExitCause::Own, "");
     world.settle();
-    accuse(&mut world, 0, 1);
+    world.observed.heard.remove(&WorkerId(world.name(1)));
     world.settle();
     world.assert_state(Phase::Running, 0, 0);
     accuse(&mut world, 0, 2);

@@ -17,7 +17,7 @@ mod silence;
 mod standing;
 mod terminations;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 pub use blame::{Cause, Incident};
@@ -242,6 +242,22 @@ impl Step {
             }
         } else if situation.wanted == 0 || (!returned && self.is_resized(situation, standings)) {
             self.ledger.stage = stop(StopCause::Resize);
+        } else {
+            self.excuse_unstarted(situation);
+        }
+    }
+
+    /// A job that is to grow by a restart trains on while its new workers fail, and retries them.
+    fn excuse_unstarted(&mut self, situation: &Situation<'_>) {
+        let known: HashSet<_> = self.ledger.everyone().map(|member| &member.worker).collect();
+        let unstarted = situation
+            .workers
+            .iter()
+            .filter(|worker| !known.contains(&worker.id) && !self.is_deferred(worker));
+        if let Some(incident) = blame::before_start(unstarted) {
+            self.record(situation, incident.excused());
+        } else if situation.wanted <= self.ledger.members.len() {
+            self.ledger.elastic.failed_joins = 0;
         }
     }
 

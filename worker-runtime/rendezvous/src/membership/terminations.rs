@@ -70,7 +70,8 @@ impl Step {
             }
         }
         let (failures, losses): (Vec<_>, Vec<_>) = explained.into_iter().partition(Incident::is_failure);
-        let trains_on = self.ledger.is_adapting() && situation.excuses_newcomers(self.ledger.elastic.held);
+        let trains_on =
+            self.ledger.stage == Stage::Running && situation.excuses_newcomers(self.ledger.elastic.held);
         // One fault that ends many workers is one failure.
         let failure = failures.into_iter().min_by_key(|failure| failure.rank.is_none());
         for incident in losses.into_iter().chain(failure) {

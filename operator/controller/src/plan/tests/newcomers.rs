@@ -78,3 +78,24 @@ fn a_newcomer_that_a_held_job_waits_for_does_count() {
         world.assert_state(Phase::Failed, 0, 1);
     }
 }
+
+#[test]
+fn a_fixed_size_job_trains_on_while_the_pods_that_it_grows_by_fail_and_back_off() {
+    let failed_init = container("fetch", "terminated", json!({"exitCode": 2}));
+    for status in [
+        json!({"phase": "Failed", "initContainerStatuses": [failed_init]}),
+        json!({"phase": "Failed", "reason": "OutOfcpu"}),
+    ] {
+        let mut world = World { pods_start: false, ..World::running(1, 0) };
+        world.job.spec.replicas = 2;
+        world.settle();
+        let waits = [(); 3].map(|()| {
+            let failed_at = world.observed.now;
+            world.edit_pod(1, |pod| pod["status"] = status.clone());
+            world.settle();
+            failed_at.until(world.observed.now).as_secs()
+        });
+        assert_eq!((waits, world.created.len()), ([1, 2, 4], 5));
+        world.assert_state(Phase::Running, 0, 0);
+    }
+}

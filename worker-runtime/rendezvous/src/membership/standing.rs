@@ -34,6 +34,10 @@ impl<'a> Standing<'a> {
             Presence::Lost(loss) => Some(loss.clone()),
             Presence::Terminating => Some(Loss::Signalled),
             Presence::Crashed(_) => None,
+            // A leader that had been deposed has made the worker again, under the name of one that is gone.
+            _ if worker.heard.as_ref().is_some_and(|heard| heard.report.host != self.member.host) => {
+                Some(Loss::Deleted)
+            }
             _ => worker.heard.as_ref().filter(|heard| heard.report.leaving).map(|_| Loss::Signalled),
         }
     }

@@ -196,3 +196,13 @@ fn the_silence_of_a_member_that_reaches_the_operator_or_has_finished_or_crashed_
     world.settle();
     world.assert_state(Phase::Failed, 0, 1);
 }
+
+#[test]
+fn a_pod_that_is_made_again_under_a_members_name_is_a_loss() {
+    let mut world = World::running(2, 0);
+    *world.report(&world.name(0)) = Report::idle(Host { address: [192, 0, 2, 9].into(), ports: vec![9] });
+    world.exit(&world.name(1), 1, ExitCause::PeerLost, "");
+    world.settle();
+    world.assert_state(Phase::Running, 1, 0);
+    assert_eq!(world.reasons(), ["WorkerLost"]);
+}

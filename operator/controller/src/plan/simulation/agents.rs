@@ -1,0 +1,173 @@
+//! What agents and their scripts do.
+
+use roundel_rendezvous::{Directive, Exit, Host, Order, Pace, Progress, Rank, Report, Role, Roster};
+
+use super::*;
+
+pub(super) struct Agent {
+    pub(super) report: Report,
+    pub(super) directive: Option<Directive>,
+    /// Its node is silent, toward the operator and its peers.
+    pub(super) cut_off: bool,
+}
+
+impl Agent {
+    pub(super) fn new(host: Host) -> Self {
+        Self { report: Report::idle(host), directive: None, cut_off: false }
+    }
+
+    fn process(&mut self) -> Option<&mut Process> {
+        self.report.processes.first_mut().filter(|process| process.exit.is_none())
+    }
+
+    pub(super) fn exit(&mut self, code: i32, cause: ExitCause) {
+        if let Some(process) = self.process() {
+            process.exit = Some(Exit { code, reason: None, cause, at: Moment(0), last_lines: String::new() });
+        }
+    }
+
+    fn progress(&self) -> Option<Progress> {
+        self.report.processes.first().filter(|process| process.exit.is_none() && !self.cut_off)?.progress
+    }
+
+    pub(super) fn trains_in(&self, ledger: &Ledger) -> bool {
+        let training = Progress { epoch: ledger.epoch, activity: Activity::Training, synced: true };
+        (self.report.attempt, self.report.is_busy(), self.report.leaving) == (ledger.attempt, true, false)
+            && self.progress() == ledger.is_elastic().then_some(training)
+    }
+}
+
+impl Simulation {
+    fn agent(&mut self, id: &WorkerId) -> &mut Agent {
+        self.agents.get_mut(id).unwrap()
+    }
+
+    /// What the agent and its script would do next.
+    pub(super) fn work(&mut self, id: &WorkerId) {
+        let Agent { report, directive, .. } = &self.agents[id];
+        let Some(Order::Run { attempt, life, roster, finishing }) =
+            directive.clone().map(|directive| directive.order)
+        else {
+            return self.stop(id);
+        };
+        if (attempt, life) != (report.attempt, report.life) {
+            if report.leaving || report.is_busy() {
+                return self.stop(id);
+            }
+            if life == 0 && roster.position == 0 {
+                self.check(!(self.gentle && self.unsaved), "the last copy of the state was destroyed");
+            }
+            self.starts += 1;
+            let saves_on_stop = self.kind == Kind::FixedSize && roster.position == 0;
+            let report = &mut self.agent(id).report;
+            report.attempt = attempt;
+            report.life = life;
+            report.processes =
+                vec![Process { rank: Rank(roster.position as u32), saves_on_stop, ..Process::default() }];
+            if life > 0 && self.weather.crashes_newcomers {
+                self.agent(id).exit(1, ExitCause::Own);
+            }
+        } else if report.is_busy() {
+            match self.kind {
+                Kind::Elastic => self.run_elastically(id, &roster, finishing),
+                Kind::FixedSize if report.leaving => self.stop(id),
+                Kind::FixedSize => self.run_at_fixed_size(id, &roster),
+            }
+        }
+    }
+
+    /// Rank 0 saves first, which takes a while, and needs a store that works.
+    fn stop(&mut self, id: &WorkerId) {
+        if self.agent(id).process().is_some_and(|process| process.saves_on_stop) {
+            if !self.use_the_store(id) || !(self.calm || self.below(4) == 0) {
+                return;
+            }
+            self.unsaved = false;
+        }
+        self.agent(id).exit(143, ExitCause::Stopped);
+    }
+
+    fn use_the_store(&mut self, id: &WorkerId) -> bool {
+        let (problem, now) = (self.weather.breaks_the_store.then(|| "It is down.".into()), self.observed.now);
+        let saves = &mut self.agent(id).report.processes[0].saves;
+        if saves.problem != problem || saves.tried_at.0 == 0 {
+            saves.problem = problem;
+            saves.tried_at = now;
+        }
+        saves.problem.is_none()
+    }
+
+    fn finish(&mut self, id: &WorkerId) {
+        if self.calm || self.below(3) == 0 {
+            self.agent(id).exit(0, ExitCause::Own);
+            self.finished.push((id.clone(), self.agents[id].report.attempt.0));
+        }
+    }
+
+    fn run_at_fixed_size(&mut self, id: &WorkerId, roster: &Roster) {
+        if roster.position == 0 {
+            self.unsaved = true;
+            self.agent(id).report.processes[0].pace =
+                Some(Pace { epoch: roster.epoch, step: 1, ..Pace::default() });
+            if self.calm || self.below(4) == 0 {
+                self.use_the_store(id);
+            }
+        }
+        let mut peers = self.memberships.get(&roster.epoch).into_iter().flatten();
+        if self.ending {
+            self.finish(id);
+        } else if roster.position > 0 && peers.any(|peer| !self.agents.contains_key(peer)) {
+            self.agent(id).exit(1, ExitCause::PeerLost);
+        }
+    }
+
+    fn run_elastically(&mut self, id: &WorkerId, roster: &Roster, finishing: bool) {
+        let (agent, role) = (&self.agents[id], roster.elastic.unwrap().role);
+        let (attempt, life) = (agent.report.attempt.0, agent.report.life);
+        let mut progress = agent.progress().unwrap_or(Progress {
+            epoch: Epoch(0),
+            activity: Activity::Waiting,
+            synced: false,
+        });
+        let company = self.memberships.get(&progress.epoch).into_iter().flatten();
+        let peers: Vec<_> = company.map(|peer| self.agents.get(peer).and_then(Agent::progress)).collect();
+        let together = peers.iter().all(|peer| {
+            peer.is_some_and(|peer| peer.epoch == progress.epoch && peer.activity != Activity::Waiting)
+        });
+        let has_returned = self.returned.contains(&attempt);
+        match progress.activity {
+            Activity::Left => return self.finish(id),
+            Activity::Training if has_returned => progress.activity = Activity::Left,
+            Activity::Waiting if role == Role::Leaver => return self.agent(id).exit(0, ExitCause::Own),
+            _ if finishing || has_returned => return self.agent(id).exit(1, ExitCause::PeerLost),
+            Activity::Waiting if role == Role::Member && roster.epoch > progress.epoch => {
+                progress.epoch = roster.epoch;
+                progress.activity = Activity::Connecting;
+            }
+            _ if roster.epoch > progress.epoch => progress.activity = Activity::Waiting,
+            Activity::Connecting if together => {
+                self.check(
+                    peers[0].unwrap().synced || life == 0,
+                    "rank 0 would sync the others from nothing",
+                );
+                progress.activity = Activity::Training;
+                progress.synced = true;
+            }
+            Activity::Training if !together => progress.activity = Activity::Waiting,
+            Activity::Training => {
+                self.unsaved = true;
+                let is_last_step =
+                    self.ending && peers.iter().flatten().all(|peer| peer.activity == Activity::Training);
+                // The last check for news is a collective, so no rank returns from an epoch that is over.
+                if is_last_step
+                    && self.announced.epoch == progress.epoch
+                    && self.announced.stage == Stage::Running
+                {
+                    self.returned.push(attempt);
+                }
+            }
+            _ => {}
+        }
+        self.agent(id).report.processes[0].progress = Some(progress);
+    }
+}

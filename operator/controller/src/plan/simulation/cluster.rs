@@ -1,0 +1,77 @@
+//! Pods, their scheduler and their kubelets.
+
+use k8s_openapi::api::core::v1::PodSpec;
+use roundel_rendezvous::Host;
+use serde_json::Value;
+
+use super::*;
+use crate::objects::{BLUEPRINT_ANNOTATION, TRAINER_ANNOTATION};
+
+impl Simulation {
+    pub(super) fn create(&mut self, name: &str, blueprint: &Blueprint) {
+        let mut pod = Pod::default();
+        pod.metadata.name = Some(name.into());
+        let annotations = [(BLUEPRINT_ANNOTATION, blueprint.hash.as_str()), (TRAINER_ANNOTATION, "train")];
+        pod.metadata.annotations = Some(annotations.map(|(key, value)| (key.into(), value.into())).into());
+        self.pods.entry(name.into()).or_insert_with(|| Arc::new(pod));
+    }
+
+    fn set_status(&mut self, name: &str, status: Value) {
+        if let Some(pod) = self.pods.get_mut(name) {
+            Arc::make_mut(pod).status = serde_json::from_value(status).unwrap();
+        }
+    }
+
+    /// Each pod that fits gets a node of its own, which has the pod's name.
+    pub(super) fn schedule(&mut self) {
+        let waiting = self.pods.iter().filter(|(_, pod)| pod.spec.is_none());
+        for name in waiting.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            if self.weather.capacity.is_some_and(|capacity| self.agents.len() >= capacity) {
+                let unplaced = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+                self.set_status(&name, json!({"conditions": [unplaced]}));
+                continue;
+            }
+            let pod = Arc::make_mut(self.pods.get_mut(&name).unwrap());
+            pod.spec = Some(PodSpec { node_name: Some(name.clone()), ..PodSpec::default() });
+            pod.status = None;
+            self.made += 1;
+            if self.weather.refuses_pods {
+                self.set_status(&name, json!({"phase": "Failed", "reason": "OutOfcpu"}));
+            } else {
+                let host = Host { address: [192, 0, 2, 1].into(), ports: vec![self.made] };
+                self.agents.insert(WorkerId(name), Agent::new(host));
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, id: &WorkerId) {
+        self.agents.remove(id);
+        self.pods.remove(&id.0);
+    }
+
+    pub(super) fn delete(&mut self, name: &str) {
+        let id = WorkerId(name.into());
+        match self.pods.get_mut(name).zip(self.agents.get_mut(&id)) {
+            Some((pod, agent)) => {
+                Arc::make_mut(pod).metadata.deletion_timestamp = Some(clock::time(Moment(0)));
+                agent.report.leaving = true;
+            }
+            None => self.remove(&id),
+        }
+    }
+
+    /// The grace period ends, or the node returns, some time after the faults stop.
+    pub(super) fn reap(&mut self, id: &WorkerId) {
+        let Agent { report, cut_off, .. } = &self.agents[id];
+        if !((report.leaving && !report.is_busy()) || (self.calm && (report.leaving || *cut_off))) {
+            return;
+        }
+        if *cut_off || self.pods[&id.0].metadata.deletion_timestamp.is_some() {
+            return self.remove(id);
+        }
+        self.agents.remove(id);
+        let state = json!({"terminated": {"exitCode": 143}});
+        let trainer = json!({"name": "train", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state});
+        self.set_status(&id.0, json!({"phase": "Failed", "containerStatuses": [trainer]}));
+    }
+}

@@ -12,6 +12,11 @@ pub fn crd() -> Value {
     tidy(schema);
     // Flux and `helm --wait` would take a job with no status for a healthy one.
     schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+    // To prune the CRD would delete every job.
+    crd["metadata"]["annotations"] = json!({
+        "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+        "kustomize.toolkit.fluxcd.io/prune": "disabled",
+    });
     crd
 }
 
@@ -32,7 +37,7 @@ pub fn generated_files() -> Result<[(&'static str, String); 2], serde_saphyr::se
     let plain = crd();
     // Helm never upgrades a chart's crds/ folder, so this is a template. Deleting it would delete every job.
     let mut kept = plain.clone();
-    kept["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});
+    kept["metadata"]["annotations"]["helm.sh/resource-policy"] = json!("keep");
     let (plain, kept) = (serde_saphyr::to_string(&plain)?, serde_saphyr::to_string(&kept)?);
     Ok([
         ("crds/roundel.dev_horovodjobs.yaml", format!("{NOTICE}{plain}")),

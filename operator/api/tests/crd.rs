@@ -13,6 +13,19 @@ fn the_generated_files_are_current() {
     }
 }
 
+#[test]
+fn every_way_to_install_keeps_the_crd_from_being_pruned() {
+    for path in
+        ["crds/roundel.dev_horovodjobs.yaml", "charts/roundel/templates/crd.yaml", "manifests/install.yaml"]
+    {
+        let text = std::fs::read_to_string(Path::new("../..").join(path)).unwrap();
+        assert!(
+            text.contains("Prune=false,Delete=false") && text.contains("fluxcd.io/prune: disabled"),
+            "{path}"
+        );
+    }
+}
+
 fn undescribed(schema: &Value, path: &str) -> Vec<String> {
     let properties = schema.get("items").unwrap_or(schema)["properties"].as_object().into_iter().flatten();
     let visit = |(name, field): (&String, &Value)| {

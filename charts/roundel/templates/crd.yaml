@@ -263,8 +263,9 @@ spec:
                   rule: "!has(self.queue) || (has(self.scheduler) && self.scheduler in ['Volcano', 'KAI', 'Kueue'])"
               slotsPerWorker:
                 description: >-
-                  How many processes each worker runs. Defaults to the training container's
-                  nvidia.com/gpu limit, or to 1 if it has none.
+                  How many processes each worker runs. Defaults to the training container's limit
+                  of NVIDIA or AMD GPUs or MIG instances, or to 1. With resource claims or several
+                  other accelerators it must be set.
                 maximum: 256.0
                 minimum: 1.0
                 nullable: true

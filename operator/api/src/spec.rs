@@ -58,8 +58,8 @@ pub struct HorovodJobSpec {
     #[schemars(range(min = 1, max = MOST_REPLICAS))]
     pub max_replicas: Option<u32>,
 
-    /// How many processes each worker runs. Defaults to the training container's nvidia.com/gpu
-    /// limit, or to 1 if it has none.
+    /// How many processes each worker runs. Defaults to the training container's limit of NVIDIA or AMD
+    /// GPUs or MIG instances, or to 1. With resource claims or several other accelerators it must be set.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = MOST_SLOTS))]
     pub slots_per_worker: Option<u32>,

@@ -4,6 +4,7 @@
 mod avoided;
 mod checkpoint;
 mod companion;
+mod devices;
 mod edit;
 mod placement;
 mod pod;

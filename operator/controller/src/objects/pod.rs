@@ -1,11 +1,11 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use ring::digest::{SHA256, digest};
-use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, MOST_SLOTS, PodGroup, Scheduler, WorkerPod};
+use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, PodGroup, Scheduler, WorkerPod};
 use serde_json::{Value, json};
 
 use super::edit::{append, default, mount, take_list, variable};
-use super::{Avoided, Installation, checkpoint, owner_references, placement};
+use super::{Avoided, Installation, checkpoint, devices, owner_references, placement};
 use crate::cluster::JobKey;
 use crate::schedulers::{self, Gang};
 
@@ -24,7 +24,6 @@ pub const TOKEN_AUDIENCE: &str = "roundel.dev/rendezvous";
 const ELASTIC_GRACE_SECONDS: u32 = 120;
 const RUNTIME_FOLDER: &str = "/.roundel/runtime";
 const TOKEN_FOLDER: &str = "/.roundel/identity";
-const GPU: &str = "nvidia.com/gpu";
 const SHARED_MEMORY: &str = "/dev/shm";
 
 fn hash(text: &str, characters: usize) -> String {
@@ -67,7 +66,7 @@ impl Blueprint {
         let template = &job.spec.template;
         check_shape(template)?;
         let mut spec = template["spec"].clone();
-        let slots = job.spec.slots_per_worker.map_or_else(|| slots_by_gpus(&spec["containers"][0]), Ok)?;
+        let slots = job.spec.slots_per_worker.map_or_else(|| devices::slots(&spec["containers"][0]), Ok)?;
         let mut source = json!([template, slots, job.spec.runtime.inject]);
         append(&mut source, job.spec.checkpoint.iter().map(|checkpoint| json!(checkpoint)));
         let topology_key =
@@ -83,7 +82,7 @@ impl Blueprint {
             inject_runtime(&mut spec, runtime_image, installation);
         }
         enlarge_shared_memory(&mut spec);
-        tolerate_gpu_nodes(&mut spec);
+        devices::tolerate_gpu_nodes(&mut spec);
         topology_key.into_iter().for_each(|key| placement::pack(&mut spec, job, key));
         if let Some(checkpoint) = &job.spec.checkpoint {
             checkpoint::configure(&mut spec, job, checkpoint)?;
@@ -200,15 +199,6 @@ fn check_shape(template: &Value) -> Result<(), String> {
     Ok(())
 }
 
-fn slots_by_gpus(trainer: &Value) -> Result<u32, String> {
-    let limit = &trainer["resources"]["limits"][GPU];
-    let gpus =
-        if limit.is_null() { Some(0) } else { limit.as_u64().or_else(|| limit.as_str()?.parse().ok()) };
-    gpus.filter(|gpus| *gpus <= MOST_SLOTS.into()).map(|gpus| gpus.max(1) as u32).ok_or_else(|| {
-        format!("spec.template.spec.containers[0].resources.limits: nvidia.com/gpu must be a whole number up to {MOST_SLOTS}, not {limit}.")
-    })
-}
-
 fn run_under_agent(spec: &mut Value, job: &HorovodJob, slots: u32, installation: &Installation) {
     let trainer = &mut spec["containers"][0];
     let agent = if job.spec.runtime.inject {
@@ -276,15 +266,6 @@ fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
     mount(spec, json!({"name": volume, "emptyDir": {}}), RUNTIME_FOLDER, true);
 }
 
-/// Clusters taint their GPU nodes with the resource's name, to keep other pods off.
-fn tolerate_gpu_nodes(spec: &mut Value) {
-    let limit = &spec["containers"][0]["resources"]["limits"][GPU];
-    let wants_gpus = !(limit.is_null() || limit == 0 || limit == "0");
-    if wants_gpus && spec["tolerations"].as_array().into_iter().flatten().all(|own| own["key"] != GPU) {
-        append(&mut spec["tolerations"], [json!({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})]);
-    }
-}
-
 /// A container's own 64 MiB are too few for data loaders, and for NCCL.
 fn enlarge_shared_memory(spec: &mut Value) {
     let mut paths = spec["containers"][0]["volumeMounts"]
@@ -300,6 +281,8 @@ fn enlarge_shared_memory(spec: &mut Value) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const GPU: &str = "nvidia.com/gpu";
 
     fn pod_of(change: impl FnOnce(&mut Value)) -> Result<Value, String> {
         let trainer =

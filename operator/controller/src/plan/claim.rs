@@ -12,6 +12,9 @@ use super::clock;
 use crate::cluster::JobKey;
 use crate::schedulers::{self, kueue};
 
+/// Stands for all that pods claim through Dynamic Resource Allocation, whose kinds the template does not show.
+const CLAIMED_DEVICES: &str = "resource.k8s.io/claims";
+
 /// The nodes that a job's pods may go to, as far as their template tells.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pool {
@@ -34,11 +37,13 @@ impl Pool {
     pub fn of(job: &HorovodJob) -> Option<Self> {
         let (template, spec) = (&job.spec.template, &job.spec.template["spec"]);
         let amounts = items(&spec["containers"])
+            .chain([spec])
             .flat_map(|each| ["requests", "limits"].map(|bound| &each["resources"][bound]));
         let resources: Vec<_> = amounts
             .flat_map(entries)
             .filter(|(_, amount)| *amount != 0 && *amount != "0")
-            .map(|(name, _)| name)
+            .map(|(name, _)| name.as_str())
+            .chain(items(&spec["resourceClaims"]).map(|_| CLAIMED_DEVICES))
             .collect();
         let is_placed_by_others = job.spec.scheduler() != Scheduler::Default
             || !schedulers::is_default(&spec["schedulerName"])
@@ -66,7 +71,7 @@ impl Pool {
         );
         Some(Self {
             labels,
-            devices: resources.into_iter().filter(|name| name.contains('/')).cloned().collect(),
+            devices: resources.into_iter().filter(|name| name.contains('/')).map(String::from).collect(),
         })
     }
 

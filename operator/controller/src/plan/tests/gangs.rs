@@ -43,6 +43,16 @@ fn only_gangs_that_could_share_nodes_wait_for_each_other() {
 }
 
 #[test]
+fn gangs_that_claim_devices_wait_for_each_other() {
+    let claiming = json!({"containers": [{"name": "train"}], "resourceClaims": [{"name": "gpus"}]});
+    let (mut holder, mut late) = (wanting("holder", claiming.clone()), wanting("late", claiming));
+    (0..4).for_each(|_| _ = holder.turn());
+    late.observed.rivals.extend(claim(&holder));
+    late.settle();
+    late.assert_says("WaitingForTurn", "is being placed");
+}
+
+#[test]
 fn a_gang_with_no_node_keeps_its_pods_until_another_waits() {
     let (mut holder, mut late) = (wanting("holder", json!({})), wanting("late", json!({})));
     holder.settle();

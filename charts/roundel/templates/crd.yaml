@@ -454,6 +454,14 @@ spec:
                 description: The job's place among the gangs that want the same nodes.
                 nullable: true
                 properties:
+                  holdsNodes:
+                    description: If it is overdue, whether some of its pods have nodes.
+                    type: boolean
+                  overdue:
+                    description: >-
+                      In Placing, whether it has waited for nodes for so long that other gangs may
+                      pass it.
+                    type: boolean
                   priority:
                     description: The priority of its pods.
                     format: int32

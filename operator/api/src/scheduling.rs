@@ -82,6 +82,12 @@ pub struct Gang {
     /// quota has held it back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<MicroTime>,
+    /// In Placing, whether it has waited for nodes for so long that other gangs may pass it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overdue: bool,
+    /// If it is overdue, whether some of its pods have nodes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub holds_nodes: bool,
     /// The priority of its pods.
     pub priority: i32,
     /// How often in a row it has given up its pods.

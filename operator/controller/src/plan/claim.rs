@@ -96,6 +96,9 @@ pub struct Claim {
     pool: Pool,
     /// A lone pod cannot be partly placed, so it takes its turn without holding up the next.
     is_lone: bool,
+    /// It goes on waiting for nodes, but others may pass it.
+    is_overdue: bool,
+    holds_nodes: bool,
 }
 
 impl Claim {
@@ -113,6 +116,8 @@ impl Claim {
                 .map_or(Moment(0), clock::moment),
             pool: Pool::of(job)?,
             is_lone: job.spec.least_workers() <= 1,
+            is_overdue: gang.overdue,
+            holds_nodes: gang.holds_nodes,
         })
     }
 
@@ -122,8 +127,18 @@ impl Claim {
     }
 
     pub fn holds_up(&self, other: &Self) -> bool {
-        let is_moot = other.has_turn || (self.is_lone && self.has_turn);
-        !is_moot && self.order() < other.order() && self.pool.overlaps(&other.pool)
+        let is_moot = other.has_turn || self.is_overdue || (self.is_lone && self.has_turn);
+        !is_moot && self.order() < other.order() && self.competes_with(other)
+    }
+
+    /// Whether `other` wants the same nodes.
+    pub fn competes_with(&self, other: &Self) -> bool {
+        self.pool.overlaps(&other.pool)
+    }
+
+    /// Of two overdue gangs that each hold some nodes, the later must give way, or both could wait for ever.
+    pub fn must_yield_to(&self, other: &Self) -> bool {
+        self.holds_nodes && other.holds_nodes && other.order() < self.order() && self.competes_with(other)
     }
 
     /// The last of `others` that this one must wait for. The first would change for all at every turn.

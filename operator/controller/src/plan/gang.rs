@@ -17,6 +17,8 @@ use crate::objects::GANG_GATE;
 
 /// A refusal is known at once, but the pods that were made before it show a little later.
 const CACHE_LAG: Duration = Duration::from_secs(3);
+/// A gang that is not placed in this time lets others pass. It leaves them a few seconds of half a minute.
+const OVERDUE_AFTER: Duration = Duration::from_secs(25);
 const FIRST_BACKOFF: Duration = Duration::from_secs(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 
@@ -52,6 +54,7 @@ struct Count {
     pods: usize,
     placed: usize,
     gated: usize,
+    unschedulable: usize,
     /// A pod behind somebody else's gate could not use a turn.
     willing: usize,
     least: usize,
@@ -75,6 +78,7 @@ pub fn advance(
         pods: pods.len(),
         placed: pods.iter().filter(|pod| pod_state::node(pod).is_some()).count(),
         gated: gated.len(),
+        unschedulable: pods.iter().filter(|pod| pod_state::is_unschedulable(pod)).count(),
         willing: pods.iter().filter(|pod| gates(pod).all(|gate| gate == GANG_GATE)).count(),
         least: job.spec.least_workers() as usize,
     };
@@ -91,6 +95,9 @@ pub fn advance(
     follow_pods(&mut gang, &count, ledger, observed);
 
     let mut placement = Placement::default();
+    let overdue_at = gang.time.as_ref().map(|since| clock::moment(since.0) + OVERDUE_AFTER);
+    gang.overdue = gang.state == GangState::Placing && overdue_at.is_some_and(|due| due <= observed.now);
+    gang.holds_nodes = gang.overdue && count.placed > 0;
     let claim = Claim::of(job, &gang);
     match (gang.state, claim.as_ref().and_then(|claim| claim.behind(&observed.rivals))) {
         (GangState::Waiting, Some(ahead)) => placement.obstacle = Some(waiting(job, ahead)),
@@ -133,7 +140,10 @@ fn follow_pods(gang: &mut Gang, count: &Count, ledger: &Ledger, observed: &Obser
     let had_turn = observed.has_turn || count.gated < count.pods;
     (gang.state, gang.time) = match gang.state {
         _ if count.placed >= count.least || !ledger.members.is_empty() => (GangState::Placed, None),
-        GangState::Placed if count.placed > 0 => (GangState::Placed, None),
+        // A gang whose replacements find no room holds its other nodes no longer than a new one would.
+        GangState::Placed if count.placed > 0 && count.unschedulable == 0 && observed.refusal.is_none() => {
+            (GangState::Placed, None)
+        }
         GangState::BackingOff if is_early => (GangState::BackingOff, gang.time.take()),
         GangState::Placing => (GangState::Placing, gang.time.take()),
         _ if had_turn && count.pods > 0 => (GangState::Placing, Some(clock::micro_time(observed.now))),
@@ -166,7 +176,15 @@ impl Placement {
         observed: &Observed,
     ) -> Option<String> {
         let (Count { placed, least, .. }, claim) = (*count, Claim::of(job, gang)?);
-        let held_up = || observed.rivals.iter().filter(|rival| claim.holds_up(rival));
+        if observed.rivals.iter().any(|rival| claim.must_yield_to(rival)) {
+            return Some(format!(
+                "Only {placed} of {least} workers were placed, and an earlier gang needs their nodes."
+            ));
+        }
+        let held_up = || {
+            let rivals = observed.rivals.iter();
+            rivals.filter(|rival| claim.holds_up(rival) || (placed > 0 && claim.competes_with(rival)))
+        };
         let asked = Duration::from_secs(job.spec.placement_timeout_seconds().into());
         let allowed =
             longest_turn.filter(|_| held_up().any(|rival| rival.job.namespace != claim.job.namespace));
@@ -177,7 +195,8 @@ impl Placement {
         let giving_way =
             if is_in_the_way { format!(" Giving way at {}.", clock::time(due).0) } else { String::new() };
         self.summary = Some(format!("{placed} of {least} workers placed.{giving_way}"));
-        self.recheck_at = Some(due).filter(|due| observed.now < *due);
+        let overdue_at = clock::moment(gang.time.as_ref()?.0) + OVERDUE_AFTER;
+        self.recheck_at = [due, overdue_at].into_iter().filter(|due| observed.now < *due).min();
         (is_in_the_way && due <= observed.now)
             .then(|| format!("Only {placed} of {least} workers were placed in {} s.", timeout.as_secs()))
     }
@@ -186,6 +205,8 @@ impl Placement {
 fn release(gang: &mut Gang, now: Moment, cause: String) {
     let backoff = doubled(FIRST_BACKOFF, gang.releases, LONGEST_BACKOFF);
     (gang.state, gang.time) = (GangState::BackingOff, Some(clock::micro_time(now + backoff)));
+    gang.overdue = false;
+    gang.holds_nodes = false;
     gang.releases += 1;
     (gang.release_cause, gang.release_time) = (Some(cause), Some(clock::micro_time(now)));
 }

@@ -42,6 +42,12 @@ pub fn condition<'a>(pod: &'a Pod, kind: &str, status: &str) -> Option<&'a PodCo
         .find(|condition| condition.type_ == kind && condition.status == status)
 }
 
+/// Whether a scheduler has looked for a node, and found none.
+pub fn is_unschedulable(pod: &Pod) -> bool {
+    let unplaced = condition(pod, "PodScheduled", "False").filter(|_| node(pod).is_none());
+    unplaced.is_some_and(|unplaced| unplaced.reason.as_deref() == Some("Unschedulable"))
+}
+
 pub fn init_containers(pod: &Pod) -> &[ContainerStatus] {
     pod.status.as_ref().and_then(|status| status.init_container_statuses.as_deref()).unwrap_or_default()
 }

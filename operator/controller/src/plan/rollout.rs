@@ -124,11 +124,7 @@ pub fn make_room(
 
 fn lacks_room(status: &HorovodJobStatus, observed: &Observed) -> bool {
     status.pods.iter().any(|entry| match observed.pods.get(&entry.name) {
-        Some(pod) => {
-            pod_state::node(pod).is_none()
-                && pod_state::condition(pod, "PodScheduled", "False")
-                    .is_some_and(|unplaced| unplaced.reason.as_deref() == Some("Unschedulable"))
-        }
+        Some(pod) => pod_state::is_unschedulable(pod),
         None => observed.refusal.as_ref().is_some_and(|refusal| refusal.is_over_quota),
     })
 }

@@ -15,6 +15,30 @@ fn claim(world: &World) -> Option<Claim> {
     Claim::of(&world.job, world.status().gang.as_ref()?)
 }
 
+/// Plans until the job has asked for its turn, while no time passes.
+fn take_turn(world: &mut World) {
+    (0..4).for_each(|_| _ = world.turn());
+}
+
+fn place(world: &mut World, index: usize) {
+    world.edit_pod(index, |pod| pod["spec"]["nodeName"] = json!("node1"));
+}
+
+/// Each job sees the others' claims, for so many seconds.
+fn compete(worlds: &mut [World], seconds: u64) {
+    for _ in 0..seconds {
+        for own in 0..worlds.len() {
+            let others = worlds
+                .iter()
+                .enumerate()
+                .filter(|(other, world)| *other != own && world.job.status.is_some());
+            worlds[own].observed.rivals = others.filter_map(|(_, world)| claim(world)).collect();
+            worlds[own].observed.now = worlds[own].observed.now + Duration::from_secs(1);
+            worlds[own].turn();
+        }
+    }
+}
+
 #[test]
 fn only_gangs_that_could_share_nodes_wait_for_each_other() {
     let zones = |zones: &[&str]| {
@@ -22,7 +46,7 @@ fn only_gangs_that_could_share_nodes_wait_for_each_other() {
         json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}})
     };
     let mut holder = wanting("holder", json!({"nodeSelector": {"zone": "a"}}));
-    holder.settle();
+    take_turn(&mut holder);
     let containers = |resources| json!({"containers": [{"name": "train", "resources": resources}]});
     for (pod, waits) in [
         (json!({}), true),
@@ -46,66 +70,63 @@ fn only_gangs_that_could_share_nodes_wait_for_each_other() {
 fn gangs_that_claim_devices_wait_for_each_other() {
     let claiming = json!({"containers": [{"name": "train"}], "resourceClaims": [{"name": "gpus"}]});
     let (mut holder, mut late) = (wanting("holder", claiming.clone()), wanting("late", claiming));
-    (0..4).for_each(|_| _ = holder.turn());
+    take_turn(&mut holder);
     late.observed.rivals.extend(claim(&holder));
     late.settle();
     late.assert_says("WaitingForTurn", "is being placed");
 }
 
 #[test]
-fn a_gang_with_no_node_keeps_its_pods_until_another_waits() {
-    let (mut holder, mut late) = (wanting("holder", json!({})), wanting("late", json!({})));
-    holder.settle();
-    let pod = holder.name(0);
-    assert!(claim(&holder).unwrap().has_turn && holder.observed.now.0 > 1_900_000);
-    late.observed.rivals.extend(claim(&holder));
-    late.settle();
-    holder.observed.rivals.extend(claim(&late));
-    holder.turn();
-    holder.assert_says("GangReleased", "Only 0 of 2 workers were placed in 900 s");
-    assert!(
-        holder.observed.pods.is_empty() && holder.status().incidents.is_empty() && claim(&holder).is_none()
-    );
-    holder.observed.rivals.clear();
-    holder.settle();
-    assert!(holder.name(0) != pod && claim(&holder).unwrap().has_turn);
+fn a_gang_that_cannot_be_placed_holds_up_another_for_under_30_s_and_keeps_its_pods() {
+    let mut worlds = ["huge", "tiny"].map(|name| wanting(name, json!({})));
+    compete(&mut worlds, 20);
+    worlds[1].assert_says("WaitingForTurn", "is being placed");
+    compete(&mut worlds, 10);
+    assert_eq!(worlds[1].plan().ungate.len(), 2);
+    compete(&mut worlds, 1000);
+    assert!(worlds.iter().all(|world| world.created.len() == 2 && claim(world).unwrap().has_turn));
 }
 
 #[test]
-fn two_gangs_that_never_fit_cannot_keep_a_younger_one_out() {
-    let mut worlds = ["a", "b", "younger"].map(|name| wanting(name, json!({})));
-    worlds[2].job.metadata.creation_timestamp = Some(clock::time(Moment(1_000_000)));
-    let mut turns = Vec::new();
-    for now in (1_000_000..4_000_000).step_by(5000).map(Moment) {
-        for own in 0..worlds.len() {
-            let others = worlds
-                .iter()
-                .enumerate()
-                .filter(|(other, world)| *other != own && world.job.status.is_some());
-            worlds[own].observed.rivals = others.filter_map(|(_, world)| claim(world)).collect();
-            worlds[own].observed.now = now;
-            worlds[own].turn();
-            turns.extend(claim(&worlds[own]).filter(|claim| claim.has_turn).map(|claim| claim.job.name));
-        }
-    }
-    turns.dedup();
-    assert_eq!(turns, ["a", "b", "younger", "a"]);
+fn of_two_gangs_that_each_hold_some_nodes_the_later_gives_way() {
+    let mut worlds = ["earlier", "later"].map(|name| wanting(name, json!({})));
+    compete(&mut worlds, 60);
+    place(&mut worlds[1], 0);
+    compete(&mut worlds, 60);
+    assert_eq!(worlds[1].observed.pods.len(), 2);
+    place(&mut worlds[0], 0);
+    compete(&mut worlds, 2);
+    worlds[1].assert_says("GangReleased", "an earlier gang needs their nodes");
+    assert_eq!((worlds[0].observed.pods.len(), worlds[1].observed.pods.len()), (2, 0));
 }
 
 #[test]
-fn a_turn_is_cut_short_only_for_another_namespace() {
-    for (namespace, reason) in [(None, "WaitingForWorkers"), (Some("other"), "GangReleased")] {
-        let (mut holder, mut late) = (wanting("holder", json!({})), wanting("late", json!({})));
-        holder.installation.longest_turn = Some(Duration::from_secs(60));
-        (0..4).for_each(|_| _ = holder.turn());
-        late.job.metadata.namespace = namespace.map(String::from);
-        late.observed.rivals.extend(claim(&holder));
-        late.settle();
-        holder.observed.rivals.extend(claim(&late));
-        holder.observed.now = holder.observed.now + Duration::from_secs(61);
-        holder.turn();
-        assert_eq!(holder.status().conditions[0].reason, reason);
+fn nodes_are_held_for_the_timeout_which_is_cut_short_only_for_another_namespace() {
+    for (namespace, seconds) in [(None, 900), (Some("other"), 60)] {
+        let mut worlds = ["holder", "late"].map(|name| wanting(name, json!({})));
+        worlds[0].installation.longest_turn = Some(Duration::from_secs(60));
+        worlds[1].job.metadata.namespace = namespace.map(String::from);
+        compete(&mut worlds, 5);
+        place(&mut worlds[0], 0);
+        compete(&mut worlds, seconds);
+        worlds[0].assert_says("GangReleased", &format!("Only 1 of 2 workers were placed in {seconds} s"));
+        assert!(worlds[0].observed.pods.is_empty() && worlds[0].status().incidents.is_empty());
     }
+}
+
+#[test]
+fn a_gang_whose_replacement_finds_no_node_gives_up_the_others_in_time() {
+    let mut world = World { pods_start: true, ..wanting("net", json!({})) };
+    world.settle();
+    world.pods_start = false;
+    world.remove_pod(&world.name(1));
+    world.settle();
+    let unplaced = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+    world.edit_pod(1, |pod| pod["status"] = json!({"conditions": [unplaced]}));
+    let survivor = world.name(0);
+    world.settle();
+    assert!(world.events.iter().any(|event| event.ends_with("Only 1 of 2 workers were placed in 900 s.")));
+    assert!(!world.observed.pods.contains_key(&survivor));
 }
 
 fn under_kueue() -> World {

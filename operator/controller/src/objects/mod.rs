@@ -15,7 +15,7 @@ pub use avoided::{AVOIDS_ANNOTATION, Avoided};
 pub use checkpoint::{checkpoint_folder, run_id};
 pub use companion::{Companion, Kind};
 use kube::{Resource, ResourceExt};
-pub use placement::GANG_GATE;
+pub use placement::{DO_NOT_DISRUPT, GANG_GATE};
 #[cfg(test)]
 pub use pod::BLUEPRINT_ANNOTATION;
 pub use pod::{

@@ -4,10 +4,12 @@ use kube::ResourceExt;
 use roundel_api::{HorovodJob, JOB_LABEL};
 use serde_json::{Value, json};
 
-use super::edit::append;
+use super::edit::{append, default};
 
 /// Holds a pod back until it is its gang's turn.
 pub const GANG_GATE: &str = "roundel.dev/gang";
+/// Keeps Karpenter from removing the pod's node of its own accord.
+pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 
 pub(super) fn gate(pod: &mut Value) {
     append(&mut pod["spec"]["schedulingGates"], [json!({"name": GANG_GATE})]);
@@ -18,6 +20,17 @@ pub(super) fn pack(spec: &mut Value, job: &HorovodJob, topology_key: &str) {
     let term =
         json!({"topologyKey": topology_key, "labelSelector": {"matchLabels": {JOB_LABEL: job.name_any()}}});
     append(&mut spec["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"], [term]);
+}
+
+/// To repack a fixed-size job restarts it. An elastic one can move, but only checkpoints make that safe
+/// when all its nodes are emptied at once.
+pub(super) fn guide_autoscalers(metadata: &mut Value, job: &HorovodJob) {
+    let (is_elastic, annotations) = (job.spec.min_replicas.is_some(), &mut metadata["annotations"]);
+    let can_move = is_elastic && job.spec.checkpoint.is_some();
+    default(&mut annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"], json!(can_move.to_string()));
+    if !is_elastic {
+        default(&mut annotations[DO_NOT_DISRUPT], json!("true"));
+    }
 }
 
 /// A mesh's proxy slows collectives down, and under strict mTLS refuses them.

@@ -104,6 +104,7 @@ impl Blueprint {
 
         let mut metadata = template["metadata"].clone();
         placement::opt_out_of_meshes(&mut metadata);
+        placement::guide_autoscalers(&mut metadata, job);
         let trainer = &spec["containers"][0]["name"];
         metadata["namespace"] = json!(job.namespace());
         metadata["ownerReferences"] = owner_references(job);

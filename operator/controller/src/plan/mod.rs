@@ -101,6 +101,7 @@ pub struct Plan {
 }
 
 pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation) -> Plan {
+    let asked = &*pod_group::with_labelled_queue(asked);
     let mut status = asked.status.clone().unwrap_or_default();
     let before = ledger::load(&status);
     let blueprint = Blueprint::new(asked, runtime_image(&mut status, &before, installation), installation);

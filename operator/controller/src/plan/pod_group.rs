@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use roundel_api::{HorovodJob, HorovodJobStatus, PodGroup, Scheduler};
+use roundel_api::{HorovodJob, HorovodJobStatus, PodGroup, Scheduler, Scheduling};
 use roundel_rendezvous::Moment;
 use roundel_rendezvous::membership::Ledger;
 
@@ -49,6 +49,22 @@ pub fn advance(
             blueprint: blueprint.hash.clone(),
         })
     });
+}
+
+/// The job with Kueue as its scheduler, if it has Kueue's queue label and names no scheduler itself.
+pub fn with_labelled_queue(job: &HorovodJob) -> Cow<'_, HorovodJob> {
+    let named = job.spec.scheduling.as_ref().and_then(|scheduling| scheduling.scheduler);
+    let queue = job.labels().get(kueue::QUEUE_LABEL).filter(|queue| named.is_none() && !queue.is_empty());
+    let mut labelled = Cow::Borrowed(job);
+    if let Some(queue) = queue {
+        labelled.to_mut().spec.scheduling = Some(Scheduling {
+            scheduler: Some(Scheduler::Kueue),
+            queue: Some(queue.clone()),
+            placement_timeout_seconds: job.spec.placement_timeout_seconds(),
+            topology_key: job.spec.scheduling.as_ref().and_then(|scheduling| scheduling.topology_key.clone()),
+        });
+    }
+    labelled
 }
 
 fn under_kueue(status: &HorovodJobStatus) -> Option<&PodGroup> {

@@ -10,11 +10,10 @@ use roundel_rendezvous::membership::{Ledger, Presence, Worker};
 
 use super::report::counted;
 use super::{Observed, clock, pod_state};
-use crate::objects::{self, Blueprint};
+use crate::objects::{self, Blueprint, DO_NOT_DISRUPT};
 
 /// Once a successor has the state, one worker in this many makes room at a time.
 const WORKERS_PER_BATCH: usize = 4;
-const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 
 /// Whether members can hand the state on to new workers.
 pub fn is_possible(job: &HorovodJob, ledger: &Ledger) -> bool {

@@ -19,8 +19,13 @@ impl SiteScheduler for Kai {
     }
 
     fn group_spec(&self, gang: &Gang<'_>) -> Option<Value> {
+        // KAI evicts all of a group that stays under its minimum for a minute, and the state with them.
+        // The field that turns this off is refused before v0.17.
+        let rendezvous = gang.job.status.as_ref().and_then(|status| status.rendezvous.as_ref());
+        let holds_state =
+            rendezvous.and_then(|known| known.elastic.as_ref()).is_some_and(|elastic| elastic.active);
         Some(json!({
-            "minMember": gang.least(),
+            "minMember": if holds_state { 1 } else { gang.least() },
             "queue": gang.job.spec.queue(),
             "priorityClassName": gang.priority_class(),
         }))

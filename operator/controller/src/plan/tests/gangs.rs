@@ -178,6 +178,47 @@ fn under_kueue_a_pod_that_never_ends_costs_a_new_group() {
 }
 
 #[test]
+fn kueues_label_on_the_job_queues_it_as_one_group() {
+    let mut world = World::new(2, 0);
+    world.job.metadata.labels = Some([("kueue.x-k8s.io/queue-name".into(), "research".into())].into());
+    world.settle();
+    let labels = &json!(world.observed.pods[&world.name(1)])["metadata"]["labels"];
+    assert_eq!(labels["kueue.x-k8s.io/queue-name"], "research");
+    assert_eq!(labels["kueue.x-k8s.io/pod-group-name"], group(&world));
+}
+
+#[test]
+fn under_kai_the_survivors_of_an_elastic_job_are_a_whole_group() {
+    let mut world = World::new(3, 0);
+    world.job.spec.min_replicas = Some(2);
+    world.job.spec.scheduling = serde_json::from_value(json!({"scheduler": "KAI", "queue": "a"})).unwrap();
+    world.settle();
+    let minimum = |world: &World| world.plan().pod_group.unwrap().object.unwrap()["spec"]["minMember"].take();
+    assert_eq!(minimum(&world), 2);
+    world.progress(&world.name(0), Activity::Training, true);
+    world.settle();
+    assert_eq!(minimum(&world), 1);
+}
+
+#[test]
+fn autoscalers_may_move_only_a_job_that_loses_nothing_by_it() {
+    let checkpoint = json!({"url": "s3://bucket"});
+    for (min_replicas, checkpoint, do_not_disrupt, safe_to_evict) in [
+        (None, &checkpoint, json!("true"), "false"),
+        (Some(1), &Value::Null, Value::Null, "false"),
+        (Some(1), &checkpoint, Value::Null, "true"),
+    ] {
+        let mut world = World::new(1, 0);
+        world.job.spec.min_replicas = min_replicas;
+        world.job.spec.checkpoint = serde_json::from_value(checkpoint.clone()).unwrap();
+        world.settle();
+        let annotations = &json!(world.observed.pods[&world.name(0)])["metadata"]["annotations"];
+        assert_eq!(annotations["karpenter.sh/do-not-disrupt"], do_not_disrupt);
+        assert_eq!(annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"], safe_to_evict);
+    }
+}
+
+#[test]
 fn a_pod_that_no_scheduler_looks_at_is_reported() {
     let mut world = World::pending(json!({}));
     let made = clock::time(world.observed.now);

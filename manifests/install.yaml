@@ -31,7 +31,9 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
     helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: horovodjobs.roundel.dev
 spec:
   group: roundel.dev
@@ -288,8 +290,9 @@ spec:
                   rule: "!has(self.queue) || (has(self.scheduler) && self.scheduler in ['Volcano', 'KAI', 'Kueue'])"
               slotsPerWorker:
                 description: >-
-                  How many processes each worker runs. Defaults to the training container's
-                  nvidia.com/gpu limit, or to 1 if it has none.
+                  How many processes each worker runs. Defaults to the training container's limit
+                  of NVIDIA or AMD GPUs or MIG instances, or to 1. With resource claims or several
+                  other accelerators it must be set.
                 maximum: 256.0
                 minimum: 1.0
                 nullable: true
@@ -478,6 +481,14 @@ spec:
                 description: The job's place among the gangs that want the same nodes.
                 nullable: true
                 properties:
+                  holdsNodes:
+                    description: If it is overdue, whether some of its pods have nodes.
+                    type: boolean
+                  overdue:
+                    description: >-
+                      In Placing, whether it has waited for nodes for so long that other gangs may
+                      pass it.
+                    type: boolean
                   priority:
                     description: The priority of its pods.
                     format: int32

@@ -13,6 +13,19 @@ fn the_generated_files_are_current() {
     }
 }
 
+#[test]
+fn every_way_to_install_keeps_the_crd_from_being_pruned() {
+    for path in
+        ["crds/roundel.dev_horovodjobs.yaml", "charts/roundel/templates/crd.yaml", "manifests/install.yaml"]
+    {
+        let text = std::fs::read_to_string(Path::new("../..").join(path)).unwrap();
+        assert!(
+            text.contains("Prune=false,Delete=false") && text.contains("fluxcd.io/prune: disabled"),
+            "{path}"
+        );
+    }
+}
+
 fn undescribed(schema: &Value, path: &str) -> Vec<String> {
     let properties = schema.get("items").unwrap_or(schema)["properties"].as_object().into_iter().flatten();
     let visit = |(name, field): (&String, &Value)| {
@@ -57,6 +70,7 @@ fn stored_jobs_open_whole() {
         include_str!("stored/v1-terminations.json"),
         include_str!("stored/v1-expired-failures.json"),
         include_str!("stored/v1-rollout.json"),
+        include_str!("stored/v1-overdue-gang.json"),
     ] {
         let stored: Value = serde_json::from_str(text).unwrap();
         assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);

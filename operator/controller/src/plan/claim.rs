@@ -12,6 +12,9 @@ use super::clock;
 use crate::cluster::JobKey;
 use crate::schedulers::{self, kueue};
 
+/// Stands for all that pods claim through Dynamic Resource Allocation, whose kinds the template does not show.
+const CLAIMED_DEVICES: &str = "resource.k8s.io/claims";
+
 /// The nodes that a job's pods may go to, as far as their template tells.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pool {
@@ -34,11 +37,13 @@ impl Pool {
     pub fn of(job: &HorovodJob) -> Option<Self> {
         let (template, spec) = (&job.spec.template, &job.spec.template["spec"]);
         let amounts = items(&spec["containers"])
+            .chain([spec])
             .flat_map(|each| ["requests", "limits"].map(|bound| &each["resources"][bound]));
         let resources: Vec<_> = amounts
             .flat_map(entries)
             .filter(|(_, amount)| *amount != 0 && *amount != "0")
-            .map(|(name, _)| name)
+            .map(|(name, _)| name.as_str())
+            .chain(items(&spec["resourceClaims"]).map(|_| CLAIMED_DEVICES))
             .collect();
         let is_placed_by_others = job.spec.scheduler() != Scheduler::Default
             || !schedulers::is_default(&spec["schedulerName"])
@@ -66,7 +71,7 @@ impl Pool {
         );
         Some(Self {
             labels,
-            devices: resources.into_iter().filter(|name| name.contains('/')).cloned().collect(),
+            devices: resources.into_iter().filter(|name| name.contains('/')).map(String::from).collect(),
         })
     }
 
@@ -91,6 +96,9 @@ pub struct Claim {
     pool: Pool,
     /// A lone pod cannot be partly placed, so it takes its turn without holding up the next.
     is_lone: bool,
+    /// It goes on waiting for nodes, but others may pass it.
+    is_overdue: bool,
+    holds_nodes: bool,
 }
 
 impl Claim {
@@ -108,6 +116,8 @@ impl Claim {
                 .map_or(Moment(0), clock::moment),
             pool: Pool::of(job)?,
             is_lone: job.spec.least_workers() <= 1,
+            is_overdue: gang.overdue,
+            holds_nodes: gang.holds_nodes,
         })
     }
 
@@ -117,8 +127,18 @@ impl Claim {
     }
 
     pub fn holds_up(&self, other: &Self) -> bool {
-        let is_moot = other.has_turn || (self.is_lone && self.has_turn);
-        !is_moot && self.order() < other.order() && self.pool.overlaps(&other.pool)
+        let is_moot = other.has_turn || self.is_overdue || (self.is_lone && self.has_turn);
+        !is_moot && self.order() < other.order() && self.competes_with(other)
+    }
+
+    /// Whether `other` wants the same nodes.
+    pub fn competes_with(&self, other: &Self) -> bool {
+        self.pool.overlaps(&other.pool)
+    }
+
+    /// Of two overdue gangs that each hold some nodes, the later must give way, or both could wait for ever.
+    pub fn must_yield_to(&self, other: &Self) -> bool {
+        self.holds_nodes && other.holds_nodes && other.order() < self.order() && self.competes_with(other)
     }
 
     /// The last of `others` that this one must wait for. The first would change for all at every turn.

@@ -10,11 +10,10 @@ use roundel_rendezvous::membership::{Ledger, Presence, Worker};
 
 use super::report::counted;
 use super::{Observed, clock, pod_state};
-use crate::objects::{self, Blueprint};
+use crate::objects::{self, Blueprint, DO_NOT_DISRUPT};
 
 /// Once a successor has the state, one worker in this many makes room at a time.
 const WORKERS_PER_BATCH: usize = 4;
-const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 
 /// Whether members can hand the state on to new workers.
 pub fn is_possible(job: &HorovodJob, ledger: &Ledger) -> bool {
@@ -124,11 +123,7 @@ pub fn make_room(
 
 fn lacks_room(status: &HorovodJobStatus, observed: &Observed) -> bool {
     status.pods.iter().any(|entry| match observed.pods.get(&entry.name) {
-        Some(pod) => {
-            pod_state::node(pod).is_none()
-                && pod_state::condition(pod, "PodScheduled", "False")
-                    .is_some_and(|unplaced| unplaced.reason.as_deref() == Some("Unschedulable"))
-        }
+        Some(pod) => pod_state::is_unschedulable(pod),
         None => observed.refusal.as_ref().is_some_and(|refusal| refusal.is_over_quota),
     })
 }

@@ -182,15 +182,27 @@ fn a_silent_member_of_a_fixed_size_job_is_dropped_without_a_wait_and_counts_agai
 }
 
 #[test]
-fn the_silence_of_a_member_that_has_finished_or_crashed_is_no_loss() {
+fn the_silence_of_a_member_that_reaches_the_operator_or_has_finished_or_crashed_is_no_loss() {
     let mut world = World::running(3, 0);
+    accuse(&mut world, 0, 1);
+    world.settle();
     world.exit(&world.name(1), 0, ExitCause::Own, "");
     world.settle();
-    accuse(&mut world, 0, 1);
+    world.observed.heard.remove(&WorkerId(world.name(1)));
     world.settle();
     world.assert_state(Phase::Running, 0, 0);
     accuse(&mut world, 0, 2);
     world.end_container(2, "Failed", json!({"exitCode": 137}));
     world.settle();
     world.assert_state(Phase::Failed, 0, 1);
+}
+
+#[test]
+fn a_pod_that_is_made_again_under_a_members_name_is_a_loss() {
+    let mut world = World::running(2, 0);
+    *world.report(&world.name(0)) = Report::idle(Host { address: [192, 0, 2, 9].into(), ports: vec![9] });
+    world.exit(&world.name(1), 1, ExitCause::PeerLost, "");
+    world.settle();
+    world.assert_state(Phase::Running, 1, 0);
+    assert_eq!(world.reasons(), ["WorkerLost"]);
 }

@@ -89,6 +89,15 @@ spec:
                     nullable: true
                     pattern: ^[A-Za-z0-9_][-A-Za-z0-9_.]*$
                     type: string
+                  runName:
+                    description: >-
+                      Names the run within the namespace. A job that is made again with the same name
+                      resumes it, so one manifest both starts and resumes. Without it, each job that
+                      is made is a new run.
+                    maxLength: 63
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_][-A-Za-z0-9_]*$
+                    type: string
                   url:
                     description: >-
                       A folder in an object store, as s3://bucket/folder, gs://bucket/folder or
@@ -553,6 +562,11 @@ spec:
                       description: The node of that pod.
                       nullable: true
                       type: string
+                    outOfMemory:
+                      description: >-
+                        Whether it ended for lack of memory, on the host or on its GPU. That never
+                        counts against a node.
+                      type: boolean
                     pod:
                       description: The pod of that rank.
                       type: string

@@ -248,3 +248,9 @@ def test_a_shell_that_sets_its_own_python_path_still_finds_horovod(submit):
     job = submit(manifest)
     job.until_phase("Complete")
     assert "/.roundel/runtime/python:/mine\n" in job.log(0)
+
+
+def test_a_script_that_runs_out_of_memory_is_known_to_have(submit, python_job):
+    source = "import horovod.numpy as hvd; hvd.init(); bytearray(1 << 60)"
+    job = submit(*python_job(source, replicas=1, backoffLimit=0))
+    assert job.until_phase("Failed")["incidents"][0]["outOfMemory"]

@@ -162,8 +162,6 @@ ELASTIC = """
                 time.sleep(0.5)
                 os.kill(os.getpid(), 9)
             pending.wait()
-            session().settle()
-            session().largest("agree", [0])
             state.commit()
 
     train(state)

@@ -79,13 +79,27 @@ class Storm:
             self.faults.append((time.monotonic() - self._started, name))
             print(f"{self.faults[-1][0]:5.0f} s  fault {number}: {name} {'' if is_total else victim['pod']}")
             if is_total:
-                faults.lose_every_pod(self.job)
+                with faults.broken_store(self.job):
+                    faults.lose_every_pod(self.job)
+                    self.job.until("the wait", lambda status: "Waiting to" in status["checkpoint"]["problem"])
                 self.usages.append([])
             else:
                 fault(self.job, victim["pod"])
             self._await_loss(victim)
             took = time.monotonic() - self._started - self.faults[-1][0]
-            self.longest_drops[name] = max(took, self.longest_drops.get(name, 0))
+            if not is_total:
+                self.longest_drops[name] = max(took, self.longest_drops.get(name, 0))
+        self.faults.append((time.monotonic() - self._started, faults.edit_on_a_full_pool.__name__))
+        faults.edit_on_a_full_pool(self.job)
+
+    def losses(self, status: Manifest) -> list[str]:
+        """Takes the status of the finished job."""
+        found = []
+        if status["restarts"] != 1 or not status["checkpoint"].get("resumedStep"):
+            found.append("The job did not restart exactly once, from a checkpoint.")
+        if status["checkpoint"]["step"] != status["progress"]["step"]:
+            found.append("Its last step is not stored.")
+        return found
 
     def _await_loss(self, member: Manifest) -> None:
         self.job.until(
@@ -123,7 +137,7 @@ def main() -> None:
         status = storm.job.until_phase("Complete", LONGEST_RUN)
         stormy = examples.final_accuracy(storm.job)
     draw(storm.samples, storm.faults, options.plot)
-    problems = storm.leaks()
+    problems = storm.losses(status) + storm.leaks()
     for name, seconds in sorted(storm.longest_drops.items()):
         print(f"{name}: the worker was out of the membership within {seconds:.1f} s")
     print(f"The median of {len(storm.recoveries)} recoveries is {statistics.median(storm.recoveries):.2f} s.")

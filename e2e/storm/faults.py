@@ -1,12 +1,14 @@
 """What can befall a job on the lab."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from harness.cluster import eventually
 from harness.job import Job
 
 TAINT = "aws-node-termination-handler/spot-itn"
+ROLLOUT_TIMEOUT = 600
 
 
 def _signal(job: Job, pod: str, name: str, program: str) -> None:
@@ -56,6 +58,43 @@ def lose_every_pod(job: Job) -> None:
         )
     job.namespace.kubectl("delete", "pods", *pods, "--force", "--grace-period=0")
     eventually("the restart", lambda: job.status()["restarts"] > restarts)
+
+
+def _in_a_member(job: Job, script: str) -> None:
+    pod = job.status()["rendezvous"]["members"][0]["pod"]
+    job.namespace.kubectl("exec", pod, "--container=train", "--", "sh", "-c", script)
+
+
+def _until_store_is(job: Job, broken: bool) -> None:
+    job.until("the store's state to show", lambda status: ("problem" in status["checkpoint"]) == broken)
+
+
+@contextmanager
+def broken_store(job: Job) -> Iterator[None]:
+    """The run's folder is a file meanwhile, so nothing can be saved or listed."""
+    folder = job.until("a checkpoint", lambda status: "step" in status["checkpoint"])["checkpoint"][
+        "location"
+    ]
+    _in_a_member(job, f"mv {folder} {folder}.away && touch {folder}")
+    _until_store_is(job, broken=True)
+    yield
+    job.until("a member", lambda status: status["rendezvous"]["stage"] == "Running")
+    _in_a_member(job, f"rm {folder} && mv {folder}.away {folder}")
+    _until_store_is(job, broken=False)
+
+
+def edit_on_a_full_pool(job: Job) -> None:
+    """A quota leaves no room for a new pod until an old one has gone."""
+    wanted = job.namespace.get("hvd", job.name)["spec"]["replicas"]
+    job.until("all workers", lambda status: len(status["rendezvous"]["members"]) == len(job.pods()) == wanted)
+    old = {pod["metadata"]["name"] for pod in job.pods()}
+    job.namespace.limit_pods("full", wanted)
+    edit = {"spec": {"template": {"metadata": {"annotations": {"edited": "yes"}}}}}
+    job.namespace.kubectl("patch", "hvd", job.name, "--type=merge", f"--patch={json.dumps(edit)}")
+    job.until(
+        "the new pods", lambda status: not any(name in str(status["pods"]) for name in old), ROLLOUT_TIMEOUT
+    )
+    job.namespace.kubectl("delete", "quota", "full")
 
 
 # Each with its weight. Notice is the usual way to lose a spot node.

@@ -189,6 +189,9 @@ pub struct Incident {
     /// The process's exit code, or 128 plus the signal that killed it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
+    /// Whether it ended for lack of memory, on the host or on its GPU. That never counts against a node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub out_of_memory: bool,
     /// The end of the process's output: 20 lines and 2 KiB at most.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub last_lines: String,

@@ -279,7 +279,7 @@ impl Process {
                 if !self.output_ended.load(Ordering::SeqCst) || record.channel.is_some() {
                     return None;
                 }
-                let cause = if record.lost_a_peer { exit.cause.max(ExitCause::PeerLost) } else { exit.cause };
+                let cause = exit.cause.max(record.foretold);
                 let at = record.left_at.map_or(exit.at, |left_at| left_at.min(exit.at));
                 self.state =
                     State::Ended(Exit { cause, at, last_lines: record.tail.lines(), ..exit.clone() });

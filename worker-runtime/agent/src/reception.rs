@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use roundel_rendezvous::local::{self, Channel, Note, Notice, Seat};
-use roundel_rendezvous::{Activity, Diagnosis, Moment, Pace, Progress, Roster, Saves, Trouble};
+use roundel_rendezvous::{Activity, Diagnosis, ExitCause, Moment, Pace, Progress, Roster, Saves, Trouble};
 use tokio::sync::Notify;
 
 use crate::output::Tail;
@@ -21,7 +21,8 @@ pub(crate) struct Record {
     pub(crate) channel: Option<Arc<Channel>>,
     /// When it shut its engine down. A process that has done so is on its way out.
     pub(crate) left_at: Option<Moment>,
-    pub(crate) lost_a_peer: bool,
+    /// What the process has said of why it may end.
+    pub(crate) foretold: ExitCause,
     pub(crate) finishing: bool,
     pub(crate) trouble: Option<Trouble>,
     pub(crate) progress: Option<Progress>,
@@ -42,7 +43,7 @@ impl Record {
             listener,
             channel: None,
             left_at: None,
-            lost_a_peer: false,
+            foretold: ExitCause::Own,
             finishing: false,
             trouble: None,
             progress: None,
@@ -90,10 +91,11 @@ impl Record {
         let now = Moment::now();
         match note {
             Note::Pulse => self.missed_pulses = 0,
-            Note::PeerLost => self.lost_a_peer = true,
+            Note::PeerLost => self.foretold = ExitCause::PeerLost,
+            Note::OutOfMemory => self.foretold = ExitCause::OutOfMemory,
             Note::Trouble(trouble) => self.trouble = trouble,
             // It has got over the loss, so its next failure is its own.
-            Note::Progress(progress) => (self.progress, self.lost_a_peer) = (Some(progress), false),
+            Note::Progress(progress) => (self.progress, self.foretold) = (Some(progress), ExitCause::Own),
             Note::Pace(pace) => self.pace = Some(pace),
             Note::Diagnosis(found) => self.diagnosis = (found != Diagnosis::default()).then(|| found.into()),
             Note::Dismissible(dismissible) => self.dismissible = dismissible,
@@ -152,7 +154,7 @@ fn attend(stream: UnixStream, guests: &Guests, changed: &Notify) -> io::Result<(
         }
         channel.seat(&record.listener, &record.seat)?;
         record.seat.session += 1;
-        (record.channel, record.left_at, record.lost_a_peer) = (Some(channel.clone()), None, false);
+        (record.channel, record.left_at, record.foretold) = (Some(channel.clone()), None, ExitCause::Own);
         if record.finishing {
             record.tell_finishing();
         }

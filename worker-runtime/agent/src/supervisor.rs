@@ -278,7 +278,7 @@ impl Supervisor {
 
     fn own_failure(&self) -> Option<i32> {
         let mut exits = self.processes.iter().filter_map(Process::exit);
-        exits.find(|exit| exit.code != 0 && exit.cause == ExitCause::Own).map(|exit| exit.code)
+        exits.find(|exit| exit.code != 0 && exit.cause < ExitCause::PeerLost).map(|exit| exit.code)
     }
 
     fn publish(&self) {

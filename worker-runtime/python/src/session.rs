@@ -21,6 +21,7 @@ pyo3::import_exception!(horovod.common.exceptions, HorovodInternalError);
 pyo3::import_exception!(horovod.common.exceptions, _MismatchError);
 pyo3::import_exception!(horovod.common.exceptions, _JoinedError);
 pyo3::import_exception!(horovod.common.exceptions, _DeviceError);
+pyo3::import_exception!(horovod.common.exceptions, _OutOfMemoryError);
 pyo3::import_exception!(horovod.common.exceptions, _IncurableError);
 
 /// Runs Python's signal handlers. If one raises, the exception stays set for `exception` to find.
@@ -35,7 +36,8 @@ pub(crate) fn exception(py: Python<'_>, error: Error) -> PyErr {
         Error::Joined(problem) => _JoinedError::new_err(problem),
         Error::Rejected(problem) => _MismatchError::new_err(problem),
         Error::Device(_) => _DeviceError::new_err(error.to_string()),
-        Error::OutOfMemory | Error::NcclKeepsFailing(..) => _IncurableError::new_err(error.to_string()),
+        Error::OutOfMemory => _OutOfMemoryError::new_err(error.to_string()),
+        Error::NcclKeepsFailing(..) => _IncurableError::new_err(error.to_string()),
         _ => HorovodInternalError::new_err(error.to_string()),
     })
 }
@@ -299,6 +301,10 @@ impl Session {
 
     fn report_resumed(&self, step: Option<u64>, damage: Option<String>) {
         self.0.note(&Note::Resumed(step, damage));
+    }
+
+    fn report_out_of_memory(&self) {
+        self.0.note(&Note::OutOfMemory);
     }
 
     fn report_earlier_run(&self, note: String) {

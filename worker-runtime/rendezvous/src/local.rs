@@ -113,6 +113,8 @@ pub enum Notice {
 pub enum Note {
     /// If this process fails now, it was not the first.
     PeerLost,
+    /// It is ending for lack of memory, on the host or on its GPU.
+    OutOfMemory,
     /// What it is stuck on, or `None` when that has passed.
     Trouble(Option<Trouble>),
     /// Where it stands in an elastic job.

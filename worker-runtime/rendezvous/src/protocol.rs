@@ -241,6 +241,8 @@ pub struct Exit {
 pub enum ExitCause {
     /// Its own.
     Own,
+    /// Its own, for lack of memory. That says nothing against its node.
+    OutOfMemory,
     /// It had lost a peer.
     PeerLost,
     /// Its agent stopped it.

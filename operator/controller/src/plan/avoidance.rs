@@ -26,9 +26,10 @@ pub struct Avoidance {
     pub recheck_at: Option<Moment>,
 }
 
-/// An eviction says nothing against a node. Silence does, and so does turning a new pod away.
+/// An eviction or a lack of memory says nothing against a node. Silence does, and so does turning a new pod away.
 fn is_strike(incident: &Incident) -> bool {
-    incident.exit_code.is_some() || matches!(incident.loss, Some(Loss::Silent | Loss::Refused))
+    (incident.exit_code.is_some() && !incident.out_of_memory)
+        || matches!(incident.loss, Some(Loss::Silent | Loss::Refused))
 }
 
 impl Avoidance {

@@ -148,7 +148,11 @@ fn crash(pod: &Pod) -> Option<Exit> {
     Some(Exit {
         code: ended.exit_code,
         reason: place.or_else(|| ended.reason.clone().filter(|reason| reason != "Error")),
-        cause: ExitCause::Own,
+        cause: if ended.reason.as_deref() == Some("OOMKilled") {
+            ExitCause::OutOfMemory
+        } else {
+            ExitCause::Own
+        },
         at: ended.finished_at.as_ref().map_or(Moment(0), |time| clock::moment(time.0)),
         last_lines: ended.message.as_deref().unwrap_or_default().trim_end().into(),
     })

@@ -74,6 +74,7 @@ pub fn incident(incident: &membership::Incident, status: &HorovodJobStatus, obse
         rank: incident.rank.map(|rank| rank.0),
         loss: if let Cause::Loss(loss) = &incident.cause { Some(kind_of(loss)) } else { None },
         exit_code: exit.map(|exit| exit.code),
+        out_of_memory: exit.is_some_and(|exit| exit.cause == roundel_rendezvous::ExitCause::OutOfMemory),
         last_lines: exit.map(|exit| last_lines(&exit.last_lines)).unwrap_or_default(),
         pod,
         node,

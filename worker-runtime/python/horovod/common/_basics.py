@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from horovod._roundel import Session, use_in_kernels
 from horovod.common import _build, _deadlocks
 from horovod.common._odometer import odometer
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import HorovodInternalError, _is_lack_of_memory
 from horovod.runner import _meeting
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
@@ -105,6 +105,9 @@ def shutdown() -> None:
     ending, _session, _topology, _engines_ended = _session, None, None, _engines_ended + 1
     if ending is not None:
         use_in_kernels(None)
+        # Python sets this when an exception ends the script.
+        if _is_lack_of_memory(getattr(sys, "last_value", None)):
+            ending.report_out_of_memory()
         odometer.report()
         odometer.attach(None)
         ending.shut_down()

@@ -33,6 +33,16 @@ class _DeviceError(_IncurableError):
     """The process can no longer use its GPU."""
 
 
+class _OutOfMemoryError(_IncurableError):
+    """A collective found no memory on the GPU."""
+
+
+def _is_lack_of_memory(error: BaseException | None) -> bool:
+    """The frameworks' classes go by their names, so that none must be imported."""
+    names = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError", _OutOfMemoryError.__name__}
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
 class HostsUpdatedInterrupt(RuntimeError):
     """The job's membership has changed. `elastic.run` catches this, and goes on with the new one."""
 

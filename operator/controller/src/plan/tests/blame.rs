@@ -206,3 +206,23 @@ fn a_pod_that_is_made_again_under_a_members_name_is_a_loss() {
     world.assert_state(Phase::Running, 1, 0);
     assert_eq!(world.reasons(), ["WorkerLost"]);
 }
+
+#[test]
+fn a_lack_of_memory_counts_against_the_job_and_never_against_its_node() {
+    for (cause, is_avoided) in [(ExitCause::Own, true), (ExitCause::OutOfMemory, false)] {
+        let mut world = World::running(2, 9);
+        world.edit_pod(1, |pod| pod["spec"]["nodeName"] = json!("bad"));
+        let culprit = world.name(1);
+        for failure in 0..3 {
+            world.exit(&culprit, 1, cause, "");
+            while world.status().failures == failure
+                || (failure < 2 && world.status().phase != Phase::Running)
+            {
+                world.observed.now = world.turn().unwrap();
+            }
+            world.turn();
+        }
+        world.turn();
+        assert_eq!(world.events.iter().any(|event| event.starts_with("NodeAvoided")), is_avoided);
+    }
+}

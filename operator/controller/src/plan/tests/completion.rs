@@ -95,5 +95,6 @@ fn an_earlier_run_gets_one_event_and_the_saved_step_reaches_the_workers() {
     world.settle();
     world.report(&world.name(0)).processes[0].saves.saved = Some((12, Moment(1)));
     world.settle();
-    assert_eq!((world.reasons(), world.ledger().saved_step), (vec!["EarlierRunFound"], Some(12)));
+    let told = world.events.iter().filter(|event| *event == "EarlierRunFound: It has saved step 643.");
+    assert_eq!((told.count(), world.ledger().saved_step), (1, Some(12)));
 }

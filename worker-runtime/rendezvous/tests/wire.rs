@@ -252,7 +252,10 @@ fn version_1_messages_of_elastic_jobs_keep_their_form() {
 #[test]
 fn version_1_messages_on_progress_and_checkpoints_keep_their_form() {
     let report = r#"{"host":{"address":"::1","ports":[7]},"attempt":1,"processes":[{"rank":0,"trouble":null,"exit":null,"pace":{"epoch":3,"step":9,"training_milliseconds":8,"steps_per_hour":7,"rolled_back":6},"saves":{"saved":[5,4],"resumed":3,"damage":"x","problem":"y","tried_at":2}}],"leaving":false}"#;
-    assert_eq!(serde_json::to_string(&serde_json::from_str::<Report>(report).unwrap()).unwrap(), report);
+    let saving = report.replace(r#""tried_at":2}"#, r#""tried_at":2},"saves_on_stop":true"#);
+    for report in [report, &saving] {
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<Report>(report).unwrap()).unwrap(), report);
+    }
     let directive = r#"{"revision":2,"order":{"Run":{"attempt":2,"roster":{"epoch":3,"key":"00","hosts":[],"position":0,"checkpointed":true},"finishing":false}}}"#;
     assert_eq!(
         serde_json::to_string(&serde_json::from_str::<Directive>(directive).unwrap()).unwrap(),

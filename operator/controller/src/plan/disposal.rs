@@ -42,15 +42,12 @@ pub fn dispose(
         if pod.metadata.deletion_timestamp.is_some() || pod_generation(name) > Some(status.pod_generation) {
             continue;
         }
-        let is_evidence = pod_state::presence(pod) != Presence::Present
-            && (members.contains(name)
-                || status
-                    .incidents
-                    .iter()
-                    .any(|incident| incident.pod == *name && incident.exit_code.is_some()));
-        let is_evidence = is_evidence
-            || unexplained.contains(name)
-            || (observed.is_signalled(name) && members.contains(name));
+        let is_blamed =
+            status.incidents.iter().any(|incident| incident.pod == *name && incident.exit_code.is_some());
+        let is_ending = pod_state::presence(pod) != Presence::Present;
+        let is_evidence = unexplained.contains(name)
+            || (is_ending && is_blamed)
+            || (members.contains(name) && (is_ending || observed.is_signalled(name)));
         let is_needed = members.contains(name) && is_member_needed(pod, status, ledger, observed);
         let overdue = exit_by.is_some_and(|exit_by| observed.now >= exit_by);
         // A placed pod's phase can lag behind a short job, and its logs should stay.

@@ -10,6 +10,7 @@ mod disposal;
 mod gang;
 mod goodput;
 mod holdup;
+mod incidents;
 mod ledger;
 mod lifetime;
 mod pod_group;
@@ -133,7 +134,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     if timed_out {
         (step.ledger.stage, step.ledger.revision) = (Stage::Failed, before.revision + 1);
     }
-    let incidents = step.incidents.iter().map(|incident| report::incident(incident, &status, observed));
+    let incidents = step.incidents.iter().map(|incident| incidents::describe(incident, &status, observed));
     let incidents = incidents.collect();
     roll::renew(job, &mut status, &workers, &before, &step);
 

@@ -89,17 +89,20 @@ class Reducer:
             self._training_thread = threading.current_thread()
         gained, lost = wrapping.follow(groups, Gradient.hooked)
         for gradient in gained:
-            if gradient.transport != wrapping.transport and self._exchanges is not None:
-                self._exchanges.plan.forget(gradient)
-            gradient.transport = wrapping.transport
             gradient.before_accumulating, gradient.after_accumulating = self._prepare, self._count
-            self._owners[gradient] = [*self._owners.get(gradient, ()), wrapping]
+            self._set_owners(gradient, [*self._owners.get(gradient, ()), wrapping])
         self._disown(wrapping, lost)
+
+    def _set_owners(self, gradient: Gradient, owners: list[Wrapping]) -> None:
+        """It travels as the newest of them asks."""
+        if gradient.transport != owners[-1].transport and self._exchanges is not None:
+            self._exchanges.plan.forget(gradient)
+        self._owners[gradient], gradient.transport = owners, owners[-1].transport
 
     def _disown(self, wrapping: Wrapping, gradients: Iterable[Gradient]) -> None:
         for gradient in gradients:
             if others := [each for each in self._owners.pop(gradient, ()) if each is not wrapping]:
-                self._owners[gradient] = others
+                self._set_owners(gradient, others)
             elif gradient.after_accumulating == self._count:
                 gradient.release()
 

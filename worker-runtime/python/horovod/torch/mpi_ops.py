@@ -10,10 +10,10 @@ from horovod.common._interface import *
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _autograd, _sparse
 from horovod.torch._calls import DTYPE_INDEXES as _DTYPE_INDEXES
+from horovod.torch._opaque import is_compiling as _is_compiling
 from horovod.torch._opaque import opaque as _opaque
 
 _collectives = _Collectives(_autograd.differentiable)
-_is_compiling = getattr(_torch.compiler, "is_compiling", None) or _torch._utils.is_compiling
 _Tensor, _STRIDED = _torch.Tensor, _torch.strided
 
 allreduce = _opaque(_collectives.allreduce, __name__)

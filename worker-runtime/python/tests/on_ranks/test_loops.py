@@ -338,3 +338,18 @@ def test_a_model_and_its_optimizer_are_freed_without_the_garbage_collector(run):
         assert [each() for each in held] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_optimizers_that_share_parameters_need_the_same_options_while_both_exist(run):
+    model, averaging = trained(run)
+    summing = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0), op=hvd.Sum)
+    run.backward(model, 1)
+    summing.step()
+    with pytest.raises(ValueError, match="the same options"):
+        averaging.step()
+    total = model[0].bias.grad
+    del summing
+    averaging.zero_grad()
+    run.backward(model, 1)
+    averaging.step()
+    torch.testing.assert_close(model[0].bias.grad * hvd.size(), total)

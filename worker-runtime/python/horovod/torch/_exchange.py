@@ -63,12 +63,13 @@ class Exchanges:
         """`history` is as of the start of the pass."""
         self._run(self._status(Activity.BACKWARD, history, shares), shares)
 
-    def serve(self) -> None:
-        """From within another collective."""
-        self._run(self._status(Activity.WAITING, self.history(), []), [])
+    def serve(self, other_set: int | None) -> None:
+        """From within another collective, which may be the exchange of the process set `other_set`."""
+        activity = Activity.WAITING if other_set is None else Activity.ELSEWHERE
+        self._run(self._status(activity, self.history(), [])._replace(other_set=other_set), [])
 
-    def settle(self, wrapping: Wrapping, activity: Activity) -> None:
-        """Take part in the other ranks' passes until they have come here too."""
+    def settle(self, wrapping: Wrapping, activity: Activity, serve_set: Callable[[int], None]) -> None:
+        """Take part in the other ranks' passes, in any process set, until they have come here too."""
         while True:
             shares = wrapping.shares()
             mine = self._status(activity, self.history(), shares)._replace(
@@ -81,11 +82,15 @@ class Exchanges:
             )
             statuses = self._run(mine, shares, wrapping)
             activities = {status.activity for status in statuses.values()}
-            if Activity.BACKWARD not in activities and not (
-                activity is Activity.STEP and _step_waits(activities)
+            for other_set in sorted(
+                {each.other_set for each in statuses.values() if each.other_set is not None}
             ):
+                serve_set(other_set)
+            is_awaited = {Activity.SYNCHRONIZE, Activity.STEP} <= activities
+            passes_go_on = activities & {Activity.BACKWARD, Activity.ELSEWHERE}
+            if not (passes_go_on or (is_awaited and activity is Activity.STEP)):
                 break
-        wrapping.is_awaited_in_step = _step_waits(activities)
+        wrapping.is_awaited_in_step = is_awaited
 
     def _status(self, activity: Activity, history: History, shares: Sequence[Gradient]) -> Status:
         numbers, early = self.plan.numbers, self._sent_early
@@ -100,10 +105,11 @@ class Exchanges:
         reduced = self._reduce(statuses, shares)
         activities = {status.activity for status in statuses.values()}
         earlier = self._last_pass
-        if Activity.BACKWARD in activities or not _step_waits(activities):
+        is_early = Activity.BACKWARD not in activities and _is_early(activities)
+        if not is_early:
             self._last_pass, self._history = [], History.NONE
         _status.require_consistent(statuses)
-        if Activity.BACKWARD not in activities and _step_waits(activities):
+        if is_early:
             return statuses
         if len(activities) > 1:
             stepping = None
@@ -213,6 +219,6 @@ class Exchanges:
                 )
 
 
-def _step_waits(activities: set[Activity]) -> bool:
-    """Ranks in `synchronize` have yet to do to their gradients what those in `step` have done."""
-    return {Activity.SYNCHRONIZE, Activity.STEP} <= activities
+def _is_early(activities: set[Activity]) -> bool:
+    """Whether some rank has yet to do to its gradients what those in `step` have done."""
+    return Activity.ELSEWHERE in activities or {Activity.SYNCHRONIZE, Activity.STEP} <= activities

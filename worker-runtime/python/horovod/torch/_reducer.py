@@ -52,6 +52,8 @@ class _Pass:
 class _Thread(threading.local):
     # The process set whose exchange the thread is in.
     exchanging: int | None = None
+    # Whether that exchange ends a pass of this rank.
+    ends_pass = False
 
 
 _thread = _Thread()
@@ -184,7 +186,7 @@ class Reducer:
             raise self._unraised.pop()
         if (current := self._pass) is None:
             return
-        with self._exchanging():
+        with self._exchanging(ends_pass=True):
             self._pass = None
             try:
                 shares = self._sort_out(current, is_connected=exchanges is not None)
@@ -231,14 +233,14 @@ class Reducer:
             raise ValueError("Optimizers that share parameters must be wrapped with the same options.")
         if (exchanges := self._connection()) is not None:
             with self._exchanging():
-                exchanges.settle(wrapping, activity)
+                exchanges.settle(wrapping, activity, _serve_set)
 
     def send_deferred(self) -> None:
         """Reduce what passes have left local, as if a pass had ended. A rank with nothing need not call."""
         shares = [each for each in self._deferred if each.has_share()]
         if shares and (exchanges := self._connection()) is not None:
             self._deferred = {}
-            with self._exchanging():
+            with self._exchanging(ends_pass=True):
                 exchanges.end_pass(shares, exchanges.history())
 
     def serve(self) -> None:
@@ -246,22 +248,24 @@ class Reducer:
         if self._pass is not None:
             self.finish_pass()
         elif (exchanges := self._connection()) is not None:
+            other_set = _thread.exchanging if _thread.ends_pass else None
             with self._exchanging():
-                exchanges.serve()
+                exchanges.serve(other_set)
 
     def is_trained_on_this_thread(self) -> bool:
         return threading.current_thread() is self._training_thread
 
     @contextmanager
-    def _exchanging(self) -> Iterator[None]:
+    def _exchanging(self, ends_pass: bool = False) -> Iterator[None]:
         if not self._busy.acquire(blocking=False):
             raise RuntimeError(_ONE_THREAD)
-        outer, _thread.exchanging = _thread.exchanging, self._process_set.process_set_id
+        outer = _thread.exchanging, _thread.ends_pass
+        _thread.exchanging, _thread.ends_pass = self._process_set.process_set_id, ends_pass
         try:
             with torch.inference_mode(False), torch.no_grad():
                 yield
         finally:
-            _thread.exchanging = outer
+            _thread.exchanging, _thread.ends_pass = outer
             self._busy.release()
 
 
@@ -283,14 +287,19 @@ def _holds_up_training() -> bool:
     return any(reducer.is_trained_on_this_thread() for reducer in _reducers.values())
 
 
+def _serve_set(process_set_id: int) -> None:
+    if (process_set := _registered_as(process_set_id)) and process_set.included():
+        reducer_of(process_set).serve()
+
+
 @opaque
 def _serve_exchange(process_set_id: int) -> None:
     if _thread.exchanging is None and _backward.is_in_node():
         raise _MismatchError(_COLLECTIVE_IN_BACKWARD)
     # Where two exchanges wait for each other, all ranks run that of the lower set first.
     may_go_first = _thread.exchanging is None or process_set_id < _thread.exchanging
-    if may_go_first and _holds_up_training() and (process_set := _registered_as(process_set_id)):
-        reducer_of(process_set).serve()
+    if may_go_first and _holds_up_training():
+        _serve_set(process_set_id)
 
 
 def _refuse_lone_backward(process_set_id: int) -> None:

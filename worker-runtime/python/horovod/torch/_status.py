@@ -22,6 +22,8 @@ class Activity(enum.Enum):
     STEP = "optimizer.step()"
     # The rank waits for another collective, and takes part from there.
     WAITING = "another collective"
+    # The same, where that ends its pass in another process set. A step can wait for it to end.
+    ELSEWHERE = "another exchange"
 
 
 class History(enum.Enum):
@@ -50,6 +52,8 @@ class Status(NamedTuple):
     # Those that its pass reached again after they were sent.
     again: list[int]
     has_unplanned: bool
+    # For `ELSEWHERE`, the id of that set.
+    other_set: int | None = None
     # The rest is for a step. `optimizer` and `values` are checksums, of numbers and of reduced gradients.
     optimizer: int | None = None
     values: int = 0

@@ -60,7 +60,7 @@ noticeTaints:
   - remediator.kubernetes.azure.com/unschedulable
 
 # The keys of taints whose owner can wait, or may change its mind. A worker of an elastic job trains
-# on there until its successor has the state.
+# on there until its successor has the state. A key in both lists counts as one of these.
 drainTaints:
   - aws-node-termination-handler/scheduled-maintenance
   - karpenter.sh/disrupted

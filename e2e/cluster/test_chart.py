@@ -59,6 +59,7 @@ def test_the_values_of_the_first_chart_still_render(tmp_path):
     first = ["image", "imagePullSecrets", "crds", "noticeTaints", "logLevel", "resources", "podLabels"]
     values = yaml.safe_load((CHART / "values.yaml").read_text())
     del values["image"]["digest"]
+    values["noticeTaints"] += values["drainTaints"]
     chart = shutil.copytree(CHART, tmp_path / "chart")
     (chart / "values.yaml").write_text(json.dumps({key: values[key] for key in first}))
     assert render(chart, *RELEASE) == render(CHART, *RELEASE)

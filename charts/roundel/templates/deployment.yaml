@@ -47,10 +47,15 @@ spec:
             - --pod-ip=$(POD_IP)
             - --longest-turn-seconds={{ .Values.longestTurnSeconds | default 3600 | int }}
             - {{ print "--log-level=" .Values.logLevel | quote }}
+            {{- /* `helm upgrade --reuse-values` brings no drainTaints, and has these among its noticeTaints. */}}
+            {{- $usual := list "aws-node-termination-handler/scheduled-maintenance" "karpenter.sh/disrupted" "karpenter.sh/disruption" "ToBeDeletedByClusterAutoscaler" }}
+            {{- $drain := dig "drainTaints" $usual .Values.AsMap | default list }}
             {{- range .Values.noticeTaints }}
+            {{- if not (has . $drain) }}
             - {{ print "--notice-taint=" . | quote }}
             {{- end }}
-            {{- range .Values.drainTaints }}
+            {{- end }}
+            {{- range $drain }}
             - {{ print "--drain-taint=" . | quote }}
             {{- end }}
             {{- range .Values.watchNamespaces }}

@@ -67,6 +67,8 @@ def test_an_upgrade_and_the_loss_of_leaders_cost_no_step(operator, namespace, he
         8443,
         53,
         53,
+        5353,
+        5353,
         443,
     ]
     assert policy["spec"]["ingress"] == [{"from": [{"podSelector": policy["spec"]["podSelector"]}]}]

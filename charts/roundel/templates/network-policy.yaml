@@ -1,5 +1,6 @@
+{{- /* A policy sees the port of the DNS pod, not of its Service, and on OpenShift that is 5353. */ -}}
 {{- define "roundel.dnsRule" -}}
-{"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]}
+{"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}, {"port": 5353, "protocol": "UDP"}, {"port": 5353, "protocol": "TCP"}]}
 {{- end }}
 
 {{- /* The operator adds a rule for each job's own pods. */}}

@@ -1,7 +1,6 @@
 """Brings the gradients of all ranks of a process set to one value."""
 
 import functools
-import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from horovod.common._basics import current_session, rank
@@ -73,12 +72,12 @@ class Exchanges:
         while True:
             shares = wrapping.shares()
             mine = self._status(activity, self.history(), shares)._replace(
-                optimizer=zlib.crc32(
-                    repr([*map(self.plan.numbers.get, wrapping.gradients.values())]).encode()
+                optimizer=hash(
+                    tuple(self.plan.numbers.get(each, -1) for each in wrapping.gradients.values())
                 ),
                 values=wrapping.checksum_of_values(),
                 is_new_model=wrapping.compared_in is not self.session,
-                scales=scales_of(shares) if activity is Activity.STEP else None,
+                scales=scales_of(shares) if shares and activity is Activity.STEP else None,
             )
             statuses = self._run(mine, shares, wrapping)
             activities = {status.activity for status in statuses.values()}
@@ -144,6 +143,8 @@ class Exchanges:
 
     def _send(self, numbers: Collection[int], exactly: bool) -> list[Gradient]:
         """Reduce these gradients, and wait for them."""
+        if not numbers:
+            return []
         plan, waits = self.plan, self.in_flight
         wanted: dict[Bucket, dict[Gradient, None]] = {}
         for number in sorted(numbers):

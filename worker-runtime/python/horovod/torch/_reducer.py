@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -262,7 +262,11 @@ class Reducer:
         outer = _thread.exchanging, _thread.ends_pass
         _thread.exchanging, _thread.ends_pass = self._process_set.process_set_id, ends_pass
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            # A rank may serve an exchange under inference mode, whose tensors cannot be trained with.
+            with (
+                torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+                torch.set_grad_enabled(False),
+            ):
                 yield
         finally:
             _thread.exchanging, _thread.ends_pass = outer

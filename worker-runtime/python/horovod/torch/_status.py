@@ -1,8 +1,8 @@
 """What ranks tell each other at the end of a backward pass and before a step, and what follows from it."""
 
 import enum
-import hashlib
 import math
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,20 +13,20 @@ from horovod.common.exceptions import _MismatchError
 from horovod.common.process_sets import ProcessSet, _label
 
 NO_SYNC_ADVICE = "Put a backward pass that only some ranks make under `with optimizer.no_sync():`."
-_DIGEST_BYTES = 7
+_DIGESTS = 1 << 62
 
 
-class Activity(enum.Enum):
-    BACKWARD = "backward()"
-    SYNCHRONIZE = "optimizer.synchronize()"
-    STEP = "optimizer.step()"
+class Activity(enum.IntEnum):
+    BACKWARD = enum.auto()
+    SYNCHRONIZE = enum.auto()
+    STEP = enum.auto()
     # The rank waits for another collective, and takes part from there.
-    WAITING = "another collective"
+    WAITING = enum.auto()
     # The same, where that ends its pass in another process set. A step can wait for it to end.
-    ELSEWHERE = "another exchange"
+    ELSEWHERE = enum.auto()
 
 
-class History(enum.Enum):
+class History(enum.IntEnum):
     """What has become of the gradients of the last pass, unless a step has followed it."""
 
     NONE = enum.auto()
@@ -55,10 +55,33 @@ class Status(NamedTuple):
     # For `ELSEWHERE`, the id of that set.
     other_set: int | None = None
     # The rest is for a step. `optimizer` and `values` are checksums, of numbers and of reduced gradients.
-    optimizer: int | None = None
+    optimizer: int = 0
     values: int = 0
     is_new_model: bool = False
     scales: dict[str, Scale] | None = None
+
+    def digest(self) -> int:
+        """Integers hash alike in every process, which texts and None do not."""
+        rare = (
+            zlib.crc32(repr((self.other_set, self.scales)).encode())
+            if self.scales or self.other_set is not None
+            else 0
+        )
+        step = self.optimizer, self.values, self.is_new_model
+        return (
+            hash(
+                (
+                    self.activity,
+                    self.history,
+                    tuple(self.shares),
+                    tuple(self.again),
+                    self.has_unplanned,
+                    step,
+                    rare,
+                )
+            )
+            % _DIGESTS
+        )
 
 
 Statuses = Mapping[int, Status]
@@ -66,11 +89,9 @@ Statuses = Mapping[int, Status]
 
 def exchange(mine: Status, process_set: ProcessSet) -> Statuses:
     """A collective. If all ranks say the same, which one small allreduce shows, it returns only `mine`."""
-    digest = int.from_bytes(
-        hashlib.blake2b(repr(mine).encode(), digest_size=_DIGEST_BYTES).digest(), "little"
-    )
+    digest = mine.digest()
     # Neither is below 0, which is what a rank that has joined gives.
-    bounds = [digest, 256**_DIGEST_BYTES - digest]
+    bounds = [digest, _DIGESTS - digest]
     if session().largest(GRADIENT_EXCHANGE, bounds, _label("", None, process_set)[1]) == bounds:
         return {rank(): mine}
     return allgather_among_present(mine, "DistributedOptimizer.status", process_set)
@@ -82,6 +103,8 @@ def rank_in(statuses: Statuses, activity: Activity) -> int | None:
 
 def require_consistent(statuses: Statuses) -> None:
     """Raises if the ranks' loops have parted in a way that has no right result."""
+    if len(statuses) == 1:
+        return
     problem = _parted_histories(statuses) or _parted_steps(statuses) or _uneven_edits(statuses)
     if problem is not None:
         raise _MismatchError(problem)

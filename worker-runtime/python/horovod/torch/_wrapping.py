@@ -1,5 +1,6 @@
 """What Roundel keeps for one wrapped optimizer."""
 
+import ctypes
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from horovod.torch._norms import as_numbers, norms, tolerance
 from horovod.torch._status import Scale
 from horovod.torch._transport import Transport
 
-_SAMPLES = 4
+_SAMPLE_BYTES = 256
 
 
 class Wrapping:
@@ -75,17 +76,15 @@ class Wrapping:
             for gradient in self.gradients.values()
             if gradient.stage is not Stage.LOCAL and (value := gradient.parameter.grad) is not None
         ]
-        parts = norms([value for gradient, value in held if gradient.is_edited()])
+        edited = as_numbers(norms([value for gradient, value in held if gradient.is_edited()]))
+        checksum = zlib.crc32(repr((len(held), edited)).encode())
         # An edit through `.data` leaves no trace. Looking for one on a GPU would make the host wait.
-        on_cpu = (
-            value for _, value in held if value.is_cpu and value.is_contiguous() and not value.is_sparse
-        )
-        samples = [
-            each.as_strided((min(each.numel(), _SAMPLES),), (each.numel() // _SAMPLES or 1,))
-            for each in on_cpu
-        ]
-        found = len(held), as_numbers(parts), torch.cat(samples).tolist() if samples else []
-        return zlib.crc32(repr(found).encode())
+        for _, value in held:
+            if value.is_cpu and value.layout is torch.strided and value.is_contiguous():
+                length = min(value.nbytes, _SAMPLE_BYTES)
+                middle = value.data_ptr() + (value.nbytes - length) // 2
+                checksum = zlib.crc32(ctypes.string_at(middle, length), checksum)
+        return checksum
 
 
 def measure(gradients: Sequence[Gradient]) -> None:

@@ -1160,6 +1160,9 @@ rules:
   - apiGroups: [scheduling.volcano.sh, scheduling.run.ai, scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [create, patch, delete]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -1327,6 +1330,7 @@ spec:
             - "--drain-taint=karpenter.sh/disrupted"
             - "--drain-taint=karpenter.sh/disruption"
             - "--drain-taint=ToBeDeletedByClusterAutoscaler"
+            - --isolate-jobs
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}

@@ -23,6 +23,10 @@ watchNamespaces: []
 # While a gang of another namespace waits, a job's placementTimeoutSeconds counts as this at most.
 longestTurnSeconds: 3600
 
+# An ingress NetworkPolicy for each job keeps other pods from the ports that its template does not declare.
+# Workers that a NetworkPolicy of yours already selects get none.
+isolateJobs: true
+
 # One policy for the operator, and one for each job. They allow what Roundel needs, and so deny the rest.
 networkPolicy:
   enabled: false

@@ -151,10 +151,12 @@ def test_workers_have_dns_names_and_deleting_the_job_removes_all_it_made(namespa
     address = job.until_logged(0, r"PING net-1.net \((.*?)\)")[1]
     assert address == namespace.get("pod", job.pod_name(1))["status"]["podIP"]
     assert namespace.get("service", "net")["spec"]["clusterIP"] == "None"
+    (policy,) = [each["spec"] for each in namespace.get("networkpolicies")["items"]]
+    assert policy["policyTypes"] == ["Ingress"]
+    assert policy["ingress"] == [{"from": [{"podSelector": policy["podSelector"]}]}]
     namespace.kubectl("delete", "hvd", "net")
-    eventually(
-        "nothing to be left", lambda: not namespace.get("pods,services,endpointslices,secrets")["items"]
-    )
+    made = "pods,services,endpointslices,secrets,networkpolicies"
+    eventually("nothing to be left", lambda: not namespace.get(made)["items"])
 
 
 def test_two_jobs_on_the_hosts_network_keep_apart(submit, python_job):

@@ -62,7 +62,10 @@ def test_an_upgrade_and_the_loss_of_leaders_cost_no_step(operator, namespace, he
     until_rolled_out(operator)
     until_connected(operator, 2)
     assert "newer" in operator.get("crd", "horovodjobs.roundel.dev")["spec"]["names"]["shortNames"]
-    (policy,) = eventually("the job's policy", lambda: namespace.get("networkpolicies")["items"])
+    (policy,) = eventually(
+        "the job's egress rules",
+        lambda: [each for each in namespace.get("networkpolicies")["items"] if "egress" in each["spec"]],
+    )
     assert [port["port"] for rule in policy["spec"]["egress"][1:] for port in rule["ports"]] == [
         8443,
         53,

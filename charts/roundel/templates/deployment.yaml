@@ -64,6 +64,9 @@ spec:
             {{- range .Values.workerImagePullSecrets }}
             - {{ print "--runtime-pull-secret=" .name | quote }}
             {{- end }}
+            {{- if dig "isolateJobs" true .Values.AsMap }}
+            - --isolate-jobs
+            {{- end }}
             {{- if dig "networkPolicy" "enabled" false .Values.AsMap }}
             - {{ print "--worker-egress=" (include "roundel.workerEgress" .) | quote }}
             {{- end }}

@@ -19,10 +19,10 @@
 - apiGroups: [scheduling.volcano.sh, scheduling.run.ai, scheduling.x-k8s.io]
   resources: [podgroups]
   verbs: [create, patch, delete]
-{{- if dig "networkPolicy" "enabled" false .Values.AsMap }}
+{{- if or (dig "networkPolicy" "enabled" false .Values.AsMap) (dig "isolateJobs" true .Values.AsMap) }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
-  verbs: [create, patch]
+  verbs: [list, watch, create, patch]
 {{- end }}
 {{- end }}
 

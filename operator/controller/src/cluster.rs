@@ -8,7 +8,8 @@ use futures::FutureExt;
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures::future::join_all;
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::core::v1::{Node, NodeSpec, Pod, PodSpec, Service};
+use k8s_openapi::api::core::v1::{Container, Node, NodeSpec, Pod, PodSpec, Service};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::core::DeserializeGuard;
 use kube::runtime::events::Recorder;
 use kube::runtime::reflector::ObjectRef;
@@ -73,6 +74,7 @@ pub struct Cluster {
     pub jobs: Cache<GuardedJob>,
     pub pods: Cache<Pod>,
     services: Cache<Service>,
+    network_policies: Cache<NetworkPolicy>,
     nodes: Cache<Node>,
     pub switchboard: Arc<Switchboard<JobKey>>,
     memories: Mutex<HashMap<JobKey, Arc<tokio::sync::Mutex<Memory>>>>,
@@ -104,6 +106,7 @@ impl Cluster {
             jobs: Cache::new(watches),
             pods: Cache::new(watches),
             services: Cache::new(watches),
+            network_policies: Cache::new(watches),
             nodes: Cache::new(1),
             memories: Mutex::default(),
             line: Line::default(),
@@ -134,6 +137,7 @@ impl Cluster {
             self.follow(&self.pods, JOB_LABEL, |change| self.wake_owner(change)),
             self.follow(&self.services, JOB_LABEL, |change| self.wake_owner(change)),
             self.nodes.follow(Api::all(self.client.clone()), "", |change| self.warn_tenants(change)),
+            self.follow_network_policies(),
             self.sweep(),
         );
     }
@@ -151,9 +155,27 @@ impl Cluster {
         join_all(apis.into_iter().map(|api| cache.follow(api, selector, &on_change))).await;
     }
 
+    async fn follow_network_policies(&self) {
+        let on_change = |change: Change<'_, NetworkPolicy>| {
+            let (Change::Present(policy) | Change::Gone(policy)) = change;
+            if let Some(job) = JobKey::owning(policy) {
+                return self.wake(&job);
+            }
+            for job in self.jobs.store.state_filter(|job| job.meta().namespace == policy.metadata.namespace) {
+                self.wake(&JobKey::of(&*job));
+            }
+        };
+        if self.installation.isolates_jobs {
+            self.follow(&self.network_policies, "", on_change).await;
+        }
+    }
+
     /// A pod that is missing from a cache that was never filled must not be taken for deleted.
     pub async fn synced(&self) {
         tokio::join!(self.jobs.listed(), self.pods.listed(), self.services.listed());
+        if self.installation.isolates_jobs {
+            self.network_policies.listed().await;
+        }
     }
 
     pub fn is_synced(&self) -> bool {
@@ -171,7 +193,15 @@ impl Cluster {
             let nodes = names.filter_map(|name| self.nodes.store.get(&ObjectRef::new(name)));
             nodes.filter_map(|node| Some((node.name_any(), taint_among(&node, keys)?))).collect()
         };
+        let concerns_job = |policy: &NetworkPolicy| {
+            policy.metadata.namespace.as_ref() == Some(&job.namespace)
+                && policy
+                    .owner_references()
+                    .iter()
+                    .all(|owner| owner.kind != HorovodJob::kind(&()) || owner.uid == job.uid)
+        };
         Observed {
+            network_policies: self.network_policies.store.state_filter(concerns_job),
             doomed_nodes: tainted(&self.installation.notice_taints),
             draining_nodes: tainted(&self.installation.drain_taints),
             heard: self.switchboard.heard(job, |worker| pods.contains_key(&worker.0)),
@@ -262,9 +292,24 @@ impl Cached for Service {
     }
 }
 
+impl Cached for NetworkPolicy {
+    fn trim(&mut self) {
+        if let Some(spec) = &mut self.spec {
+            spec.ingress = None;
+            spec.egress = None;
+        }
+    }
+}
+
 impl Cached for Pod {
     fn trim(&mut self) {
         self.spec = self.spec.take().map(|spec| PodSpec {
+            // Of the containers, sidecars among them, only the declared ports matter.
+            containers: (spec.containers.iter().chain(spec.init_containers.iter().flatten()))
+                .filter(|container| container.ports.is_some())
+                .map(|container| Container { ports: container.ports.clone(), ..Container::default() })
+                .collect(),
+            host_network: spec.host_network,
             node_name: spec.node_name,
             priority: spec.priority,
             scheduler_name: spec.scheduler_name,

@@ -75,6 +75,9 @@ struct Options {
     /// Run only the jobs of this namespace (repeatable)
     #[arg(long = "namespace")]
     namespaces: Vec<String>,
+    /// Keep other pods from the ports that a job does not declare, with a NetworkPolicy
+    #[arg(long)]
+    isolate_jobs: bool,
     /// Give each job a NetworkPolicy. Its workers may reach each other, and what this JSON list of egress rules allows
     #[arg(long, value_parser = |text: &str| serde_json::from_str::<EgressRules>(text))]
     worker_egress: Option<EgressRules>,
@@ -124,6 +127,7 @@ async fn run(mut options: Options) -> Result<(), Fatal> {
     let installation = Installation {
         namespaces: options.namespaces,
         runtime_pull_secrets: options.runtime_pull_secrets,
+        isolates_jobs: options.isolate_jobs,
         worker_egress: options.worker_egress,
         longest_turn: Some(Duration::from_secs(options.longest_turn_seconds.into())),
         runtime_image: options.runtime_image,

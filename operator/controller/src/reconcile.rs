@@ -175,8 +175,11 @@ async fn create(job: &HorovodJob, key: &JobKey, plan: &Plan, cluster: &Cluster, 
     if memory.network_policy.ensure(client, key, plan.network_policy.as_ref(), false).await
         && let Some(Problem::Rejected(cause)) = &memory.network_policy.problem
     {
-        warn("NetworkPolicyRejected", format!("The workers may be unable to reach each other: {cause}"))
-            .await;
+        warn(
+            "NetworkPolicyRejected",
+            format!("The workers may be open to other pods, or closed to each other: {cause}"),
+        )
+        .await;
     }
     memory.pod_group.ensure(client, key, plan.pod_group.as_ref(), plan.renew_group).await;
     // A pod that came before its group would be placed alone, or refused.

@@ -52,8 +52,9 @@ impl Companion {
         Self { kind, name, object }
     }
 
-    /// Lets the job's pods reach each other, and whatever `egress` allows.
-    pub fn network_policy(job: &HorovodJob, egress: &[Value]) -> Self {
+    /// Lets the job's pods reach each other, and be reached as `ingress` allows. Only with `egress`
+    /// does it limit what they may reach.
+    pub fn network_policy(job: &HorovodJob, ingress: Option<Value>, egress: Option<&[Value]>) -> Self {
         let kind = Kind {
             group: "networking.k8s.io",
             version: "v1",
@@ -62,11 +63,12 @@ impl Companion {
         };
         let workers = json!({"matchLabels": {JOB_LABEL: job.name_any()}});
         let to_peers = json!({"to": [{"podSelector": workers}]});
+        let from_peers = json!({"from": [{"podSelector": workers}]});
         let spec = json!({
             "podSelector": workers,
-            "policyTypes": ["Ingress", "Egress"],
-            "ingress": [{"from": [{"podSelector": workers}]}],
-            "egress": std::iter::once(&to_peers).chain(egress).collect::<Vec<_>>(),
+            "policyTypes": if egress.is_some() { json!(["Ingress", "Egress"]) } else { json!(["Ingress"]) },
+            "ingress": std::iter::once(from_peers).chain(ingress).collect::<Vec<_>>(),
+            "egress": egress.map(|egress| std::iter::once(&to_peers).chain(egress).collect::<Vec<_>>()),
         });
         Self::new(job, kind, unique_name(&JobKey::of(job)), Some(spec))
     }

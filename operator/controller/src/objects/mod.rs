@@ -37,6 +37,8 @@ pub struct Installation {
     /// If empty, all.
     pub namespaces: Vec<String>,
     pub runtime_pull_secrets: Vec<String>,
+    /// Whether each job gets a NetworkPolicy that keeps others from its ports.
+    pub isolates_jobs: bool,
     /// If set, each job gets a NetworkPolicy with these egress rules.
     pub worker_egress: Option<Vec<Value>>,
     /// For a gang that keeps another namespace's waiting.

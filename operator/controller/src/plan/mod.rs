@@ -13,6 +13,7 @@ mod holdup;
 mod incidents;
 mod ledger;
 mod lifetime;
+mod network_policy;
 mod pod_group;
 mod pod_state;
 mod report;
@@ -30,6 +31,7 @@ use avoidance::Avoidance;
 pub use claim::Claim;
 pub use deferral::deletion_event;
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::runtime::events::Event;
 use report::Findings;
 pub use report::event;
@@ -52,6 +54,8 @@ pub struct Observed {
     /// Likewise those that somebody would like emptied, and can wait for.
     pub draining_nodes: HashMap<String, String>,
     pub has_service: bool,
+    /// The job's own, and those of its namespace that belong to no job.
+    pub network_policies: Vec<Arc<NetworkPolicy>>,
     /// Why the API server last turned a pod down.
     pub refusal: Option<Refusal>,
     pub group_problem: Option<Problem>,
@@ -194,7 +198,6 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     let group = status.pod_group.as_ref();
     let old_group =
         job.status.as_ref().and_then(|old| old.pod_group.as_ref()).filter(|old| Some(*old) != group);
-    let egress = installation.worker_egress.as_ref().filter(|_| !finished);
     Plan {
         wake_at: deadlines.into_iter().flatten().chain(still_to_come).min(),
         // Whoever watches the job sees its end first.
@@ -202,7 +205,8 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         ungate: if finished { Vec::new() } else { placement.ungate },
         // Its first pods come first.
         create_service: !observed.has_service && !finished && !observed.pods.is_empty(),
-        network_policy: egress.map(|egress| Companion::network_policy(job, egress)),
+        network_policy: network_policy::wanted(job, blueprint.as_ref().ok(), installation, observed)
+            .filter(|_| !finished),
         pod_group: group.and_then(|group| pod_group::companion(job, group)),
         renew_group: group.is_some() && roll::lacks_nodes(&status.pods, observed),
         spent_group: old_group

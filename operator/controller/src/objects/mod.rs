@@ -11,7 +11,6 @@ mod pod;
 
 use std::time::Duration;
 
-pub use avoided::{AVOIDS_ANNOTATION, Avoided};
 pub use checkpoint::{checkpoint_folder, run_id};
 pub use companion::{Companion, Kind};
 use kube::{Resource, ResourceExt};

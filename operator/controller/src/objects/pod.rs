@@ -5,7 +5,7 @@ use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, PodGroup, Scheduler, Worke
 use serde_json::{Value, json};
 
 use super::edit::{append, default, mount, take_list, variable};
-use super::{Avoided, Installation, checkpoint, devices, owner_references, placement};
+use super::{Installation, avoided, checkpoint, devices, owner_references, placement};
 use crate::cluster::JobKey;
 use crate::schedulers::{self, Gang};
 
@@ -127,8 +127,8 @@ impl Blueprint {
         pod.annotations().get(BLUEPRINT_ANNOTATION) != Some(&self.hash)
     }
 
-    pub fn avoiding(mut self, avoided: &Avoided) -> Self {
-        avoided.apply_to(&mut self.pod);
+    pub fn avoiding(mut self, nodes: &[String]) -> Self {
+        avoided::prefer_other_nodes(&mut self.pod, nodes);
         self
     }
 
@@ -292,7 +292,7 @@ mod tests {
         change(&mut job["spec"]["template"]["spec"]);
         let worker = WorkerPod { index: 2, name: "net-2-abcde-1".into(), observed: false };
         Ok(Blueprint::new(&serde_json::from_value(job).unwrap(), "runtime", &Installation::default())?
-            .avoiding(&Avoided { nodes: vec!["bad".into()], strictly: true })
+            .avoiding(&["bad".into()])
             .pod(&worker)["spec"]
             .take())
     }
@@ -334,20 +334,6 @@ mod tests {
         let spec = spec.unwrap();
         assert_eq!(spec["tolerations"], json!([{"key": GPU, "value": "mine"}]));
         assert!(spec["dnsPolicy"] == "None" && !spec.to_string().contains("roundel-shm"));
-    }
-
-    #[test]
-    fn an_avoided_node_is_barred_from_each_of_the_users_terms() {
-        let terms = "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
-        let spec = pod_of(|spec| {
-            let required =
-                json!({"nodeSelectorTerms": [{"matchExpressions": ["a"]}, {"matchFields": ["b"]}]});
-            spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] = required;
-        });
-        let barred = json!({"key": "metadata.name", "operator": "NotIn", "values": ["bad"]});
-        let expected =
-            json!([{"matchExpressions": ["a"], "matchFields": [barred]}, {"matchFields": ["b", barred]}]);
-        assert_eq!(spec.unwrap().pointer(terms), Some(&expected));
     }
 
     #[test]

@@ -12,15 +12,18 @@ use roundel_rendezvous::membership::Presence;
 
 use super::report::event;
 use super::{Observed, clock, pod_state};
-use crate::objects::{AVOIDS_ANNOTATION, Avoided};
 
 const STRIKES: usize = 3;
 const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
+/// A pod on a barred node is replaced at this age. Sooner would be a busy loop while only that node has room.
+const REPLACE_AFTER: Duration = Duration::from_secs(60);
 
 /// It follows from the incidents in the status, so it ends as they age.
 #[derive(Default)]
 pub struct Avoidance {
-    pub avoided: Avoided,
+    pub nodes: Vec<String>,
+    /// Whether new pods that land there all the same are kept out of the job.
+    is_strict: bool,
     /// The pods that failed on those nodes.
     culprits: Vec<String>,
     pub recheck_at: Option<Moment>,
@@ -30,6 +33,10 @@ pub struct Avoidance {
 fn is_strike(incident: &Incident) -> bool {
     (incident.exit_code.is_some() && !incident.out_of_memory)
         || matches!(incident.loss, Some(Loss::Silent | Loss::Refused))
+}
+
+fn replace_at(pod: &Pod) -> Moment {
+    pod.creation_timestamp().map_or(Moment(0), |time| clock::moment(time.0)) + REPLACE_AFTER
 }
 
 impl Avoidance {
@@ -51,28 +58,32 @@ impl Avoidance {
         strikes.retain(|_, incidents| {
             elsewhere > 0 || incidents.iter().all(|each| each.loss == Some(Loss::Refused))
         });
-        Self {
+        let mut avoidance = Self {
             culprits: strikes.values().flatten().map(|incident| incident.pod.clone()).collect(),
-            recheck_at: strikes.values().flatten().map(|incident| expiry(incident)).min(),
-            avoided: Avoided {
-                nodes: strikes.keys().copied().cloned().collect(),
-                // Only a job that can train without them may wait for another node.
-                strictly: !strikes.is_empty()
-                    && job.spec.min_replicas.is_some_and(|least| elsewhere >= least as usize),
-            },
-        }
+            recheck_at: None,
+            nodes: strikes.keys().copied().cloned().collect(),
+            // Only a job that can train without them may wait for another node.
+            is_strict: job.spec.min_replicas.is_some_and(|least| elsewhere >= least as usize),
+        };
+        let barred = observed.pods.values().filter(|pod| avoidance.bars(pod));
+        let replacements = barred.map(|pod| replace_at(pod)).filter(|due| observed.now < *due);
+        avoidance.recheck_at =
+            strikes.values().flatten().map(|incident| expiry(incident)).chain(replacements).min();
+        avoidance
+    }
+
+    /// Whether a new pod may not join from where it has landed.
+    pub fn bars(&self, pod: &Pod) -> bool {
+        self.is_strict && pod_state::node(pod).is_some_and(|node| self.nodes.contains(node))
     }
 
     /// Whether a pod that is not a member should give way to a new one.
-    pub fn rejects(&self, pod: &Pod) -> bool {
-        match pod.annotations().get(AVOIDS_ANNOTATION).filter(|_| pod_state::node(pod).is_none()) {
-            Some(barred) => Some(barred) != self.avoided.annotation().as_ref(),
-            None => self.culprits.contains(&pod.name_any()),
-        }
+    pub fn rejects(&self, pod: &Pod, now: Moment) -> bool {
+        self.culprits.contains(&pod.name_any()) || (self.bars(pod) && replace_at(pod) <= now)
     }
 
     pub fn events_since(&self, before: &Self) -> impl Iterator<Item = Event> {
-        self.avoided.nodes.iter().filter(|node| !before.avoided.nodes.contains(node)).map(|node| {
+        self.nodes.iter().filter(|node| !before.nodes.contains(node)).map(|node| {
             let note = format!(
                 "Workers have failed {STRIKES} times on node {node}, so new pods avoid it for up to an hour."
             );

@@ -214,7 +214,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
             .filter(|old| old.object.is_some()),
         close: pod_group::to_close(&status, observed),
         blueprint: blueprint.map(|blueprint| {
-            blueprint.avoiding(&avoidance_now.avoided).gated(placement.gate_new_pods).in_group(job, group)
+            blueprint.avoiding(&avoidance_now.nodes).gated(placement.gate_new_pods).in_group(job, group)
         }),
         delete: disposal.delete,
         release: disposal.release,

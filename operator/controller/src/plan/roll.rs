@@ -35,7 +35,7 @@ pub fn workers(
         let (pod, heard) = (observed.pods.get(name), observed.heard.get(&id).cloned());
         let outdated = pod.zip(blueprint).is_some_and(|(pod, blueprint)| blueprint.outdates(pod));
         let is_member = members.contains(&id);
-        let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod)) && !is_member;
+        let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod, observed.now)) && !is_member;
         let is_signalled = observed.is_signalled(name);
         // A job that is not elastic gains nothing by leaving early.
         let heeding = pod.filter(|_| ledger.elastic.active || is_signalled);
@@ -56,7 +56,10 @@ pub fn workers(
             _ if !wanted || outdated || misplaced => Presence::Retired,
             _ => Presence::Present,
         };
-        let mut worker = Worker { id, presence, heard };
+        // A worker that is not heard is never admitted.
+        let is_barred =
+            pod.is_some_and(|pod| avoidance.bars(pod)) && ledger.everyone().all(|known| known.worker != id);
+        let mut worker = Worker { id, presence, heard: heard.filter(|_| !is_barred) };
         // A newcomer that is still taking over the state has nothing to hand on.
         if worker.presence == Presence::Superseded && worker.is_newcomer() {
             worker.presence = Presence::Retired;

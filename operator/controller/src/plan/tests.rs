@@ -564,12 +564,32 @@ fn a_failing_node_is_barred_only_while_the_job_can_train_without_it() {
         world.observed.now = world.turn().unwrap();
     }
     let barred = world.name(1);
-    assert!(json!(world.observed.pods[&barred]).to_string().contains("requiredDuringScheduling"));
+    let affinity = json!(world.observed.pods[&barred].spec)["affinity"].to_string();
+    assert!(affinity.contains("preferredDuringScheduling") && !affinity.contains("required"), "{affinity}");
     assert_eq!(world.events.iter().filter(|event| event.starts_with("NodeAvoided")).count(), 1);
-    world.job.spec.min_replicas = Some(2);
+
+    // The other worker trains, and the scheduler finds room only on the bad node.
+    while world.status().phase != Phase::Running {
+        world.observed.now = world.turn().unwrap();
+    }
     world.turn();
-    let lenient = json!(world.observed.pods[&world.name(1)]).to_string();
-    assert!(world.name(1) != barred && lenient.contains("preferredDuringScheduling"));
+    world.progress(&world.name(0), Activity::Training, true);
+    let created_at = clock::time(world.observed.now);
+    world.edit_pod(1, |pod| pod["metadata"]["creationTimestamp"] = json!(created_at));
+    let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 1].into(), ports: vec![99] }));
+    world.observed.heard.insert(WorkerId(barred.clone()), Heard { report, connected: true });
+    world.edit_pod(1, |pod| pod["spec"]["nodeName"] = json!("bad"));
+    let is_admitted = |world: &World| world.ledger().everyone().any(|member| member.worker.0 == barred);
+    let mut needy = World { job: world.job.clone(), observed: world.observed.clone(), ..World::new(2, 9) };
+    let landed_at = world.observed.now;
+    while world.name(1) == barred {
+        world.observed.now = world.turn().unwrap();
+        assert!(!is_admitted(&world));
+    }
+    assert!((59..=60).contains(&landed_at.until(world.observed.now).as_secs()));
+    needy.job.spec.min_replicas = Some(2);
+    needy.settle();
+    assert!(is_admitted(&needy));
 }
 
 #[test]

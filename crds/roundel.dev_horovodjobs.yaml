@@ -625,6 +625,10 @@ spec:
                 description: The group in which the site's scheduler knows the job's pods.
                 nullable: true
                 properties:
+                  assignedQueue:
+                    description: The LocalQueue in which Kueue put the pods of a job that names none.
+                    nullable: true
+                    type: string
                   blueprint:
                     description: A hash of the spec that its pods are made from.
                     type: string

@@ -654,6 +654,10 @@ spec:
                 description: The group in which the site's scheduler knows the job's pods.
                 nullable: true
                 properties:
+                  assignedQueue:
+                    description: The LocalQueue in which Kueue put the pods of a job that names none.
+                    nullable: true
+                    type: string
                   blueprint:
                     description: A hash of the spec that its pods are made from.
                     type: string
@@ -1160,6 +1164,9 @@ rules:
   - apiGroups: [scheduling.volcano.sh, scheduling.run.ai, scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [create, patch, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [delete]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch, create, patch]

@@ -19,6 +19,10 @@
 - apiGroups: [scheduling.volcano.sh, scheduling.run.ai, scheduling.x-k8s.io]
   resources: [podgroups]
   verbs: [create, patch, delete]
+# Delete, to free the quota that a pod on a dead node holds.
+- apiGroups: [kueue.x-k8s.io]
+  resources: [workloads]
+  verbs: [delete]
 {{- if or (dig "networkPolicy" "enabled" false .Values.AsMap) (dig "isolateJobs" true .Values.AsMap) }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]

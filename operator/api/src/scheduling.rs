@@ -61,6 +61,7 @@ pub enum Scheduler {
 
 /// The group in which the site's scheduler knows the job's pods.
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct PodGroup {
     /// Whose group it is.
     pub scheduler: Scheduler,
@@ -70,6 +71,9 @@ pub struct PodGroup {
     pub size: u32,
     /// A hash of the spec that its pods are made from.
     pub blueprint: String,
+    /// The LocalQueue in which Kueue put the pods of a job that names none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assigned_queue: Option<String>,
 }
 
 /// The job's place among the gangs that want the same nodes.

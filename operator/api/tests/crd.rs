@@ -71,6 +71,7 @@ fn stored_jobs_open_whole() {
         include_str!("stored/v1-expired-failures.json"),
         include_str!("stored/v1-rollout.json"),
         include_str!("stored/v1-overdue-gang.json"),
+        include_str!("stored/v1-assigned-queue.json"),
     ] {
         let stored: Value = serde_json::from_str(text).unwrap();
         assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);

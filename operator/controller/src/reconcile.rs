@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::cluster::{Cluster, GuardedJob, JobKey, Triggers, recorder};
 use crate::companions::{self, Applied, Problem, RENEW_AFTER};
 use crate::creation::{self, Creations, REQUESTS_AT_ONCE, RETRY_AFTER};
-use crate::objects;
+use crate::objects::{self, Companion};
 use crate::pacing::{self, Pacing, Write};
 use crate::plan::{Observed, Plan, event, plan};
 use crate::schedulers::kueue;
@@ -31,6 +31,7 @@ pub struct Memory {
     creations: Creations,
     pod_group: Applied,
     network_policy: Applied,
+    deleted_workloads: Vec<Companion>,
     pacing: Pacing,
     /// The version of the job that the last write replaced.
     superseded: Option<String>,
@@ -104,6 +105,10 @@ async fn reconcile(job: &HorovodJob, cluster: &Cluster) -> kube::Result<Action> 
     announce(job, &key, &plan, cluster).await;
     create(job, &key, &plan, cluster, memory).await;
     change_pods(&key, &plan, cluster).await?;
+    for workload in plan.dead_workloads.iter().filter(|dead| !memory.deleted_workloads.contains(dead)) {
+        companions::delete(&cluster.client, &key, workload).await?;
+    }
+    memory.deleted_workloads.clone_from(&plan.dead_workloads);
     tokio::time::sleep(pacing::rest(&plan.status)).await;
 
     let is_refused = memory.pod_group.problem.is_some() || memory.network_policy.problem.is_some();

@@ -93,6 +93,8 @@ pub struct Plan {
     /// Pods wait on the group, so it had better exist.
     pub renew_group: bool,
     pub spent_group: Option<Companion>,
+    /// Kueue's Workloads that would keep their quota for a pod on a dead node.
+    pub dead_workloads: Vec<Companion>,
     /// Pods whose group Kueue must be told is over.
     pub close: Vec<String>,
     /// Pods whose gang may now be placed.
@@ -106,9 +108,11 @@ pub struct Plan {
 }
 
 pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation) -> Plan {
-    let asked = &*pod_group::with_labelled_queue(asked);
+    let asked = &*pod_group::in_queue(asked, pod_group::labelled_queue(asked));
     let mut status = asked.status.clone().unwrap_or_default();
     let before = ledger::load(&status);
+    let assigned_queue = pod_group::assigned_queue(asked, &before, observed);
+    let asked = &*pod_group::in_queue(asked, assigned_queue.as_deref());
     let blueprint = Blueprint::new(asked, runtime_image(&mut status, &before, installation), installation);
     roll::take_attendance(&mut status.pods, observed);
     let mut deferral = deferral::find(
@@ -123,7 +127,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     // The blueprint that pods must match, or be replaced.
     let current =
         blueprint.as_ref().ok().filter(|_| deferral.as_ref().is_none_or(|deferral| !deferral.keeps_pods));
-    pod_group::advance(in_effect, &mut status, &before, current, observed);
+    pod_group::advance(in_effect, &mut status, &before, current, assigned_queue.as_deref(), observed);
     let job = &*pod_group::as_admitted(in_effect, &status);
     rollout::reinstate(job, &mut status, &before, current, observed);
     let mut placement = gang::advance(job, &mut status, &before, installation.longest_turn, observed);
@@ -187,7 +191,12 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         placement.recheck_at,
         deferral.as_ref().and_then(|deferral| deferral.recheck_at),
     ];
+    let (dead_workloads, lingering): (Vec<_>, Vec<_>) =
+        pod_group::lingering_workloads(job, &status, observed)
+            .into_iter()
+            .partition(|(_, due)| *due <= observed.now);
     let still_to_come = [
+        lingering.iter().map(|(_, due)| *due).min(),
         deadline,
         job_expiry,
         pod_expiry,
@@ -212,6 +221,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         spent_group: old_group
             .and_then(|old| pod_group::companion(job, old))
             .filter(|old| old.object.is_some()),
+        dead_workloads: dead_workloads.into_iter().map(|(workload, _)| workload).collect(),
         close: pod_group::to_close(&status, observed),
         blueprint: blueprint.map(|blueprint| {
             blueprint.avoiding(&avoidance_now.nodes).gated(placement.gate_new_pods).in_group(job, group)

@@ -1,6 +1,7 @@
 //! Gang scheduling with the site's scheduler: when a job's pod group is formed, and when it ends.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -15,7 +16,7 @@ use super::{Observed, clock, pod_state};
 use crate::cluster::JobKey;
 use crate::companions::Problem;
 use crate::objects::{self, Blueprint, Companion};
-use crate::schedulers::{self, Gang, kueue};
+use crate::schedulers::{self, Gang, SiteScheduler, kueue};
 
 /// A pod that outlasts its grace period by this much is on a dead node.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
@@ -26,6 +27,7 @@ pub fn advance(
     status: &mut HorovodJobStatus,
     ledger: &Ledger,
     blueprint: Option<&Blueprint>,
+    assigned_queue: Option<&str>,
     observed: &Observed,
 ) {
     let (scheduler, size) = (job.spec.scheduler(), job.spec.wanted_workers());
@@ -47,19 +49,42 @@ pub fn advance(
             name,
             size,
             blueprint: blueprint.hash.clone(),
+            assigned_queue: assigned_queue.map(String::from),
         })
     });
 }
 
-/// The job with Kueue as its scheduler, if it has Kueue's queue label and names no scheduler itself.
-pub fn with_labelled_queue(job: &HorovodJob) -> Cow<'_, HorovodJob> {
+/// The queue of a job whose pods Kueue takes although the job does not ask for it, as in a namespace with a
+/// LocalQueue named `default`. One by one, two jobs could each be admitted in part.
+pub fn assigned_queue(job: &HorovodJob, ledger: &Ledger, observed: &Observed) -> Option<String> {
+    let status = job.status.as_ref().filter(|_| job.spec.scheduler() == Scheduler::Default)?;
+    if let Some(known) = status.pod_group.as_ref().and_then(|group| group.assigned_queue.as_deref()) {
+        return Some(
+            job.spec.template["metadata"]["labels"][kueue::QUEUE_LABEL].as_str().unwrap_or(known).into(),
+        );
+    }
+    // To form a group replaces the pods, so a job that runs is left as it is.
+    let roll = status.pods.iter().filter(|_| ledger.members.is_empty());
+    roll.filter_map(|entry| observed.pods.get(&entry.name))
+        .find_map(|pod| kueue::queue_of_lone_pod(pod).cloned())
+}
+
+/// The queue in Kueue's label on a job that names no scheduler.
+pub fn labelled_queue(job: &HorovodJob) -> Option<&str> {
     let named = job.spec.scheduling.as_ref().and_then(|scheduling| scheduling.scheduler);
-    let queue = job.labels().get(kueue::QUEUE_LABEL).filter(|queue| named.is_none() && !queue.is_empty());
+    job.labels()
+        .get(kueue::QUEUE_LABEL)
+        .map(String::as_str)
+        .filter(|queue| named.is_none() && !queue.is_empty())
+}
+
+/// The job with Kueue as its scheduler, if there is a `queue`.
+pub fn in_queue<'a>(job: &'a HorovodJob, queue: Option<&str>) -> Cow<'a, HorovodJob> {
     let mut labelled = Cow::Borrowed(job);
     if let Some(queue) = queue {
         labelled.to_mut().spec.scheduling = Some(Scheduling {
             scheduler: Some(Scheduler::Kueue),
-            queue: Some(queue.clone()),
+            queue: Some(queue.into()),
             placement_timeout_seconds: job.spec.placement_timeout_seconds(),
             topology_key: job.spec.scheduling.as_ref().and_then(|scheduling| scheduling.topology_key.clone()),
         });
@@ -128,6 +153,29 @@ pub fn to_close(status: &HorovodJobStatus, observed: &Observed) -> Vec<String> {
     let is_known = |pod: &Pod| objects::pod_generation(&pod.name_any()) <= Some(status.pod_generation);
     let open = observed.pods.values().filter(|pod| kueue::is_open(pod) && kueue::group_of(pod) != current);
     open.filter(|pod| is_known(pod)).map(|pod| pod.name_any()).collect()
+}
+
+/// The Workloads of earlier groups that have only Terminating pods left, each with when to delete it. Kueue
+/// keeps a group's quota until all its pods have ended, which one on a dead node never does.
+pub fn lingering_workloads(
+    job: &HorovodJob,
+    status: &HorovodJobStatus,
+    observed: &Observed,
+) -> Vec<(Companion, Moment)> {
+    let current = status.pod_group.as_ref().map(|group| group.name.as_str());
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for pod in observed.pods.values().filter(|pod| !pod_state::has_ended(pod)) {
+        if let Some(group) = kueue::own_group_of(pod).filter(|group| Some(*group) != current) {
+            groups.entry(group).or_default().push(pod);
+        }
+    }
+    let lingering = groups.into_iter().filter_map(|(group, pods)| {
+        // Kueue deletes the pods of a deleted Workload, so none may still be needed.
+        let ends: Option<Vec<_>> = pods.iter().map(|pod| pod.metadata.deletion_timestamp.as_ref()).collect();
+        let first_end = ends?.into_iter().map(|end| clock::moment(end.0)).min()?;
+        Some((Companion::new(job, kueue::Kueue.kind(), group.into(), None), first_end + STUCK_AFTER))
+    });
+    lingering.collect()
 }
 
 pub fn companion(job: &HorovodJob, group: &PodGroup) -> Option<Companion> {

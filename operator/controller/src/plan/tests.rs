@@ -18,6 +18,7 @@ mod deferrals;
 mod fuzz;
 mod gangs;
 mod holdups;
+mod kueue;
 mod network_policies;
 mod newcomers;
 mod rollouts;

@@ -13,6 +13,7 @@ pub const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 /// Kueue holds a pod behind this until its group is admitted.
 pub const GATE: &str = "kueue.x-k8s.io/admission";
 const GROUP_LABEL: &str = "kueue.x-k8s.io/pod-group-name";
+const MANAGED_LABEL: &str = "kueue.x-k8s.io/managed";
 const RETRIABLE: &str = "kueue.x-k8s.io/retriable-in-group";
 
 pub struct Kueue;
@@ -38,13 +39,23 @@ pub fn group_of(pod: &Pod) -> Option<&str> {
     pod.labels().get(GROUP_LABEL).map(String::as_str)
 }
 
+/// The queue of a pod that Kueue has taken as a Workload of its own.
+pub fn queue_of_lone_pod(pod: &Pod) -> Option<&String> {
+    let is_lone = pod.labels().contains_key(MANAGED_LABEL) && group_of(pod).is_none();
+    pod.labels().get(QUEUE_LABEL).filter(|_| is_lone)
+}
+
+/// The pod's group, if Roundel formed it.
+pub fn own_group_of(pod: &Pod) -> Option<&str> {
+    let group = group_of(pod)?;
+    group.starts_with(&format!("{}-", objects::unique_name(&JobKey::owning(pod)?))).then_some(group)
+}
+
 /// Whether Kueue still expects a replacement for `pod`, in a group that Roundel formed. Until it is
 /// told otherwise it keeps the group's quota, and its finalizer on the pod.
 pub fn is_open(pod: &Pod) -> bool {
-    let is_ours = group_of(pod)
-        .zip(JobKey::owning(pod))
-        .is_some_and(|(group, job)| group.starts_with(&format!("{}-", objects::unique_name(&job))));
-    is_ours && pod.annotations().get(RETRIABLE).is_none_or(|retriable| retriable != "false")
+    own_group_of(pod).is_some()
+        && pod.annotations().get(RETRIABLE).is_none_or(|retriable| retriable != "false")
 }
 
 /// Ends the pod's group once none of it runs. Deleting the Workload would too, but takes the logs along.

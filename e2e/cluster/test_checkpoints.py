@@ -110,10 +110,10 @@ def test_a_store_that_breaks_is_reported_and_a_suspension_waits_for_it(namespace
     assert saved_step(job.until_phase("Suspended")) >= step
 
 
-def test_a_fixed_size_job_that_is_given_checkpoints_trains_on(namespace, elastic):
+def test_a_fixed_size_job_with_no_checkpoint_trains_on_through_a_resize(namespace, elastic):
     job = elastic(1, least=None)
     job.until("a step", lambda status: status["progress"]["step"])
-    edit = '{"spec": {"checkpoint": {"url": "s3://bucket"}}}'
+    edit = '{"spec": {"replicas": 2}}'
     namespace.kubectl("patch", "hvd/net", "--type=merge", f"--patch={edit}")
     job.until_reason("ChangeDeferred")
     job.until_training(0, 1)

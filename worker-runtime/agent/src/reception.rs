@@ -73,7 +73,12 @@ impl Record {
 
     /// Whether it will hear of its dismissal, and leave at a commit.
     pub(crate) fn leaves_by_itself(&self) -> bool {
-        self.channel.is_some()
+        self.channel.is_some() && self.follows_epochs()
+    }
+
+    /// A process of a fixed-size job may hold the state too, but no new epoch would come to let it go.
+    fn follows_epochs(&self) -> bool {
+        self.seat.roster.elastic.is_some()
             && self.progress.is_some_and(|progress| progress.synced && progress.activity != Activity::Left)
     }
 
@@ -173,4 +178,32 @@ fn attend(stream: UnixStream, guests: &Guests, changed: &Notify) -> io::Result<(
     }
     changed.notify_one();
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use roundel_rendezvous::{Epoch, EpochKey};
+
+    use super::*;
+
+    #[test]
+    fn a_synced_process_of_a_fixed_size_job_follows_no_epochs() {
+        let roster = Roster {
+            epoch: Epoch(1),
+            key: EpochKey(Vec::new()),
+            hosts: Vec::new(),
+            position: 0,
+            elastic: None,
+            saved_step: None,
+            checkpointed: false,
+        };
+        let seat = Seat { roster, slot: 0, session: 0, order: Vec::new() };
+        let mut record = Record::new(seat, TcpListener::bind("127.0.0.1:0").unwrap().into());
+        record.take_note(Note::Progress(Progress {
+            epoch: Epoch(1),
+            activity: Activity::Training,
+            synced: true,
+        }));
+        assert!(!record.follows_epochs());
+    }
 }

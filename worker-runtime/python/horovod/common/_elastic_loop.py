@@ -86,6 +86,8 @@ def _catch_up(state: State, keeper: Keeper | None, needs_sync: bool) -> None:
 def _train_until_dismissed(state: State, keeper: Keeper | None, train: Callable[[], T]) -> T:
     _catch_up(state, keeper, needs_sync=True)
     if keeper is None:
+        # The ranks have the only copy of the state, so the operator must not restart them for an edit.
+        current_session().report_synced(training=True)
         return train()
     state._commit_locally()
     keeper.start(_launch)

@@ -140,3 +140,19 @@ fn a_deletion_says_how_many_steps_it_costs() {
         assert_eq!(note(&world).map(|note| note.contains(words.unwrap())), words.map(|_| true));
     }
 }
+
+#[test]
+fn a_fixed_size_job_with_the_only_copy_of_its_state_is_neither_edited_nor_resized() {
+    let changes: [fn(&mut World); 2] = [
+        |world| world.job.spec.replicas = 3,
+        |world| world.job.spec.template["metadata"] = json!({"labels": {"edition": "second"}}),
+    ];
+    for change in changes {
+        let mut world = training(None);
+        (0..2).for_each(|index| world.progress(&world.name(index), Activity::Training, true));
+        change(&mut world);
+        world.settle();
+        world.assert_says("ChangeDeferred", "no checkpoint");
+        assert_eq!((world.status().restarts, world.created.len()), (0, 2));
+    }
+}

@@ -238,7 +238,7 @@ fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
             }
         }
     }
-    let installer = json!({
+    let mut installer = json!({
         "name": volume,
         "image": image,
         "imagePullPolicy": installation.runtime_pull_policy,
@@ -251,9 +251,12 @@ fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
             "allowPrivilegeEscalation": false,
             "readOnlyRootFilesystem": true,
             "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
         },
     });
+    // OpenShift's older SCCs, such as anyuid, refuse any profile. One for the whole pod is inherited.
+    if !spec["containers"][0]["securityContext"]["seccompProfile"].is_null() {
+        installer["securityContext"]["seccompProfile"] = json!({"type": "RuntimeDefault"});
+    }
     append(&mut spec["initContainers"], [installer]);
     for secret in installation.runtime_pull_secrets.iter().map(|name| json!({"name": name})) {
         if spec["imagePullSecrets"].as_array().is_none_or(|own| !own.contains(&secret)) {
@@ -334,6 +337,15 @@ mod tests {
         let spec = spec.unwrap();
         assert_eq!(spec["tolerations"], json!([{"key": GPU, "value": "mine"}]));
         assert!(spec["dnsPolicy"] == "None" && !spec.to_string().contains("roundel-shm"));
+    }
+
+    #[test]
+    fn the_installer_has_a_seccomp_profile_only_if_the_trainer_has_one() {
+        for profile in [Value::Null, json!({"type": "RuntimeDefault"})] {
+            let spec =
+                pod_of(|spec| spec["containers"][0]["securityContext"]["seccompProfile"] = profile.clone());
+            assert_eq!(spec.unwrap()["initContainers"][0]["securityContext"]["seccompProfile"], profile);
+        }
     }
 
     #[test]

@@ -15,6 +15,7 @@ from harness.cluster import eventually, two_worker_nodes
 UNTIL_TOLD = ["sh", "-c", "until [ -e /dev/shm/finish ]; do sleep 0.2; done"]
 KUEUE = "kueue.x-k8s.io"
 RESOURCES = {"cpu": "20m", "memory": str(2 * 2**20)}
+QUOTA = RESOURCES | {f"requests.{name}": amount for name, amount in RESOURCES.items()}
 
 
 def definition(group, version):
@@ -44,7 +45,7 @@ def patch(namespace, name, change):
     [
         ({"scheduler": "Volcano", "queue": "a"}, "scheduling.volcano.sh", "v1beta1", "volcano",
          "scheduling.k8s.io/group-name",
-         {"queue": "a", "minResources": RESOURCES, "priorityClassName": "system-cluster-critical"}),
+         {"queue": "a", "minResources": QUOTA, "priorityClassName": "system-cluster-critical"}),
         ({"scheduler": "KAI", "queue": "a"}, "scheduling.run.ai", "v2alpha2", "kai-scheduler",
          "pod-group-name", {"queue": "a", "priorityClassName": "system-cluster-critical"}),
         ({"scheduler": "Coscheduling"}, "scheduling.x-k8s.io", "v1alpha1", "scheduler-plugins-scheduler",

@@ -17,9 +17,19 @@ impl SiteScheduler for Volcano {
     fn group_spec(&self, gang: &Gang<'_>) -> Option<Value> {
         Some(json!({
             "minMember": gang.least(),
-            "minResources": gang.least_resources(),
+            "minResources": with_quota_names(gang.least_resources()),
             "queue": gang.job.spec.queue(),
             "priorityClassName": gang.priority_class(),
         }))
     }
+}
+
+/// Volcano's `resourcequota` plugin matches by name, and a quota says `requests.cpu` more often than `cpu`.
+fn with_quota_names(resources: Value) -> Value {
+    let amounts = resources.as_object().into_iter().flatten();
+    amounts
+        .flat_map(|(name, amount)| {
+            [name.clone(), format!("requests.{name}")].map(|name| (name, amount.clone()))
+        })
+        .collect()
 }

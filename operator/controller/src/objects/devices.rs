@@ -4,6 +4,7 @@ use roundel_api::MOST_SLOTS;
 use serde_json::{Value, json};
 
 use super::edit::append;
+use crate::schedulers::thousandths;
 
 const NVIDIA_GPU: &str = "nvidia.com/gpu";
 const AMD_GPU: &str = "amd.com/gpu";
@@ -19,6 +20,16 @@ fn limits(trainer: &Value) -> impl Iterator<Item = (&String, &Value)> {
 
 fn count(amount: &Value) -> Option<u64> {
     amount.as_u64().or_else(|| amount.as_str()?.parse().ok())
+}
+
+/// The CPU of a container that has a device, if the kubelet's static CPU manager may give it cores of its own.
+pub(super) fn pinned_millicores(trainer: &Value) -> Option<u128> {
+    let [request, limit] =
+        ["requests", "limits"].map(|bound| thousandths(&trainer["resources"][bound]["cpu"]));
+    let has_device = limits(trainer).any(|(name, _)| name.contains('/'));
+    limit.filter(|&limit| {
+        has_device && limit > 0 && limit % 1000 == 0 && request.is_none_or(|request| request == limit)
+    })
 }
 
 /// If `resource` is a GPU, the key of the taint that keeps other pods off its nodes.

@@ -79,7 +79,7 @@ impl Blueprint {
 
         run_under_agent(&mut spec, job, slots, installation);
         if job.spec.runtime.inject {
-            inject_runtime(&mut spec, runtime_image, installation);
+            inject_runtime(&mut spec, job, runtime_image, installation);
         }
         enlarge_shared_memory(&mut spec);
         devices::tolerate_gpu_nodes(&mut spec);
@@ -227,7 +227,7 @@ fn run_under_agent(spec: &mut Value, job: &HorovodJob, slots: u32, installation:
     mount(spec, json!({"name": "roundel-identity", "projected": {"sources": [token]}}), TOKEN_FOLDER, true);
 }
 
-fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
+fn inject_runtime(spec: &mut Value, job: &HorovodJob, image: &str, installation: &Installation) {
     let volume = "roundel-runtime";
     // A quota may demand these of every container. Init containers run alone, so it costs nothing.
     let mut resources = json!({});
@@ -236,6 +236,15 @@ fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
             if let Some(amount) = spec["containers"][0]["resources"][bound].get(resource) {
                 resources[bound][resource] = amount.clone();
             }
+        }
+    }
+    // Whole cores would be pinned before any device is chosen, and tie the trainer to their NUMA node.
+    // Kueue is left out, because it takes a pod with other requests for no replacement of a running one.
+    if let Some(millicores) = devices::pinned_millicores(&spec["containers"][0])
+        && job.spec.scheduler() != Scheduler::Kueue
+    {
+        for bound in ["requests", "limits"] {
+            resources[bound]["cpu"] = json!(format!("{}m", millicores - 1));
         }
     }
     let mut installer = json!({
@@ -312,7 +321,7 @@ mod tests {
     }
 
     #[test]
-    fn slots_follow_the_gpu_limit_and_the_installer_takes_no_gpu() {
+    fn slots_follow_the_gpu_limit_and_the_installer_takes_no_gpu_and_pins_no_core() {
         for (limit, slots) in [(json!(4), 4), (json!("2"), 2), (json!(0), 1)] {
             let spec = pod_of(|spec| {
                 spec["containers"][0]["resources"] = json!({"limits": {"nvidia.com/gpu": limit, "cpu": 3}})
@@ -322,7 +331,9 @@ mod tests {
                 spec["containers"][0]["env"].as_array().unwrap().contains(&variable("ROUNDEL_SLOTS", slots))
             );
             assert_eq!(spec["tolerations"][0]["key"] == GPU, limit != 0);
-            assert_eq!(spec["initContainers"][0]["resources"], json!({"limits": {"cpu": 3}}));
+            let unpinned = json!({"requests": {"cpu": "2999m"}, "limits": {"cpu": "2999m"}});
+            let expected = if limit == 0 { json!({"limits": {"cpu": 3}}) } else { unpinned };
+            assert_eq!(spec["initContainers"][0]["resources"], expected);
         }
     }
 

@@ -6,6 +6,7 @@ pub mod kueue;
 mod resources;
 mod volcano;
 
+pub use resources::thousandths;
 use roundel_api::{HorovodJob, PodGroup, Scheduler};
 use serde_json::Value;
 

@@ -40,7 +40,7 @@ fn requests(holder: &Value) -> Amounts {
     given.flatten().filter_map(|(name, quantity)| Some((name.clone(), thousandths(quantity)?))).collect()
 }
 
-fn thousandths(quantity: &Value) -> Option<u128> {
+pub fn thousandths(quantity: &Value) -> Option<u128> {
     let text = quantity.as_str().map_or_else(|| quantity.to_string(), String::from);
     let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].into_iter().zip(-3..);
     let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..);

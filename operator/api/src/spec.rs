@@ -7,7 +7,7 @@ use crate::{Checkpoint, HorovodJobStatus, PodFailurePolicy, Scheduler, Schedulin
 
 /// The most processes in one worker.
 pub const MOST_SLOTS: u32 = 256;
-/// Keeps the status, which lists every worker, well under the size limit of an object.
+/// The status lists every worker and its ports. With 8 slots each, this many take two thirds of etcd's usual limit.
 const MOST_REPLICAS: u32 = 4096;
 
 /// What to run, and on how many workers.

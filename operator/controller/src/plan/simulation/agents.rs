@@ -16,6 +16,31 @@ impl Agent {
         Self { report: Report::idle(host), directive: None, cut_off: false }
     }
 
+    /// The model runs one process. The worker's other slots keep in step with it, but for a fault
+    /// of the program, which befalls the last slot and ends the others as its echo.
+    pub(super) fn report_of_all_slots(&self) -> Report {
+        let (mut report, slots) = (self.report.clone(), self.report.host.ports.len() as u32);
+        let Some(model) = report.processes.pop() else { return report };
+        for slot in 0..slots {
+            let mut process = Process { rank: Rank(model.rank.0 * slots + slot), ..model.clone() };
+            if slot > 0 {
+                process = Process {
+                    rank: process.rank,
+                    progress: process.progress,
+                    exit: process.exit,
+                    ..Process::default()
+                };
+            }
+            if let Some(exit) = process.exit.as_mut().filter(|exit| exit.code != 0 && slot + 1 < slots)
+                && exit.cause == ExitCause::Own
+            {
+                exit.cause = ExitCause::PeerLost;
+            }
+            report.processes.push(process);
+        }
+        report
+    }
+
     fn process(&mut self) -> Option<&mut Process> {
         self.report.processes.first_mut().filter(|process| process.exit.is_none())
     }

@@ -1,11 +1,11 @@
 //! Pods, their scheduler and their kubelets.
 
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{PodSchedulingGate, PodSpec};
 use roundel_rendezvous::Host;
 use serde_json::Value;
 
 use super::*;
-use crate::objects::{BLUEPRINT_ANNOTATION, TRAINER_ANNOTATION};
+use crate::objects::{BLUEPRINT_ANNOTATION, GANG_GATE, TRAINER_ANNOTATION};
 
 impl Simulation {
     pub(super) fn create(&mut self, name: &str, blueprint: &Blueprint) {
@@ -13,7 +13,18 @@ impl Simulation {
         pod.metadata.name = Some(name.into());
         let annotations = [(BLUEPRINT_ANNOTATION, blueprint.hash.as_str()), (TRAINER_ANNOTATION, "train")];
         pod.metadata.annotations = Some(annotations.map(|(key, value)| (key.into(), value.into())).into());
+        let made = blueprint.pod(&WorkerPod { index: 0, name: name.into(), observed: false });
+        if made["spec"]["schedulingGates"].is_array() {
+            let gates = vec![PodSchedulingGate { name: GANG_GATE.into() }];
+            pod.spec = Some(PodSpec { scheduling_gates: Some(gates), ..PodSpec::default() });
+        }
         self.pods.entry(name.into()).or_insert_with(|| Arc::new(pod));
+    }
+
+    pub(super) fn ungate(&mut self, name: &str) {
+        if let Some(pod) = self.pods.get_mut(name).filter(|pod| pod_state::node(pod).is_none()) {
+            Arc::make_mut(pod).spec = None;
+        }
     }
 
     fn set_status(&mut self, name: &str, status: Value) {
@@ -38,7 +49,9 @@ impl Simulation {
             if self.weather.refuses_pods {
                 self.set_status(&name, json!({"phase": "Failed", "reason": "OutOfcpu"}));
             } else {
-                let host = Host { address: [192, 0, 2, 1].into(), ports: vec![self.made] };
+                let slots = self.job.spec.slots_per_worker.unwrap() as u16;
+                let ports = (0..slots).map(|slot| self.made * slots + slot).collect();
+                let host = Host { address: [192, 0, 2, 1].into(), ports };
                 self.agents.insert(WorkerId(name), Agent::new(host));
             }
         }

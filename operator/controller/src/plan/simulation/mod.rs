@@ -8,7 +8,7 @@ mod operator;
 mod schedules;
 
 use agents::Agent;
-use roundel_api::Phase;
+use roundel_api::{Gang, GangState, Phase};
 use roundel_rendezvous::{Activity, Epoch, ExitCause, Silence};
 use serde_json::json;
 
@@ -38,6 +38,8 @@ enum Planted {
     FreeSignals,
     /// The operator forgets how often it has backed off.
     FlatBackoff,
+    /// The operator lets every gang through at once.
+    OpenGates,
 }
 
 /// What is wrong with the cluster, until it is calm again.
@@ -48,6 +50,8 @@ struct Weather {
     breaks_the_store: bool,
     refuses_pods: bool,
     crashes_newcomers: bool,
+    /// Another gang that wants the same nodes has its turn.
+    has_rival: bool,
 }
 
 struct Simulation {
@@ -91,6 +95,11 @@ impl Simulation {
         let template = json!({"spec": {"containers": [{"name": "train", "command": ["python"]}]}});
         let mut spec =
             json!({"replicas": 3, "maxReplicas": MAX_REPLICAS, "backoffLimit": 100, "template": template});
+        spec["slotsPerWorker"] = json!(1 + seed / 6 % 2);
+        // Only a job that asks for resources is placed as a gang.
+        if seed / 12 % 2 == 1 {
+            spec["template"]["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": 1}});
+        }
         match kind {
             Kind::Elastic => spec["minReplicas"] = json!(1 + seed % 2),
             Kind::FixedSize => spec["checkpoint"] = json!({"url": "s3://bucket"}),
@@ -163,7 +172,7 @@ impl Simulation {
             return false;
         };
         let is_heard = |(id, agent): (&WorkerId, &Agent)| {
-            self.observed.heard.get(id).is_some_and(|heard| *heard.report == agent.report)
+            self.observed.heard.get(id).is_some_and(|heard| *heard.report == agent.report_of_all_slots())
         };
         let is_listed = |id: &WorkerId| status.pods.iter().any(|entry| entry.name == id.0);
         status.phase == Phase::Complete
@@ -189,6 +198,10 @@ impl Simulation {
             // Skip a long back-off.
             if let Stage::Gathering { not_before } = self.announced.stage {
                 self.observed.now = self.observed.now.max(not_before);
+            }
+            let gang = self.job.status.as_ref().and_then(|status| status.gang.as_ref());
+            if let Some(Gang { state: GangState::BackingOff, time: Some(until), .. }) = gang {
+                self.observed.now = self.observed.now.max(clock::moment(until.0));
             }
             self.observed.now = self.observed.now.max(self.announced.elastic.restart_at);
         }

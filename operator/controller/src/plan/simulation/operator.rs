@@ -14,6 +14,7 @@ impl Simulation {
         if self.arrives() {
             self.observed.pods = self.pods.clone();
         }
+        self.observed.rivals = self.rival().into_iter().collect();
         self.plant_before_planning();
         let mut plan = plan(&self.cached.0, &self.observed, &Installation::default());
         self.plant_in(&mut plan);
@@ -35,8 +36,17 @@ impl Simulation {
             self.check(is_unique, "an epoch has two memberships");
         }
         plan.create.iter().for_each(|worker| self.create(&worker.name, plan.blueprint.as_ref().unwrap()));
+        plan.ungate.iter().for_each(|name| self.ungate(name));
         plan.delete.iter().for_each(|name| self.delete(name));
         self.announced = plan.ledger;
+    }
+
+    pub(super) fn rival(&self) -> Option<Claim> {
+        let mut job = self.weather.has_rival.then(|| self.job.clone())?;
+        job.metadata.name = Some("rival".into());
+        job.spec.min_replicas = None;
+        job.spec.replicas = MAX_REPLICAS;
+        Claim::of(&job, &Gang { state: GangState::Placing, ..Gang::default() })
     }
 
     fn plant_before_planning(&mut self) {
@@ -58,6 +68,9 @@ impl Simulation {
     }
 
     fn plant_in(&self, plan: &mut Plan) {
+        if self.planted == Some(Planted::OpenGates) {
+            plan.ungate.extend(self.observed.pods.keys().cloned());
+        }
         let is_doomed = |name: &&String| match self.planted {
             Some(Planted::EagerDeletion) => plan.status.pods.iter().all(|entry| entry.name != **name),
             Some(Planted::FreeSignals) => self.observed.is_signalled(name),
@@ -123,7 +136,7 @@ impl Simulation {
             agent.report.silent = silent;
             self.observed
                 .heard
-                .insert(id.clone(), Heard { report: Arc::new(agent.report.clone()), connected: true });
+                .insert(id.clone(), Heard { report: Arc::new(agent.report_of_all_slots()), connected: true });
         }
     }
 }

@@ -3,11 +3,13 @@
 //! - No edit, taint or resize destroys the last copy of the state.
 //! - A job is Complete only if every rank has finished, or was lost after `elastic.run` had returned.
 //! - The program's own faults count, no others do, and whatever keeps failing backs off.
+//! - A gang gets no node while another has its turn.
 
 use super::*;
 
 const SCHEDULES: u64 = 4000;
 const TURNS_WITH_FAULTS: usize = 25;
+const TURNS_BEHIND_A_RIVAL: usize = 4;
 /// Four minutes, in which a back-off from 1 s allows 8 tries after the first.
 const TURNS_IN_A_LOOP: usize = 60;
 const MAX_TRIES_IN_A_LOOP: u32 = 9;
@@ -37,6 +39,7 @@ impl Simulation {
             4 => self.weather.breaks_the_store ^= true,
             5 | 6 => self.change_leader(kind == 6),
             7 if self.gentle => self.weather.crashes_newcomers ^= true,
+            8 => self.weather.has_rival ^= true,
             _ => {}
         }
     }
@@ -72,6 +75,14 @@ impl Simulation {
             self.turn();
         }
         self.settle();
+    }
+
+    fn wait_for_a_turn(&mut self) {
+        self.weather.has_rival = true;
+        if self.rival().is_some() {
+            (0..TURNS_BEHIND_A_RIVAL).for_each(|_| self.turn());
+            self.check(self.agents.is_empty(), "a gang was placed out of turn");
+        }
     }
 
     fn lose_no_work(&mut self) {
@@ -120,6 +131,7 @@ impl Simulation {
 
 fn run(seed: u64, kind: Kind, planted: Option<Planted>) -> Simulation {
     let mut simulation = Simulation { planted, ..Simulation::new(seed, kind) };
+    simulation.wait_for_a_turn();
     simulation.settle();
     match simulation.below(50) {
         0 => simulation.back_off(),
@@ -153,6 +165,7 @@ fn the_schedules_catch_each_planted_bug_in_both_kinds_of_job() {
         (Planted::LossIsSuccess, "a rank unfinished"),
         (Planted::FreeSignals, "own fault was not counted"),
         (Planted::FlatBackoff, "did not back off"),
+        (Planted::OpenGates, "out of turn"),
     ] {
         for kind in [Kind::Elastic, Kind::FixedSize] {
             let mut panics = (0..SCHEDULES)

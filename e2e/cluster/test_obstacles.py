@@ -1,8 +1,11 @@
 """Whatever keeps a job from training shows in its status, and touches no other job."""
 
+import json
+
 import pytest
 
 from harness import manifests
+from harness.job import Job
 from harness.manifests import pod_spec
 
 NO_DNS = {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}
@@ -99,3 +102,11 @@ def test_an_unreachable_peer_is_named_and_waited_for_at_no_cost(submit, python_j
     job.until_reason("PeerUnreachable", f"Rank 1 in pod {job.pod_name(1)} cannot reach rank 0 at {peer}")
     job.shell(1, f"ip route del unreachable {peer}", container="router")
     assert job.until_phase("Complete")["restarts"] == 0
+
+
+def test_a_status_that_outgrows_etcd_is_reported(namespace):
+    manifest = manifests.job("net", ["true", "x" * 1_450_000], replicas=4096)
+    # Should the status fit after all, no pod is made.
+    namespace.kubectl("create", "quota", "none", "--hard=pods=0")
+    namespace.kubectl("create", "-f", "-", stdin=json.dumps(manifest))
+    Job(namespace, "net").until_event("StatusRejected", "too large")

@@ -143,7 +143,15 @@ async fn store(
         status: Some(plan.status.clone()),
     };
     let jobs = Api::<HorovodJob>::namespaced(cluster.client.clone(), &key.namespace);
-    let stored = jobs.replace_status(&key.name, &PostParams::default(), &updated).await?;
+    let stored = jobs.replace_status(&key.name, &PostParams::default(), &updated).await;
+    // The status cannot say that it was refused, as for its size, and the job would seem to hang.
+    if let Err(kube::Error::Api(refusal)) = &stored
+        && !(refusal.is_conflict() || refusal.is_not_found())
+    {
+        let note = format!("The job cannot go on until its status is stored: {}", refusal.message);
+        publish(&cluster.repeats, job, &event(EventType::Warning, "StatusRejected", &note)).await;
+    }
+    let stored = stored?;
     memory.superseded = updated
         .metadata
         .resource_version

@@ -9,7 +9,7 @@ use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::runtime::controller::{Action, Config, Controller};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Resource};
-use roundel_api::HorovodJob;
+use roundel_api::{HorovodJob, JOB_LABEL};
 use roundel_rendezvous::{EpochKey, Moment};
 use serde_json::{Value, json};
 
@@ -208,6 +208,8 @@ async fn change_pods(key: &JobKey, plan: &Plan, cluster: &Cluster) -> kube::Resu
     // A deadline that has passed makes the kubelet stop the containers, but keeps the pod and its logs.
     patch_pods(cluster, key, &plan.release, &Patch::Merge(json!({"spec": {"activeDeadlineSeconds": 1}})))
         .await?;
+    let no_label = json!({"metadata": {"labels": {JOB_LABEL: null}}});
+    patch_pods(cluster, key, &plan.unlabel, &Patch::Merge(no_label)).await?;
     let gates = json!([{"$patch": "delete", "name": objects::GANG_GATE}]);
     patch_pods(cluster, key, &plan.ungate, &Patch::Strategic(json!({"spec": {"schedulingGates": gates}})))
         .await

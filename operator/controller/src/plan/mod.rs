@@ -23,6 +23,7 @@ mod rollout;
 mod simulation;
 #[cfg(test)]
 mod tests;
+mod topology;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -99,6 +100,8 @@ pub struct Plan {
     pub close: Vec<String>,
     /// Pods whose gang may now be placed.
     pub ungate: Vec<String>,
+    /// Pods on dead nodes that must no longer count as the job's to the scheduler.
+    pub unlabel: Vec<String>,
     pub delete_job: bool,
     pub delete: Vec<String>,
     /// Pods whose containers should stop, but which stay for their logs.
@@ -195,7 +198,10 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         pod_group::lingering_workloads(job, &status, observed)
             .into_iter()
             .partition(|(_, due)| *due <= observed.now);
+    let (dead_anchors, anchors): (Vec<_>, Vec<_>) =
+        topology::anchors(job, &step.ledger, observed).into_iter().partition(|(_, due)| *due <= observed.now);
     let still_to_come = [
+        anchors.iter().map(|(_, due)| *due).min(),
         lingering.iter().map(|(_, due)| *due).min(),
         deadline,
         job_expiry,
@@ -222,6 +228,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
             .and_then(|old| pod_group::companion(job, old))
             .filter(|old| old.object.is_some()),
         dead_workloads: dead_workloads.into_iter().map(|(workload, _)| workload).collect(),
+        unlabel: dead_anchors.into_iter().map(|(pod, _)| pod).collect(),
         close: pod_group::to_close(&status, observed),
         blueprint: blueprint.map(|blueprint| {
             blueprint.avoiding(&avoidance_now.nodes).gated(placement.gate_new_pods).in_group(job, group)

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -12,14 +11,11 @@ use roundel_rendezvous::membership::Ledger;
 
 use super::diagnosis::Obstacle;
 use super::report::counted;
-use super::{Observed, clock, pod_state};
+use super::{Observed, pod_state};
 use crate::cluster::JobKey;
 use crate::companions::Problem;
 use crate::objects::{self, Blueprint, Companion};
 use crate::schedulers::{self, Gang, SiteScheduler, kueue};
-
-/// A pod that outlasts its grace period by this much is on a dead node.
-const STUCK_AFTER: Duration = Duration::from_secs(30);
 
 /// A group lasts for as long as its pods are made from one spec, and any are wanted.
 pub fn advance(
@@ -136,8 +132,7 @@ fn counted_by_kueue<'a>(
 
 /// When a pod that will not go makes Kueue's group useless.
 pub fn stuck_at(status: &HorovodJobStatus, observed: &Observed) -> Option<Moment> {
-    let ends = counted_by_kueue(status, observed).filter_map(|pod| pod.metadata.deletion_timestamp.as_ref());
-    ends.map(|end| clock::moment(end.0) + STUCK_AFTER).min()
+    counted_by_kueue(status, observed).filter_map(pod_state::stuck_at).min()
 }
 
 /// How many more pods may be created.
@@ -171,9 +166,8 @@ pub fn lingering_workloads(
     }
     let lingering = groups.into_iter().filter_map(|(group, pods)| {
         // Kueue deletes the pods of a deleted Workload, so none may still be needed.
-        let ends: Option<Vec<_>> = pods.iter().map(|pod| pod.metadata.deletion_timestamp.as_ref()).collect();
-        let first_end = ends?.into_iter().map(|end| clock::moment(end.0)).min()?;
-        Some((Companion::new(job, kueue::Kueue.kind(), group.into(), None), first_end + STUCK_AFTER))
+        let stuck_at: Option<Vec<_>> = pods.into_iter().map(|pod| pod_state::stuck_at(pod)).collect();
+        Some((Companion::new(job, kueue::Kueue.kind(), group.into(), None), stuck_at?.into_iter().min()?))
     });
     lingering.collect()
 }

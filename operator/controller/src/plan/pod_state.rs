@@ -1,5 +1,7 @@
 //! What a pod's status means for its job.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
 use roundel_rendezvous::membership::{Loss, Presence};
@@ -11,6 +13,8 @@ use crate::objects::TRAINER_ANNOTATION;
 const KUEUE_PREEMPTION: &str = "TerminationTarget";
 /// The exit code of a container that was killed, for one whose own is not known.
 const KILLED: i32 = 137;
+/// A pod that outlasts its grace period by this much is on a dead node.
+const STUCK_AFTER: Duration = Duration::from_secs(30);
 
 pub fn phase(pod: &Pod) -> &str {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
@@ -23,6 +27,11 @@ pub fn has_ended(pod: &Pod) -> bool {
 /// Whether the operator has stopped the pod's containers, to keep it only for its logs.
 pub fn is_released(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.active_deadline_seconds == Some(1))
+}
+
+/// For a Terminating pod, when it counts as one that will never end.
+pub fn stuck_at(pod: &Pod) -> Option<Moment> {
+    Some(clock::moment(pod.metadata.deletion_timestamp.as_ref()?.0) + STUCK_AFTER)
 }
 
 pub fn node(pod: &Pod) -> Option<&String> {

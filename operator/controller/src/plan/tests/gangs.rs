@@ -228,3 +228,18 @@ fn a_pod_that_no_scheduler_looks_at_is_reported() {
     world.settle();
     world.assert_says("Unschedulable", "the scheduler volcano has not said why");
 }
+
+#[test]
+fn a_pod_that_never_ends_does_not_hold_its_replacement_to_its_zone() {
+    for topology_key in [None, Some("zone")] {
+        let mut world = World::new(1, 0);
+        world.job.spec.scheduling = serde_json::from_value(json!({"topologyKey": topology_key})).unwrap();
+        world.settle();
+        let (stuck, end) = (world.name(0), clock::time(world.observed.now));
+        world.observed.heard.clear();
+        world.edit_pod(0, |pod| pod["metadata"]["deletionTimestamp"] = json!(end));
+        assert!(world.plan().unlabel.is_empty());
+        world.settle();
+        assert_eq!(world.plan().unlabel, topology_key.map(|_| stuck).as_slice());
+    }
+}

@@ -9,14 +9,14 @@ use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::runtime::controller::{Action, Config, Controller};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Resource};
-use roundel_api::HorovodJob;
+use roundel_api::{HorovodJob, JOB_LABEL};
 use roundel_rendezvous::{EpochKey, Moment};
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, GuardedJob, JobKey, Triggers, recorder};
 use crate::companions::{self, Applied, Problem, RENEW_AFTER};
 use crate::creation::{self, Creations, REQUESTS_AT_ONCE, RETRY_AFTER};
-use crate::objects;
+use crate::objects::{self, Companion};
 use crate::pacing::{self, Pacing, Write};
 use crate::plan::{Observed, Plan, event, plan};
 use crate::schedulers::kueue;
@@ -31,6 +31,7 @@ pub struct Memory {
     creations: Creations,
     pod_group: Applied,
     network_policy: Applied,
+    deleted_workloads: Vec<Companion>,
     pacing: Pacing,
     /// The version of the job that the last write replaced.
     superseded: Option<String>,
@@ -104,6 +105,10 @@ async fn reconcile(job: &HorovodJob, cluster: &Cluster) -> kube::Result<Action> 
     announce(job, &key, &plan, cluster).await;
     create(job, &key, &plan, cluster, memory).await;
     change_pods(&key, &plan, cluster).await?;
+    for workload in plan.dead_workloads.iter().filter(|dead| !memory.deleted_workloads.contains(dead)) {
+        companions::delete(&cluster.client, &key, workload).await?;
+    }
+    memory.deleted_workloads.clone_from(&plan.dead_workloads);
     tokio::time::sleep(pacing::rest(&plan.status)).await;
 
     let is_refused = memory.pod_group.problem.is_some() || memory.network_policy.problem.is_some();
@@ -138,7 +143,15 @@ async fn store(
         status: Some(plan.status.clone()),
     };
     let jobs = Api::<HorovodJob>::namespaced(cluster.client.clone(), &key.namespace);
-    let stored = jobs.replace_status(&key.name, &PostParams::default(), &updated).await?;
+    let stored = jobs.replace_status(&key.name, &PostParams::default(), &updated).await;
+    // The status cannot say that it was refused, as for its size, and the job would seem to hang.
+    if let Err(kube::Error::Api(refusal)) = &stored
+        && !(refusal.is_conflict() || refusal.is_not_found())
+    {
+        let note = format!("The job cannot go on until its status is stored: {}", refusal.message);
+        publish(&cluster.repeats, job, &event(EventType::Warning, "StatusRejected", &note)).await;
+    }
+    let stored = stored?;
     memory.superseded = updated
         .metadata
         .resource_version
@@ -175,8 +188,11 @@ async fn create(job: &HorovodJob, key: &JobKey, plan: &Plan, cluster: &Cluster, 
     if memory.network_policy.ensure(client, key, plan.network_policy.as_ref(), false).await
         && let Some(Problem::Rejected(cause)) = &memory.network_policy.problem
     {
-        warn("NetworkPolicyRejected", format!("The workers may be unable to reach each other: {cause}"))
-            .await;
+        warn(
+            "NetworkPolicyRejected",
+            format!("The workers may be open to other pods, or closed to each other: {cause}"),
+        )
+        .await;
     }
     memory.pod_group.ensure(client, key, plan.pod_group.as_ref(), plan.renew_group).await;
     // A pod that came before its group would be placed alone, or refused.
@@ -192,6 +208,8 @@ async fn change_pods(key: &JobKey, plan: &Plan, cluster: &Cluster) -> kube::Resu
     // A deadline that has passed makes the kubelet stop the containers, but keeps the pod and its logs.
     patch_pods(cluster, key, &plan.release, &Patch::Merge(json!({"spec": {"activeDeadlineSeconds": 1}})))
         .await?;
+    let no_label = json!({"metadata": {"labels": {JOB_LABEL: null}}});
+    patch_pods(cluster, key, &plan.unlabel, &Patch::Merge(no_label)).await?;
     let gates = json!([{"$patch": "delete", "name": objects::GANG_GATE}]);
     patch_pods(cluster, key, &plan.ungate, &Patch::Strategic(json!({"spec": {"schedulingGates": gates}})))
         .await

@@ -11,7 +11,6 @@ mod pod;
 
 use std::time::Duration;
 
-pub use avoided::{AVOIDS_ANNOTATION, Avoided};
 pub use checkpoint::{checkpoint_folder, run_id};
 pub use companion::{Companion, Kind};
 use kube::{Resource, ResourceExt};
@@ -37,6 +36,8 @@ pub struct Installation {
     /// If empty, all.
     pub namespaces: Vec<String>,
     pub runtime_pull_secrets: Vec<String>,
+    /// Whether each job gets a NetworkPolicy that keeps others from its ports.
+    pub isolates_jobs: bool,
     /// If set, each job gets a NetworkPolicy with these egress rules.
     pub worker_egress: Option<Vec<Value>>,
     /// For a gang that keeps another namespace's waiting.

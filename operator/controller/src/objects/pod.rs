@@ -5,7 +5,7 @@ use roundel_api::{HorovodJob, INDEX_LABEL, JOB_LABEL, PodGroup, Scheduler, Worke
 use serde_json::{Value, json};
 
 use super::edit::{append, default, mount, take_list, variable};
-use super::{Avoided, Installation, checkpoint, devices, owner_references, placement};
+use super::{Installation, avoided, checkpoint, devices, owner_references, placement};
 use crate::cluster::JobKey;
 use crate::schedulers::{self, Gang};
 
@@ -79,7 +79,7 @@ impl Blueprint {
 
         run_under_agent(&mut spec, job, slots, installation);
         if job.spec.runtime.inject {
-            inject_runtime(&mut spec, runtime_image, installation);
+            inject_runtime(&mut spec, job, runtime_image, installation);
         }
         enlarge_shared_memory(&mut spec);
         devices::tolerate_gpu_nodes(&mut spec);
@@ -127,8 +127,8 @@ impl Blueprint {
         pod.annotations().get(BLUEPRINT_ANNOTATION) != Some(&self.hash)
     }
 
-    pub fn avoiding(mut self, avoided: &Avoided) -> Self {
-        avoided.apply_to(&mut self.pod);
+    pub fn avoiding(mut self, nodes: &[String]) -> Self {
+        avoided::prefer_other_nodes(&mut self.pod, nodes);
         self
     }
 
@@ -227,7 +227,7 @@ fn run_under_agent(spec: &mut Value, job: &HorovodJob, slots: u32, installation:
     mount(spec, json!({"name": "roundel-identity", "projected": {"sources": [token]}}), TOKEN_FOLDER, true);
 }
 
-fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
+fn inject_runtime(spec: &mut Value, job: &HorovodJob, image: &str, installation: &Installation) {
     let volume = "roundel-runtime";
     // A quota may demand these of every container. Init containers run alone, so it costs nothing.
     let mut resources = json!({});
@@ -238,7 +238,16 @@ fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
             }
         }
     }
-    let installer = json!({
+    // Whole cores would be pinned before any device is chosen, and tie the trainer to their NUMA node.
+    // Kueue is left out, because it takes a pod with other requests for no replacement of a running one.
+    if let Some(millicores) = devices::pinned_millicores(&spec["containers"][0])
+        && job.spec.scheduler() != Scheduler::Kueue
+    {
+        for bound in ["requests", "limits"] {
+            resources[bound]["cpu"] = json!(format!("{}m", millicores - 1));
+        }
+    }
+    let mut installer = json!({
         "name": volume,
         "image": image,
         "imagePullPolicy": installation.runtime_pull_policy,
@@ -251,9 +260,12 @@ fn inject_runtime(spec: &mut Value, image: &str, installation: &Installation) {
             "allowPrivilegeEscalation": false,
             "readOnlyRootFilesystem": true,
             "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
         },
     });
+    // OpenShift's older SCCs, such as anyuid, refuse any profile. One for the whole pod is inherited.
+    if !spec["containers"][0]["securityContext"]["seccompProfile"].is_null() {
+        installer["securityContext"]["seccompProfile"] = json!({"type": "RuntimeDefault"});
+    }
     append(&mut spec["initContainers"], [installer]);
     for secret in installation.runtime_pull_secrets.iter().map(|name| json!({"name": name})) {
         if spec["imagePullSecrets"].as_array().is_none_or(|own| !own.contains(&secret)) {
@@ -292,7 +304,7 @@ mod tests {
         change(&mut job["spec"]["template"]["spec"]);
         let worker = WorkerPod { index: 2, name: "net-2-abcde-1".into(), observed: false };
         Ok(Blueprint::new(&serde_json::from_value(job).unwrap(), "runtime", &Installation::default())?
-            .avoiding(&Avoided { nodes: vec!["bad".into()], strictly: true })
+            .avoiding(&["bad".into()])
             .pod(&worker)["spec"]
             .take())
     }
@@ -309,7 +321,7 @@ mod tests {
     }
 
     #[test]
-    fn slots_follow_the_gpu_limit_and_the_installer_takes_no_gpu() {
+    fn slots_follow_the_gpu_limit_and_the_installer_takes_no_gpu_and_pins_no_core() {
         for (limit, slots) in [(json!(4), 4), (json!("2"), 2), (json!(0), 1)] {
             let spec = pod_of(|spec| {
                 spec["containers"][0]["resources"] = json!({"limits": {"nvidia.com/gpu": limit, "cpu": 3}})
@@ -319,7 +331,9 @@ mod tests {
                 spec["containers"][0]["env"].as_array().unwrap().contains(&variable("ROUNDEL_SLOTS", slots))
             );
             assert_eq!(spec["tolerations"][0]["key"] == GPU, limit != 0);
-            assert_eq!(spec["initContainers"][0]["resources"], json!({"limits": {"cpu": 3}}));
+            let unpinned = json!({"requests": {"cpu": "2999m"}, "limits": {"cpu": "2999m"}});
+            let expected = if limit == 0 { json!({"limits": {"cpu": 3}}) } else { unpinned };
+            assert_eq!(spec["initContainers"][0]["resources"], expected);
         }
     }
 
@@ -337,17 +351,12 @@ mod tests {
     }
 
     #[test]
-    fn an_avoided_node_is_barred_from_each_of_the_users_terms() {
-        let terms = "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
-        let spec = pod_of(|spec| {
-            let required =
-                json!({"nodeSelectorTerms": [{"matchExpressions": ["a"]}, {"matchFields": ["b"]}]});
-            spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] = required;
-        });
-        let barred = json!({"key": "metadata.name", "operator": "NotIn", "values": ["bad"]});
-        let expected =
-            json!([{"matchExpressions": ["a"], "matchFields": [barred]}, {"matchFields": ["b", barred]}]);
-        assert_eq!(spec.unwrap().pointer(terms), Some(&expected));
+    fn the_installer_has_a_seccomp_profile_only_if_the_trainer_has_one() {
+        for profile in [Value::Null, json!({"type": "RuntimeDefault"})] {
+            let spec =
+                pod_of(|spec| spec["containers"][0]["securityContext"]["seccompProfile"] = profile.clone());
+            assert_eq!(spec.unwrap()["initContainers"][0]["securityContext"]["seccompProfile"], profile);
+        }
     }
 
     #[test]

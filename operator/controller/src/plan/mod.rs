@@ -13,6 +13,7 @@ mod holdup;
 mod incidents;
 mod ledger;
 mod lifetime;
+mod network_policy;
 mod pod_group;
 mod pod_state;
 mod report;
@@ -22,6 +23,7 @@ mod rollout;
 mod simulation;
 #[cfg(test)]
 mod tests;
+mod topology;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -30,6 +32,7 @@ use avoidance::Avoidance;
 pub use claim::Claim;
 pub use deferral::deletion_event;
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::runtime::events::Event;
 use report::Findings;
 pub use report::event;
@@ -52,6 +55,8 @@ pub struct Observed {
     /// Likewise those that somebody would like emptied, and can wait for.
     pub draining_nodes: HashMap<String, String>,
     pub has_service: bool,
+    /// The job's own, and those of its namespace that belong to no job.
+    pub network_policies: Vec<Arc<NetworkPolicy>>,
     /// Why the API server last turned a pod down.
     pub refusal: Option<Refusal>,
     pub group_problem: Option<Problem>,
@@ -89,10 +94,14 @@ pub struct Plan {
     /// Pods wait on the group, so it had better exist.
     pub renew_group: bool,
     pub spent_group: Option<Companion>,
+    /// Kueue's Workloads that would keep their quota for a pod on a dead node.
+    pub dead_workloads: Vec<Companion>,
     /// Pods whose group Kueue must be told is over.
     pub close: Vec<String>,
     /// Pods whose gang may now be placed.
     pub ungate: Vec<String>,
+    /// Pods on dead nodes that must no longer count as the job's to the scheduler.
+    pub unlabel: Vec<String>,
     pub delete_job: bool,
     pub delete: Vec<String>,
     /// Pods whose containers should stop, but which stay for their logs.
@@ -102,9 +111,11 @@ pub struct Plan {
 }
 
 pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation) -> Plan {
-    let asked = &*pod_group::with_labelled_queue(asked);
+    let asked = &*pod_group::in_queue(asked, pod_group::labelled_queue(asked));
     let mut status = asked.status.clone().unwrap_or_default();
     let before = ledger::load(&status);
+    let assigned_queue = pod_group::assigned_queue(asked, &before, observed);
+    let asked = &*pod_group::in_queue(asked, assigned_queue.as_deref());
     let blueprint = Blueprint::new(asked, runtime_image(&mut status, &before, installation), installation);
     roll::take_attendance(&mut status.pods, observed);
     let mut deferral = deferral::find(
@@ -119,7 +130,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     // The blueprint that pods must match, or be replaced.
     let current =
         blueprint.as_ref().ok().filter(|_| deferral.as_ref().is_none_or(|deferral| !deferral.keeps_pods));
-    pod_group::advance(in_effect, &mut status, &before, current, observed);
+    pod_group::advance(in_effect, &mut status, &before, current, assigned_queue.as_deref(), observed);
     let job = &*pod_group::as_admitted(in_effect, &status);
     rollout::reinstate(job, &mut status, &before, current, observed);
     let mut placement = gang::advance(job, &mut status, &before, installation.longest_turn, observed);
@@ -183,7 +194,15 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         placement.recheck_at,
         deferral.as_ref().and_then(|deferral| deferral.recheck_at),
     ];
+    let (dead_workloads, lingering): (Vec<_>, Vec<_>) =
+        pod_group::lingering_workloads(job, &status, observed)
+            .into_iter()
+            .partition(|(_, due)| *due <= observed.now);
+    let (dead_anchors, anchors): (Vec<_>, Vec<_>) =
+        topology::anchors(job, &step.ledger, observed).into_iter().partition(|(_, due)| *due <= observed.now);
     let still_to_come = [
+        anchors.iter().map(|(_, due)| *due).min(),
+        lingering.iter().map(|(_, due)| *due).min(),
         deadline,
         job_expiry,
         pod_expiry,
@@ -194,7 +213,6 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     let group = status.pod_group.as_ref();
     let old_group =
         job.status.as_ref().and_then(|old| old.pod_group.as_ref()).filter(|old| Some(*old) != group);
-    let egress = installation.worker_egress.as_ref().filter(|_| !finished);
     Plan {
         wake_at: deadlines.into_iter().flatten().chain(still_to_come).min(),
         // Whoever watches the job sees its end first.
@@ -202,15 +220,18 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         ungate: if finished { Vec::new() } else { placement.ungate },
         // Its first pods come first.
         create_service: !observed.has_service && !finished && !observed.pods.is_empty(),
-        network_policy: egress.map(|egress| Companion::network_policy(job, egress)),
+        network_policy: network_policy::wanted(job, blueprint.as_ref().ok(), installation, observed)
+            .filter(|_| !finished),
         pod_group: group.and_then(|group| pod_group::companion(job, group)),
         renew_group: group.is_some() && roll::lacks_nodes(&status.pods, observed),
         spent_group: old_group
             .and_then(|old| pod_group::companion(job, old))
             .filter(|old| old.object.is_some()),
+        dead_workloads: dead_workloads.into_iter().map(|(workload, _)| workload).collect(),
+        unlabel: dead_anchors.into_iter().map(|(pod, _)| pod).collect(),
         close: pod_group::to_close(&status, observed),
         blueprint: blueprint.map(|blueprint| {
-            blueprint.avoiding(&avoidance_now.avoided).gated(placement.gate_new_pods).in_group(job, group)
+            blueprint.avoiding(&avoidance_now.nodes).gated(placement.gate_new_pods).in_group(job, group)
         }),
         delete: disposal.delete,
         release: disposal.release,

@@ -128,8 +128,9 @@ def test_a_volume_that_the_template_lacks_is_named(submit):
 def test_a_named_run_is_resumed_by_a_new_job_which_waits_while_its_files_are_away(namespace, elastic):
     change, named = shared_volume(namespace), RARELY | {"runName": "trial"}
     job = elastic(1, least=None, change=change, checkpoint=named)
-    folder = job.finish(0)["checkpoint"]["location"]
-    saved = saved_step(job.status())
+    saved = last_step_during(job, lambda: suspend(namespace, "true"))
+    status = job.until("the checkpoint", lambda status: saved_step(status) == saved)
+    folder = status["checkpoint"]["location"]
     namespace.kubectl("delete", "hvd/net", "--cascade=foreground")
 
     job = elastic(1, least=None, change=change, checkpoint=named)

@@ -86,8 +86,8 @@ def broken_store(job: Job) -> Iterator[None]:
 def edit_on_a_full_pool(job: Job) -> None:
     """A quota leaves no room for a new pod until an old one has gone."""
     wanted = job.namespace.get("hvd", job.name)["spec"]["replicas"]
-    job.until("all workers", lambda status: len(status["rendezvous"]["members"]) == len(job.pods()) == wanted)
-    old = {pod["metadata"]["name"] for pod in job.pods()}
+    status = job.until("all workers", lambda status: len(status["rendezvous"]["members"]) == wanted)
+    old = {pod["name"] for pod in status["pods"]}
     job.namespace.limit_pods("full", wanted)
     edit = {"spec": {"template": {"metadata": {"annotations": {"edited": "yes"}}}}}
     job.namespace.kubectl("patch", "hvd", job.name, "--type=merge", f"--patch={json.dumps(edit)}")

@@ -15,12 +15,12 @@ import os, sys, time
 import horovod.dlpack as hvd
 import numpy as np
 from framework_double import STREAM, Array, driver, release_exports
-from horovod.common._basics import session
+from horovod.common._basics import engine
 RANK = int(os.environ["HOROVOD_RANK"])
 SUM = hvd.Sum, 1.0, 1.0
 
 def start(array, process_set=0):
-    return session().allreduce(array.on_own_stream(), (None, process_set), SUM, False)
+    return engine().allreduce(array.on_own_stream(), (None, process_set), SUM, False)
 
 def until(condition):
     while not condition():

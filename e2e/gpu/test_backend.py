@@ -44,7 +44,7 @@ def test_early_completion_returns_while_the_gpu_is_busy(script):
         hvd.init()
         hvd.allreduce_(Array([0]))
         array = Array([1], slow_by=1500)
-        session().allreduce(array.on_own_stream(), (None, 0), SUM, True)
+        engine().allreduce(array.on_own_stream(), (None, 0), SUM, True)
         event = driver.make("cuEventCreate", 0)
         driver.call("cuEventRecord", event, STREAM)
         assert driver.call("cuEventQuery", event) == 600, "the call waited for the GPU"
@@ -99,7 +99,7 @@ def test_a_peer_that_leaves_aborts_nccl_and_raises(script, moment):
             hvd.allreduce_(Array([0]))
         if RANK == 1:
             driver.plant("stall in set-up")
-            session().allreduce(Array([1], slow_by=60_000).on_own_stream(), (None, 0), SUM, False)
+            engine().allreduce(Array([1], slow_by=60_000).on_own_stream(), (None, 0), SUM, False)
             time.sleep(1)
             os._exit(0)
         try:
@@ -118,7 +118,7 @@ def test_communicators_whose_kernels_wait_behind_each_other_are_aborted_together
         [hvd.allreduce_(Array([0]), process_set=each) for each in sets]
         slow = 60_000 * (RANK == 1)
         labels = [(None, each.process_set_id) for each in sets]
-        start = lambda label: session().allreduce(Array([1], slow_by=slow).on_own_stream(), label, SUM, False)
+        start = lambda label: engine().allreduce(Array([1], slow_by=slow).on_own_stream(), label, SUM, False)
         calls = [*map(start, labels)]
         if RANK == 1:
             time.sleep(1)
@@ -157,7 +157,7 @@ ELASTIC = """
         while state.total < 20:
             state.array = Array([state.total + 1], slow_by=60_000 if dies(state.total) else 0)
             interfere(state.total)
-            pending = session().allreduce(state.array.on_own_stream(), (None, 0), (hvd.Max, 1, 1), False)
+            pending = engine().allreduce(state.array.on_own_stream(), (None, 0), (hvd.Max, 1, 1), False)
             if dies(state.total):
                 time.sleep(0.5)
                 os.kill(os.getpid(), 9)
@@ -258,7 +258,7 @@ def test_nothing_leaks_over_100_epochs(script):
             hvd.init()
             array = hvd.allreduce_(Array(np.ones(5, "int16")))
             assert len(hvd.allgather(array, array.empty).read()) == 10
-            session().barrier(0)
+            engine().barrier(0)
             if epoch % 2:
                 driver.plant("network")
                 try:

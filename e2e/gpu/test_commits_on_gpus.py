@@ -38,7 +38,7 @@ TRAINING = """
             if state.total in breaks:
                 breaks.remove(state.total)
                 driver.plant("link in the next collective")
-            session().allreduce(state.array.on_own_stream(), (None, 0), (hvd.Max, 1, 1), True)
+            engine().allreduce(state.array.on_own_stream(), (None, 0), (hvd.Max, 1, 1), True)
             state.commit()
 
     try:

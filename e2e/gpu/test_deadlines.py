@@ -9,7 +9,7 @@ PEER_VANISHES = """
     hvd.allreduce_(Array([0]), op=hvd.Sum)
     array = Array([1], slow_by=60_000 * RANK)
     prepare()
-    pending = session().allreduce(array.on_own_stream(), (None, 0), (hvd.Sum, 1, 2), False)
+    pending = engine().allreduce(array.on_own_stream(), (None, 0), (hvd.Sum, 1, 2), False)
     until(lambda: driver.count("NCCL groups") == 2)
     if RANK == 1:
         hear("launched")
@@ -49,7 +49,7 @@ def test_a_communicator_that_will_not_close_holds_up_neither_shutdown_nor_the_ne
         assert driver.count("aborts") == {aborts}
         hvd.init()
         assert hvd.allreduce_(Array([1]), op=hvd.Sum).read() == 2
-        session().barrier(0)
+        engine().barrier(0)
         os._exit(0)
     """
     assert script("-np 2", source, **HASTY) == (0, "")

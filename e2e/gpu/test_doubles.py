@@ -77,7 +77,7 @@ def test_different_orders_across_communicators_are_caught(script):
 def test_a_back_end_that_broke_the_order_of_streams_would_be_caught(script, fault, words):
     source = f"""
         hvd.init()
-        start = lambda array: (session().allreduce(array.on_own_stream(), (None, 0), SUM, False), array)
+        start = lambda array: (engine().allreduce(array.on_own_stream(), (None, 0), SUM, False), array)
         {fault}
     """
     code, output = script("-np 2", source, HOROVOD_ENABLE_ASYNC_COMPLETION="1")

@@ -26,20 +26,20 @@ def test_no_rank_that_got_rubbish_passes_the_allreduce_after_settling(script, be
                     if {"sleep" in before_settling}:
                         hear(f"settling {{attempt}}")
                     start(array).wait()
-                    session().settle()
+                    engine().synchronize()
                     fooled = array.read()[0] != 2
                 else:
                     driver.plant("link in the next collective")
                     pending = start(array)
                     {before_settling}
                     tell(f"settling {{attempt}}")
-                    session().settle()
-                session().largest("agree", [0])
+                    engine().synchronize()
+                engine().allreduce_max("agree", [0])
                 sys.exit("the ranks agreed")
             except hvd.HorovodInternalError:
                 hvd.shutdown()
             hvd.init()
-            if session().largest("fooled", [int(fooled)]) == [1]:
+            if engine().allreduce_max("fooled", [int(fooled)]) == [1]:
                 sys.exit(0)
             hvd.shutdown()
         sys.exit("no rubbish was passed on")
@@ -54,7 +54,7 @@ def test_settling_waits_for_a_collective_that_has_not_been_handed_back(script):
         array = Array([1], slow_by=300)
         start(array)
         until(lambda: driver.count("NCCL groups"))
-        session().settle()
+        engine().synchronize()
         assert array.read() == 2
     """
     assert script("-np 2", source) == (0, "")
@@ -75,7 +75,7 @@ LAGGING = """
 
     hear("gone")
     try:
-        session().largest("never", [0])
+        engine().allreduce_max("never", [0])
     except hvd.HorovodInternalError as error:
         print(error)
     driver.plant("end of the lag")

@@ -43,11 +43,11 @@ def test_without_cuda_nothing_panics_and_the_cause_is_named():
     )
     source = """
 import horovod.dlpack as hvd
-from horovod.common._basics import session
+from horovod.common._basics import engine
 from horovod.common._build import cuda_built, nccl_built
 hvd.init()
 print(cuda_built(), nccl_built())
-session().allreduce([(None, 1, 1, [1], (0, 0))], ("x", 0), (0, 1, 1), True)
+engine().allreduce([(None, 1, 1, [1], (0, 0))], ("x", 0), (0, 1, 1), True)
 """
     output = output_of(sys.executable, "-c", source)
     assert "False 0" in output and 'ValueError: allreduce "x": no CUDA driver' in output

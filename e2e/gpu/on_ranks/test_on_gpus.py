@@ -7,7 +7,7 @@ import horovod.dlpack as hvd
 import numpy as np
 import pytest
 from framework_double import STREAM, Array, driver
-from horovod.common._basics import session
+from horovod.common._basics import engine
 from horovod.common.process_sets import remove_process_set
 
 hvd.init()
@@ -70,8 +70,8 @@ def test_removing_a_set_frees_its_communicator_after_its_last_collective():
 
     before, some, array = settled_count(), hvd.add_process_set(range(1, SIZE)), Array([1], slow_by=50)
     if some.included():
-        session().allreduce(array.on_own_stream(), (None, some.process_set_id), SUM, False)
-    session().barrier(0)
+        engine().allreduce(array.on_own_stream(), (None, some.process_set_id), SUM, False)
+    engine().barrier(0)
     remove_process_set(some)
     assert settled_count() == before
     assert array.read() == (SIZE - 1 if RANK else 1)
@@ -136,9 +136,7 @@ def test_overlapping_sets_in_any_order_on_a_busy_stream():
         started = []
         for each, index in calls:
             array = Array(np.full(50, RANK + index), slow_by=index)
-            pending = session().allreduce(
-                array.on_own_stream(), (str(index), each.process_set_id), SUM, False
-            )
+            pending = engine().allreduce(array.on_own_stream(), (str(index), each.process_set_id), SUM, False)
             started.append((pending, array, sum(rank + index for rank in each.ranks)))
         for pending, array, expected in started:
             pending.wait(STREAM)
@@ -149,10 +147,10 @@ def test_memory_that_the_script_has_dropped_lives_until_the_gpu_is_done():
     hvd.allreduce_(Array([0.0]))
     before = driver.count("allocations")
     for _ in range(10):
-        session().allreduce(Array(np.ones(9), slow_by=10).on_own_stream(), (None, 0), SUM, False)
-    session().allgather(Array(np.ones(9)).on_own_stream(), (None, 0), False)
+        engine().allreduce(Array(np.ones(9), slow_by=10).on_own_stream(), (None, 0), SUM, False)
+    engine().allgather(Array(np.ones(9)).on_own_stream(), (None, 0), False)
     hvd.allreduce_(Array([0.0]))
-    session().settle()
+    engine().synchronize()
     assert driver.count("allocations") <= before + 1
 
 
@@ -171,7 +169,7 @@ def test_mistakes_are_named_and_do_no_harm():
     ):
         hvd.allreduce_(Array([1.0], on_gpu=RANK == 0))
     with pytest.raises(ValueError, match="Use one GPU in each process"):
-        session().allreduce([(None, 1, 1, [1], (driver.ordinal + 1, 0))], (None, 0), SUM, True)
+        engine().allreduce([(None, 1, 1, [1], (driver.ordinal + 1, 0))], (None, 0), SUM, True)
     with pytest.raises(ValueError, match="must be contiguous"):
         hvd.allreduce_(np.ones((2, 3)).T)
     with pytest.raises(ValueError, match="Pass splits"):

@@ -6,7 +6,8 @@ use std::time::Instant;
 use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use kube::{Api, ResourceExt};
-use roundel_rendezvous::{Client, Directive, Epoch, Host, Order, Pace, Process, Rank, Report, Uplink};
+use roundel_membership::{Directive, Host, MembershipId, Order, Process, Rank, Report, Throughput};
+use roundel_rendezvous::{Client, Connection};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -59,7 +60,7 @@ impl Agent {
                 Ok(()) => _ = connect.send_replace(true),
                 Err(error) => eprintln!("agent {number}: {error}"),
             };
-            match client.run(Uplink { reports, directives }, on_change).await {}
+            match client.run(Connection { reports, directives }, on_change).await {}
         });
         tasks.spawn(obey(orders, report.clone(), started));
         connected.wait_for(|connected| *connected).await?;
@@ -76,7 +77,10 @@ impl Agent {
         self.report.send_if_modified(|report| {
             let first = report.processes.first_mut().filter(|process| process.rank == Rank(0));
             first
-                .map(|process| process.pace = Some(Pace { epoch: Epoch(1), step, ..Pace::default() }))
+                .map(|process| {
+                    process.throughput =
+                        Some(Throughput { membership_id: MembershipId(1), step, ..Throughput::default() })
+                })
                 .is_some()
         });
     }
@@ -88,9 +92,9 @@ async fn obey(
     started: watch::Sender<Option<Instant>>,
 ) {
     while orders.changed().await.is_ok() {
-        if let Some(Directive { order: Order::Run { attempt, roster, .. }, .. }) = &*orders.borrow() {
+        if let Some(Directive { order: Order::Run { attempt, membership, .. }, .. }) = &*orders.borrow() {
             started.send_replace(Some(Instant::now()));
-            let process = Process { rank: Rank(roster.position as u32), ..Process::default() };
+            let process = Process { rank: Rank(membership.position as u32), ..Process::default() };
             return report
                 .send_modify(|report| (report.attempt, report.processes) = (*attempt, vec![process]));
         }

@@ -68,7 +68,7 @@ async fn measure(client: &Client, jobs: usize, pods: usize) -> Result<()> {
     let ours = case("roundel", ApiResource::erase::<HorovodJob>(&()));
     let (leader, writes_before) = (Leader::fresh(client).await?, writes(client, &JOBS).await?);
     let (created, bound) = ours.submit(json!({"replicas": pods, "template": template})).await?;
-    let (agents, epoch) = ours.start(&leader).await?;
+    let (agents, membership_id) = ours.start(&leader).await?;
     sleep(WATCHED_FOR).await;
     let (status_writes, processor) =
         (writes(client, &JOBS).await? - writes_before - jobs as u64, leader.processor_seconds()?);
@@ -83,7 +83,7 @@ async fn measure(client: &Client, jobs: usize, pods: usize) -> Result<()> {
     }
     let progress = (writes(client, &everything).await? - before - at_rest) as f64 / jobs as f64;
     println!(
-        "| {jobs} × {pods} | {created:.1} s | {peer_created:.1} s | {bound:.1} s | {peer_bound:.1} s | {epoch:.2} s | {:.0} MiB | {processor:.1} s | {status_writes} | {at_rest} | {progress:.1} |",
+        "| {jobs} × {pods} | {created:.1} s | {peer_created:.1} s | {bound:.1} s | {peer_bound:.1} s | {membership_id:.2} s | {:.0} MiB | {processor:.1} s | {status_writes} | {at_rest} | {progress:.1} |",
         leader.peak_mebibytes()?,
     );
     drop(agents);

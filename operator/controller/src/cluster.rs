@@ -16,7 +16,8 @@ use kube::runtime::reflector::ObjectRef;
 use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::Mutex;
 use roundel_api::{HorovodJob, JOB_LABEL};
-use roundel_rendezvous::{Moment, Switchboard};
+use roundel_membership::Timestamp;
+use roundel_rendezvous::ConnectionRegistry;
 use tokio::sync::{Notify, watch};
 
 use crate::cache::{Cache, Cached, Change};
@@ -76,7 +77,7 @@ pub struct Cluster {
     services: Cache<Service>,
     network_policies: Cache<NetworkPolicy>,
     nodes: Cache<Node>,
-    pub switchboard: Arc<Switchboard<JobKey>>,
+    pub registry: Arc<ConnectionRegistry<JobKey>>,
     memories: Mutex<HashMap<JobKey, Arc<tokio::sync::Mutex<Memory>>>>,
     pub line: Line,
     /// When a job was last seen for the first time.
@@ -84,7 +85,7 @@ pub struct Cluster {
     /// For Events that recur unchanged, which it folds into one.
     pub repeats: Recorder,
     pub metrics: Metrics,
-    listening_since: OnceLock<Moment>,
+    listening_since: OnceLock<Timestamp>,
     trigger: UnboundedSender<ObjectRef<GuardedJob>>,
     sweep_due: Notify,
 }
@@ -99,7 +100,7 @@ impl Cluster {
         let (on_report, watches) = (trigger.clone(), installation.namespaces.len().max(1));
         let cluster = Arc::new(Self {
             repeats: recorder(&client),
-            switchboard: Arc::new(Switchboard::new(move |job: &JobKey| {
+            registry: Arc::new(ConnectionRegistry::new(move |job: &JobKey| {
                 drop(on_report.unbounded_send(job.reference()))
             })),
             leader: watch::Sender::default(),
@@ -204,11 +205,11 @@ impl Cluster {
             network_policies: self.network_policies.store.state_filter(concerns_job),
             doomed_nodes: tainted(&self.installation.notice_taints),
             draining_nodes: tainted(&self.installation.drain_taints),
-            heard: self.switchboard.heard(job, |worker| pods.contains_key(&worker.0)),
+            last_report: self.registry.last_report(job, |worker| pods.contains_key(&worker.0)),
             pods,
             has_service: self.services.owned_by(job).contains_key(&job.name),
-            listening_since: *self.listening_since.get_or_init(Moment::now),
-            now: Moment::now(),
+            listening_since: *self.listening_since.get_or_init(roundel_rendezvous::now),
+            now: roundel_rendezvous::now(),
             ..Observed::default()
         }
     }
@@ -235,7 +236,7 @@ impl Cluster {
 
     /// Tells the agents of a deleted job that no further order will come.
     pub fn abandon(&self, job: &JobKey) {
-        self.switchboard.remove(job);
+        self.registry.remove(job);
         self.line.retain(self, |other| other != job);
         if self.pods.owned_by(job).values().any(|pod| kueue::is_open(pod)) {
             self.sweep_due.notify_one();
@@ -261,7 +262,7 @@ impl Cluster {
             let _ = tokio::time::timeout(SWEEP_INTERVAL, self.sweep_due.notified()).await;
             let living = self.jobs.store.state_filter(|job| job.meta().deletion_timestamp.is_none());
             let living: HashSet<_> = living.iter().map(|job| JobKey::of(&**job)).collect();
-            self.switchboard.retain(|job| living.contains(job));
+            self.registry.retain(|job| living.contains(job));
             self.memories.lock().retain(|job, _| living.contains(job));
             self.line.retain(self, |job| living.contains(job));
             for pod in self.pods.store.state_filter(kueue::is_open) {

@@ -6,7 +6,8 @@ use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInf
 use kube::Api;
 use kube::api::PostParams;
 use kube::runtime::reflector::ObjectRef;
-use roundel_rendezvous::{Gate, Hello, Identity, Refusal, WorkerId};
+use roundel_membership::WorkerId;
+use roundel_rendezvous::{Authenticator, Hello, Identity, Refusal};
 use tokio::sync::Semaphore;
 
 use crate::cluster::{Cluster, JobKey};
@@ -22,7 +23,7 @@ pub struct TokenGate {
     reviews: Semaphore,
 }
 
-impl Gate for TokenGate {
+impl Authenticator for TokenGate {
     type Job = JobKey;
 
     async fn admit(&self, hello: Hello) -> Result<Identity<JobKey>, Refusal> {

@@ -139,7 +139,7 @@ async fn run(mut options: Options) -> Result<(), Fatal> {
     };
     let (cluster, triggers) = Cluster::new(client, installation, authority.epoch_secret)?;
     let rendezvous =
-        Server::new(&certificate, &key, TokenGate::new(cluster.clone()), cluster.switchboard.clone())?;
+        Server::new(&certificate, &key, TokenGate::new(cluster.clone()), cluster.registry.clone())?;
     let (agents, http) = (listen(options.rendezvous_port).await?, listen(options.http_port).await?);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
 

@@ -7,7 +7,7 @@ use prometheus::{
 };
 
 use roundel_api::{HorovodJob, HorovodJobStatus};
-use roundel_rendezvous::{Diagnosis, Figures, WorkerId};
+use roundel_membership::{Counters, Diagnosis, WorkerId};
 
 use crate::cluster::{Cluster, JobKey};
 use crate::leadership::Leader;
@@ -92,7 +92,7 @@ fn is_held_up(status: &HorovodJobStatus, reason: &str) -> f64 {
     u8::from(status.holdup.as_ref().is_some_and(|holdup| holdup.reason == reason)).into()
 }
 
-type RankFigure = (&'static str, &'static str, fn(&Figures) -> f64);
+type RankFigure = (&'static str, &'static str, fn(&Counters) -> f64);
 
 const RANK_FIGURES: [RankFigure; 4] = [
     ("collectives_total", "Collectives that the rank has finished.", |rank| rank.collectives as f64),
@@ -106,13 +106,15 @@ const RANK_FIGURES: [RankFigure; 4] = [
 ];
 
 /// What rank 0 last reported. A job gets no more series than it has ranks, whatever it says.
-fn figures_by_rank(cluster: &Cluster, key: &JobKey, status: &HorovodJobStatus) -> Option<Vec<Figures>> {
+fn figures_by_rank(cluster: &Cluster, key: &JobKey, status: &HorovodJobStatus) -> Option<Vec<Counters>> {
     let rendezvous = status.rendezvous.as_ref().filter(|_| status.phase == roundel_api::Phase::Running)?;
-    let heard = cluster.switchboard.heard(key, |_| true);
-    let first = heard.get(&WorkerId(rendezvous.members.first()?.pod.clone()))?.report.processes.first()?;
-    let diagnosis = first.diagnosis.as_ref().filter(|diagnosis| diagnosis.epoch.0 == rendezvous.epoch)?;
+    let last_report = cluster.registry.last_report(key, |_| true);
+    let first =
+        last_report.get(&WorkerId(rendezvous.members.first()?.pod.clone()))?.report.processes.first()?;
+    let diagnosis =
+        first.diagnosis.as_ref().filter(|diagnosis| diagnosis.membership_id.0 == rendezvous.epoch)?;
     let ranks = rendezvous.members.iter().map(|member| member.ports.len()).sum();
-    Some(diagnosis.figures.iter().take(Diagnosis::MOST_FIGURES.min(ranks)).copied().collect())
+    Some(diagnosis.counters.iter().take(Diagnosis::MAX_COUNTERS.min(ranks)).copied().collect())
 }
 
 /// Jobs' figures are read from their statuses at each scrape, so they survive a restart of the
@@ -148,10 +150,10 @@ pub fn render(cluster: &Cluster) -> Result<String> {
             &[labels[0], labels[1], "rank"],
         )?;
         for (key, ranks) in &ranked {
-            for (rank, figures) in ranks.iter().enumerate() {
+            for (rank, counters) in ranks.iter().enumerate() {
                 counter
                     .with_label_values(&[&key.namespace, &key.name, &rank.to_string()])
-                    .inc_by(read(figures));
+                    .inc_by(read(counters));
             }
         }
         registry.register(Box::new(counter))?;
@@ -164,7 +166,7 @@ pub fn render(cluster: &Cluster) -> Result<String> {
         phase.with_label_values(&[&key.namespace, &key.name, &format!("{:?}", status.phase)]).set(1);
     }
     let connections = IntGauge::new("roundel_rendezvous_connections", "Agents connected to the rendezvous.")?;
-    connections.set(cluster.switchboard.connections() as i64);
+    connections.set(cluster.registry.connections() as i64);
     let leader = IntGauge::new("roundel_leader", "1 on the replica that leads, and 0 on the others.")?;
     leader.set((*cluster.leader.borrow() == Leader::ThisReplica).into());
 

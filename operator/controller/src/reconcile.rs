@@ -10,7 +10,7 @@ use kube::runtime::controller::{Action, Config, Controller};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Resource};
 use roundel_api::{HorovodJob, JOB_LABEL};
-use roundel_rendezvous::{EpochKey, Moment};
+use roundel_membership::MembershipKey;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, GuardedJob, JobKey, Triggers, recorder};
@@ -114,7 +114,7 @@ async fn reconcile(job: &HorovodJob, cluster: &Cluster) -> kube::Result<Action> 
     let is_refused = memory.pod_group.problem.is_some() || memory.network_policy.problem.is_some();
     let waits = [
         write_in,
-        plan.wake_at.map(|wake_at| Moment::now().until(wake_at)),
+        plan.wake_at.map(|wake_at| roundel_rendezvous::now().until(wake_at)),
         (!plan.create.is_empty() || plan.create_service || is_refused).then_some(RETRY_AFTER),
         plan.renew_group.then_some(RENEW_AFTER),
         ((memory.creations.refusal(), memory.pod_group.problem.clone()) != problems)
@@ -161,8 +161,9 @@ async fn store(
 
 async fn announce(job: &HorovodJob, key: &JobKey, plan: &Plan, cluster: &Cluster) {
     cluster.line.record(cluster, job, &plan.status);
-    let epoch_key = EpochKey::derive(cluster.epoch_secret.as_bytes(), &key.uid, plan.ledger.epoch);
-    cluster.switchboard.announce(key, plan.ledger.clone(), epoch_key);
+    let epoch_key =
+        MembershipKey::derive(cluster.epoch_secret.as_bytes(), &key.uid, plan.ledger.membership_id);
+    cluster.registry.announce(key, plan.ledger.clone(), epoch_key);
     for event in &plan.events {
         // A recorder folds Events of one reason into the first, and each of these has its own note.
         publish(&recorder(&cluster.client), job, event).await;

@@ -6,7 +6,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
-use roundel_rendezvous::{Rank, local};
+use roundel_membership::Rank;
+use roundel_rendezvous::local;
 
 use crate::output::{Kind, Outlet, Sink, Source, say};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 
-use roundel_rendezvous::{Roster, Silence};
+use roundel_membership::{Membership, Silence};
 use tokio::net::UdpSocket;
 
 /// Ticks are counted, not seconds, so an agent that was itself paused accuses nobody.
@@ -29,12 +29,12 @@ impl Heartbeat {
         Ok(Self { socket: UdpSocket::from_std(socket)?, peers: BTreeMap::new() })
     }
 
-    pub(crate) fn watch(&mut self, roster: &Roster) {
-        let count = roster.hosts.len();
+    pub(crate) fn watch(&mut self, membership: &Membership) {
+        let count = membership.hosts.len();
         let is_watched = |distance: &usize| count <= ALL_PAIRS_UP_TO || distance.is_power_of_two();
         let peers = (1..count)
             .filter(is_watched)
-            .map(|distance| roster.hosts[(roster.position + distance) % count].heartbeat_address());
+            .map(|distance| membership.hosts[(membership.position + distance) % count].heartbeat_address());
         self.peers = peers.map(|peer| (peer, self.peers.get(&peer).copied().flatten())).collect();
         self.ping();
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use roundel_rendezvous::Saves;
+use roundel_membership::CheckpointReport;
 
 /// For a worker whose grace period is not known.
 pub(crate) const DEFAULT_GRACE_PERIOD: Duration = Duration::from_secs(120);
@@ -18,16 +18,21 @@ pub(crate) struct Allowance {
 
 impl Allowance {
     /// Whether a process that was told to stop so long ago, and had `saved_before` then, may go on.
-    pub(crate) fn covers(self, elapsed: Duration, saved_before: Option<u64>, saves: &Saves) -> bool {
-        let has_saved = saves.saved.map(|(step, _)| step) != saved_before;
-        (self.outlasts_failures && saves.problem.is_some())
+    pub(crate) fn covers(
+        self,
+        elapsed: Duration,
+        saved_before: Option<u64>,
+        checkpoints: &CheckpointReport,
+    ) -> bool {
+        let has_saved = checkpoints.saved.map(|(step, _)| step) != saved_before;
+        (self.outlasts_failures && checkpoints.problem.is_some())
             || (elapsed < self.grace_period && (self.awaits_commit || !has_saved))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use roundel_rendezvous::Moment;
+    use roundel_membership::Timestamp;
 
     use super::*;
 
@@ -40,11 +45,12 @@ mod tests {
         };
         let cut_off = Allowance { awaits_commit: false, ..pod };
         let launcher = Allowance { outlasts_failures: false, ..cut_off };
-        let saving = Saves { saved: Some((5, Moment(1))), ..Saves::default() };
-        let saved = Saves { saved: Some((9, Moment(2))), ..Saves::default() };
-        let failing = Saves { problem: Some("denied".into()), ..saving.clone() };
-        let covered = |seconds, saves| {
-            [pod, cut_off, launcher].map(|each| each.covers(Duration::from_secs(seconds), Some(5), saves))
+        let saving = CheckpointReport { saved: Some((5, Timestamp(1))), ..CheckpointReport::default() };
+        let saved = CheckpointReport { saved: Some((9, Timestamp(2))), ..CheckpointReport::default() };
+        let failing = CheckpointReport { problem: Some("denied".into()), ..saving.clone() };
+        let covered = |seconds, checkpoints| {
+            [pod, cut_off, launcher]
+                .map(|each| each.covers(Duration::from_secs(seconds), Some(5), checkpoints))
         };
         assert_eq!(covered(119, &saving), [true; 3]);
         assert_eq!(covered(120, &saving), [false; 3]);

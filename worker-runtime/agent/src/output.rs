@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::io::{self, PipeReader, Read, Write};
 
-use roundel_rendezvous::Rank;
+use roundel_membership::Rank;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 

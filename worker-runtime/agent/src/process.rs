@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use roundel_rendezvous::local::{Notice, Seat, TICKET_VARIABLE};
-use roundel_rendezvous::{Exit, ExitCause, Moment, Rank};
+use roundel_membership::{AgentEvent, RankAssignment};
+use roundel_membership::{Exit, ExitCause, Rank};
+use roundel_rendezvous::local::TOKEN_VARIABLE;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -44,7 +45,7 @@ enum State {
 enum Stop {
     NotAsked,
     TerminateAt(Instant),
-    Dismissed { terminate_at: Option<Instant> },
+    Requested { terminate_at: Option<Instant> },
     Signalled { kill_at: Option<Instant> },
 }
 
@@ -69,10 +70,10 @@ impl Process {
         ticket: &str,
         changed: &Arc<Notify>,
     ) -> Self {
-        let seat = record.lock().seat.clone();
+        let assignment = record.lock().assignment.clone();
         let state = State::Running(Stop::NotAsked);
         let mut process = Self {
-            rank: seat.rank(),
+            rank: assignment.rank(),
             pid: None,
             state,
             record,
@@ -80,14 +81,14 @@ impl Process {
             alive: None,
             output_ended: Arc::default(),
         };
-        if let Err(error) = process.spawn(program, &seat, setting, ticket, changed.clone()) {
+        if let Err(error) = process.spawn(program, &assignment, setting, ticket, changed.clone()) {
             let last_lines = format!("cannot start {:?}: {error}", program.command[0]);
             output::say(format_args!("roundel: rank {} {last_lines}", process.rank));
             let exit = Exit {
                 code: CANNOT_START,
                 reason: None,
                 cause: ExitCause::Own,
-                at: Moment::now(),
+                at: roundel_rendezvous::now(),
                 last_lines,
             };
             process.signal_group(Signal::KILL);
@@ -99,7 +100,7 @@ impl Process {
     fn spawn(
         &mut self,
         program: &Program,
-        seat: &Seat,
+        assignment: &RankAssignment,
         setting: Setting,
         ticket: &str,
         changed: Arc<Notify>,
@@ -108,8 +109,8 @@ impl Process {
         let (stderr, stderr_writer) = io::pipe()?;
         let (exited, alive) = io::pipe()?;
         self.alive = Some(alive);
-        let size = seat.topology().size;
-        let source = |kind| Source { rank: seat.rank(), size, kind };
+        let size = assignment.topology().size;
+        let source = |kind| Source { rank: assignment.rank(), size, kind };
         let streams = vec![
             Stream::new(stdout, program.outlet.open(source(Kind::Stdout))?),
             Stream::new(stderr, program.outlet.open(source(Kind::Stderr))?),
@@ -121,8 +122,8 @@ impl Process {
         let mut command = Command::new(&program.command[0]);
         command.args(&program.command[1..]).envs(program.environment.iter().cloned());
         // With torchrun's mark, `init` would take that for the innermost launcher.
-        command.envs(program.variables_for(seat, setting)).env_remove("TORCHELASTIC_RUN_ID");
-        command.env(TICKET_VARIABLE, ticket).stdin(stdin).stdout(stdout_writer).stderr(stderr_writer);
+        command.envs(program.variables_for(assignment, setting)).env_remove("TORCHELASTIC_RUN_ID");
+        command.env(TOKEN_VARIABLE, ticket).stdin(stdin).stdout(stdout_writer).stderr(stderr_writer);
         die_with_parent(&mut command);
         // The supervisor reaps every child, this one too.
         self.pid = Some(Pid::from_child(&command.process_group(0).spawn()?));
@@ -152,7 +153,7 @@ impl Process {
         if record.missed_pulses == SILENT_AFTER_TICKS {
             let verdict = format!(
                 "roundel: rank {} has been frozen for {SILENT_AFTER_TICKS} s, so it is killed",
-                record.seat.rank()
+                record.assignment.rank()
             );
             record.tail.push(format!("{verdict}\n").as_bytes());
             output::say(format_args!("{verdict}"));
@@ -172,14 +173,14 @@ impl Process {
     /// Asks the process to save its next commit and exit, and with `insist` stops it a little later.
     /// Returns `false` if it keeps no checkpoints.
     pub(crate) fn dismiss(&mut self, insist: bool) -> bool {
-        let State::Running(stop @ (Stop::NotAsked | Stop::Dismissed { .. })) = &mut self.state else {
+        let State::Running(stop @ (Stop::NotAsked | Stop::Requested { .. })) = &mut self.state else {
             return false;
         };
         let record = self.record.lock();
-        let told = record.dismissible && record.tell(&Notice::Dismissed);
+        let told = record.dismissible && record.tell(&AgentEvent::StopRequested);
         if told {
-            *stop = Stop::Dismissed { terminate_at: insist.then(|| Instant::now() + SAVE_WITHIN) };
-            self.dismissal.get_or_insert((Instant::now(), record.saves.saved.map(|(step, _)| step)));
+            *stop = Stop::Requested { terminate_at: insist.then(|| Instant::now() + SAVE_WITHIN) };
+            self.dismissal.get_or_insert((Instant::now(), record.checkpoints.saved.map(|(step, _)| step)));
         }
         told
     }
@@ -187,10 +188,10 @@ impl Process {
     /// Puts off the signal for a dismissed rank 0, while `allowance` covers its last save.
     pub(crate) fn extend_save(&mut self, allowance: Allowance) {
         let record = self.record.lock();
-        if let State::Running(Stop::Dismissed { terminate_at: Some(due) }) = &mut self.state
+        if let State::Running(Stop::Requested { terminate_at: Some(due) }) = &mut self.state
             && let Some((since, saved_before)) = self.dismissal
             && record.saves_on_stop()
-            && allowance.covers(since.elapsed(), saved_before, &record.saves)
+            && allowance.covers(since.elapsed(), saved_before, &record.checkpoints)
         {
             *due = (Instant::now() + SAVE_EXTENSION).max(*due);
         }
@@ -246,12 +247,12 @@ impl Process {
         self.signal_group(Signal::KILL);
         let signal = status.terminating_signal();
         let obeyed = matches!(stop, Stop::Signalled { .. })
-            || (matches!(stop, Stop::Dismissed { .. }) && status.exit_status() == Some(0));
+            || (matches!(stop, Stop::Requested { .. }) && status.exit_status() == Some(0));
         let exit = Exit {
             code: status.exit_status().or(signal.map(|signal| 128 + signal)).unwrap_or(1),
             reason: signal.map(signal_name),
             cause: if obeyed { ExitCause::Stopped } else { ExitCause::Own },
-            at: Moment::now(),
+            at: roundel_rendezvous::now(),
             last_lines: String::new(),
         };
         (self.state, self.alive) = (State::Draining(exit), None);
@@ -264,12 +265,12 @@ impl Process {
         match &mut self.state {
             State::Running(
                 Stop::TerminateAt(due)
-                | Stop::Dismissed { terminate_at: Some(due) }
+                | Stop::Requested { terminate_at: Some(due) }
                 | Stop::Signalled { kill_at: Some(due) },
             ) if now < *due => {
                 return Some(*due);
             }
-            State::Running(Stop::TerminateAt(_) | Stop::Dismissed { terminate_at: Some(_) }) => {
+            State::Running(Stop::TerminateAt(_) | Stop::Requested { terminate_at: Some(_) }) => {
                 self.signal(Signal::TERM, true);
                 return self.advance();
             }
@@ -293,15 +294,15 @@ impl Process {
         if let State::Ended(exit) = &self.state { Some(exit) } else { None }
     }
 
-    pub(crate) fn report(&self) -> roundel_rendezvous::Process {
+    pub(crate) fn report(&self) -> roundel_membership::Process {
         let record = self.record();
-        roundel_rendezvous::Process {
-            rank: record.seat.rank(),
-            trouble: record.trouble.clone(),
+        roundel_membership::Process {
+            rank: record.assignment.rank(),
+            connect_problem: record.connect_problem.clone(),
             exit: self.exit().cloned(),
             progress: record.progress,
-            pace: record.pace,
-            saves: record.saves.clone(),
+            throughput: record.throughput,
+            checkpoints: record.checkpoints.clone(),
             saves_on_stop: record.saves_on_stop(),
             diagnosis: record.diagnosis.clone(),
         }
@@ -327,7 +328,7 @@ mod tests {
     use std::io::{BufRead, BufReader};
     use std::net::{Ipv4Addr, TcpListener};
 
-    use roundel_rendezvous::{Epoch, EpochKey, Host, Roster};
+    use roundel_membership::{Host, Membership, MembershipId, MembershipKey};
 
     use super::*;
     use crate::output::{Outlet, Sink};
@@ -341,16 +342,19 @@ mod tests {
     fn shell_in_a_pod(script: &str) -> (Process, impl Iterator<Item = String> + use<>) {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let address = listener.local_addr().unwrap();
-        let roster = Roster {
-            epoch: Epoch(1),
-            key: EpochKey(Vec::new()),
+        let membership = Membership {
+            membership_id: MembershipId(1),
+            key: MembershipKey(Vec::new()),
             hosts: vec![Host { address: address.ip(), ports: vec![address.port()] }],
             position: 0,
             elastic: None,
             checkpointed: false,
             saved_step: None,
         };
-        let record = Record::new(Seat { roster, slot: 0, session: 0, order: Vec::new() }, Arc::new(listener));
+        let record = Record::new(
+            RankAssignment { membership, slot: 0, session: 0, order: Vec::new() },
+            Arc::new(listener),
+        );
         let (output, outlet) = io::pipe().unwrap();
         let program = Program {
             command: ["sh", "-c", script].map(Into::into).into(),

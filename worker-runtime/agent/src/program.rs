@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use roundel_rendezvous::local::Seat;
+use roundel_membership::RankAssignment;
 
 use crate::output::Outlet;
 use crate::ports;
@@ -36,8 +36,12 @@ impl Program {
     }
 
     /// The variables of one process, on top of all others.
-    pub(crate) fn variables_for(&self, seat: &Seat, setting: Setting) -> Vec<(&'static str, String)> {
-        let (place, roster) = (seat.topology(), &seat.roster);
+    pub(crate) fn variables_for(
+        &self,
+        assignment: &RankAssignment,
+        setting: Setting,
+    ) -> Vec<(&'static str, String)> {
+        let (place, membership) = (assignment.topology(), &assignment.membership);
         let mut own = vec![
             ("HOROVOD_RANK", place.rank),
             ("HOROVOD_SIZE", place.size),
@@ -47,19 +51,19 @@ impl Program {
             ("HOROVOD_CROSS_SIZE", place.cross_size),
             ("PYTHONUNBUFFERED", 1),
         ];
-        own.extend(roster.elastic.map(|_| ("HOROVOD_ELASTIC", 1)));
+        own.extend(membership.elastic.map(|_| ("HOROVOD_ELASTIC", 1)));
         let ranks = [
             ("RANK", place.rank),
             ("WORLD_SIZE", place.size),
             ("LOCAL_RANK", place.local_rank),
             ("LOCAL_WORLD_SIZE", place.local_size),
-            ("GROUP_RANK", roster.position),
-            ("NODE_RANK", roster.position),
-            ("GROUP_WORLD_SIZE", roster.hosts.len()),
+            ("GROUP_RANK", membership.position),
+            ("NODE_RANK", membership.position),
+            ("GROUP_WORLD_SIZE", membership.hosts.len()),
             ("ROLE_RANK", place.rank),
             ("ROLE_WORLD_SIZE", place.size),
         ];
-        let mut defaults = vec![("MASTER_PORT", ports::spare(roster.hosts[0].ports[0]).into())];
+        let mut defaults = vec![("MASTER_PORT", ports::spare(membership.hosts[0].ports[0]).into())];
         // Those that a pod has are its author's. Those that horovodrun has are an outer launcher's.
         if setting == Setting::Pod { &mut defaults } else { &mut own }.extend(ranks);
         // Left alone, each process would start a thread for every core.
@@ -69,7 +73,7 @@ impl Program {
         }
         let text = |(name, number): (&'static str, usize)| (name, number.to_string());
         let defaults =
-            defaults.into_iter().map(text).chain([("MASTER_ADDR", roster.hosts[0].address.to_string())]);
+            defaults.into_iter().map(text).chain([("MASTER_ADDR", membership.hosts[0].address.to_string())]);
         let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let hostname = ("HOROVOD_HOSTNAME", self.hostname.clone().unwrap_or_else(machine));
         let unset = defaults.filter(|(name, _)| self.variable(name).is_none());

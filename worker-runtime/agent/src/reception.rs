@@ -7,27 +7,31 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use roundel_rendezvous::local::{self, Channel, Note, Notice, Seat};
-use roundel_rendezvous::{Activity, Diagnosis, ExitCause, Moment, Pace, Progress, Roster, Saves, Trouble};
+use roundel_membership::{
+    Activity, CheckpointReport, ConnectProblem, Diagnosis, ElasticStatus, ExitCause, Membership, Throughput,
+    Timestamp,
+};
+use roundel_membership::{AgentEvent, ProcessEvent, RankAssignment};
+use roundel_rendezvous::local::{self, Channel};
 use tokio::sync::Notify;
 
 use crate::output::Tail;
 
 /// What is known of one running process, shared by the threads that watch it.
 pub(crate) struct Record {
-    pub(crate) seat: Seat,
+    pub(crate) assignment: RankAssignment,
     pub(crate) listener: Arc<TcpListener>,
     /// Open from the process's `init` until its `shutdown`.
     pub(crate) channel: Option<Arc<Channel>>,
     /// When it shut its engine down. A process that has done so is on its way out.
-    pub(crate) left_at: Option<Moment>,
+    pub(crate) left_at: Option<Timestamp>,
     /// What the process has said of why it may end.
     pub(crate) foretold: ExitCause,
     pub(crate) finishing: bool,
-    pub(crate) trouble: Option<Trouble>,
-    pub(crate) progress: Option<Progress>,
-    pub(crate) pace: Option<Pace>,
-    pub(crate) saves: Saves,
+    pub(crate) connect_problem: Option<ConnectProblem>,
+    pub(crate) progress: Option<ElasticStatus>,
+    pub(crate) throughput: Option<Throughput>,
+    pub(crate) checkpoints: CheckpointReport,
     pub(crate) diagnosis: Option<Arc<Diagnosis>>,
     pub(crate) dismissible: bool,
     /// The agent's ticks since the process last showed that it runs.
@@ -36,19 +40,19 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    pub(crate) fn new(seat: Seat, listener: Arc<TcpListener>) -> Self {
+    pub(crate) fn new(assignment: RankAssignment, listener: Arc<TcpListener>) -> Self {
         let tail = Tail::default();
         Self {
-            seat,
+            assignment,
             listener,
             channel: None,
             left_at: None,
             foretold: ExitCause::Own,
             finishing: false,
-            trouble: None,
+            connect_problem: None,
             progress: None,
-            pace: None,
-            saves: Saves::default(),
+            throughput: None,
+            checkpoints: CheckpointReport::default(),
             diagnosis: None,
             dismissible: false,
             missed_pulses: 0,
@@ -56,18 +60,18 @@ impl Record {
         }
     }
 
-    pub(crate) fn reseat(&mut self, roster: &Roster) {
-        let is_new = self.seat.roster.epoch != roster.epoch;
-        self.seat.roster = roster.clone();
+    pub(crate) fn reseat(&mut self, membership: &Membership) {
+        let is_new = self.assignment.membership.membership_id != membership.membership_id;
+        self.assignment.membership = membership.clone();
         // All members enter a new epoch with session 0, however often each has called `init`.
         if is_new {
-            self.seat.session = u32::from(self.channel.is_some());
+            self.assignment.session = u32::from(self.channel.is_some());
         }
-        self.tell(&Notice::Reseated(Seat { session: 0, ..self.seat.clone() }));
+        self.tell(&AgentEvent::Reassigned(RankAssignment { session: 0, ..self.assignment.clone() }));
     }
 
     /// Returns whether the process was listening.
-    pub(crate) fn tell(&self, notice: &Notice) -> bool {
+    pub(crate) fn tell(&self, notice: &AgentEvent) -> bool {
         self.channel.as_ref().is_some_and(|channel| channel.send(notice).is_ok())
     }
 
@@ -78,38 +82,47 @@ impl Record {
 
     /// A process of a fixed-size job may hold the state too, but no new epoch would come to let it go.
     fn follows_epochs(&self) -> bool {
-        self.seat.roster.elastic.is_some()
+        self.assignment.membership.elastic.is_some()
             && self.progress.is_some_and(|progress| progress.synced && progress.activity != Activity::Left)
     }
 
     /// Every rank can be dismissed, but only rank 0 has a checkpoint to save then.
     pub(crate) fn saves_on_stop(&self) -> bool {
-        self.dismissible && self.seat.roster.position == 0 && self.seat.slot == 0
+        self.dismissible && self.assignment.membership.position == 0 && self.assignment.slot == 0
     }
 
     pub(crate) fn tell_finishing(&mut self) {
         self.finishing = true;
-        self.tell(&Notice::Finishing);
+        self.tell(&AgentEvent::Finishing);
     }
 
-    fn take_note(&mut self, note: Note) {
-        let now = Moment::now();
+    fn take_note(&mut self, note: ProcessEvent) {
+        let now = roundel_rendezvous::now();
         match note {
-            Note::Pulse => self.missed_pulses = 0,
-            Note::PeerLost => self.foretold = ExitCause::PeerLost,
-            Note::OutOfMemory => self.foretold = ExitCause::OutOfMemory,
-            Note::Trouble(trouble) => self.trouble = trouble,
+            ProcessEvent::Heartbeat => self.missed_pulses = 0,
+            ProcessEvent::PeerLost => self.foretold = ExitCause::PeerLost,
+            ProcessEvent::OutOfMemory => self.foretold = ExitCause::OutOfMemory,
+            ProcessEvent::ConnectProblem(connect_problem) => self.connect_problem = connect_problem,
             // It has got over the loss, so its next failure is its own.
-            Note::Progress(progress) => (self.progress, self.foretold) = (Some(progress), ExitCause::Own),
-            Note::Pace(pace) => self.pace = Some(pace),
-            Note::Diagnosis(found) => self.diagnosis = (found != Diagnosis::default()).then(|| found.into()),
-            Note::Dismissible(dismissible) => self.dismissible = dismissible,
-            Note::Saved(step) => {
-                (self.saves.saved, self.saves.problem, self.saves.tried_at) = (Some((step, now)), None, now);
+            ProcessEvent::ElasticStatus(progress) => {
+                (self.progress, self.foretold) = (Some(progress), ExitCause::Own)
             }
-            Note::Resumed(step, damage) => (self.saves.resumed, self.saves.damage) = (step, damage),
-            Note::EarlierRun(note) => self.saves.earlier_run = Some(note),
-            Note::StoreProblem(problem) => (self.saves.problem, self.saves.tried_at) = (problem, now),
+            ProcessEvent::Throughput(throughput) => self.throughput = Some(throughput),
+            ProcessEvent::Diagnosis(found) => {
+                self.diagnosis = (found != Diagnosis::default()).then(|| found.into())
+            }
+            ProcessEvent::StopsAtCommit(dismissible) => self.dismissible = dismissible,
+            ProcessEvent::Saved(step) => {
+                (self.checkpoints.saved, self.checkpoints.problem, self.checkpoints.tried_at) =
+                    (Some((step, now)), None, now);
+            }
+            ProcessEvent::Resumed(step, damage) => {
+                (self.checkpoints.resumed, self.checkpoints.damage) = (step, damage)
+            }
+            ProcessEvent::EarlierRun(note) => self.checkpoints.earlier_run = Some(note),
+            ProcessEvent::StoreProblem(problem) => {
+                (self.checkpoints.problem, self.checkpoints.tried_at) = (problem, now)
+            }
         }
     }
 }
@@ -157,15 +170,15 @@ fn attend(stream: UnixStream, guests: &Guests, changed: &Notify) -> io::Result<(
         if record.channel.as_ref().is_some_and(|channel| channel.is_open()) {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
-        channel.seat(&record.listener, &record.seat)?;
-        record.seat.session += 1;
+        channel.assignment(&record.listener, &record.assignment)?;
+        record.assignment.session += 1;
         (record.channel, record.left_at, record.foretold) = (Some(channel.clone()), None, ExitCause::Own);
         if record.finishing {
             record.tell_finishing();
         }
     }
     while let Ok(note) = inbox.receive() {
-        let is_news = !matches!(note, Note::Pulse);
+        let is_news = !matches!(note, ProcessEvent::Heartbeat);
         record.lock().take_note(note);
         if is_news {
             changed.notify_one();
@@ -173,7 +186,8 @@ fn attend(stream: UnixStream, guests: &Guests, changed: &Notify) -> io::Result<(
     }
     let mut record = record.lock();
     if record.channel.take_if(|current| Arc::ptr_eq(current, &channel)).is_some() {
-        (record.left_at, record.trouble, record.dismissible) = (Some(Moment::now()), None, false);
+        (record.left_at, record.connect_problem, record.dismissible) =
+            (Some(roundel_rendezvous::now()), None, false);
         record.diagnosis = None;
     }
     changed.notify_one();
@@ -182,25 +196,25 @@ fn attend(stream: UnixStream, guests: &Guests, changed: &Notify) -> io::Result<(
 
 #[cfg(test)]
 mod tests {
-    use roundel_rendezvous::{Epoch, EpochKey};
+    use roundel_membership::{MembershipId, MembershipKey};
 
     use super::*;
 
     #[test]
     fn a_synced_process_of_a_fixed_size_job_follows_no_epochs() {
-        let roster = Roster {
-            epoch: Epoch(1),
-            key: EpochKey(Vec::new()),
+        let membership = Membership {
+            membership_id: MembershipId(1),
+            key: MembershipKey(Vec::new()),
             hosts: Vec::new(),
             position: 0,
             elastic: None,
             saved_step: None,
             checkpointed: false,
         };
-        let seat = Seat { roster, slot: 0, session: 0, order: Vec::new() };
-        let mut record = Record::new(seat, TcpListener::bind("127.0.0.1:0").unwrap().into());
-        record.take_note(Note::Progress(Progress {
-            epoch: Epoch(1),
+        let assignment = RankAssignment { membership, slot: 0, session: 0, order: Vec::new() };
+        let mut record = Record::new(assignment, TcpListener::bind("127.0.0.1:0").unwrap().into());
+        record.take_note(ProcessEvent::ElasticStatus(ElasticStatus {
+            membership_id: MembershipId(1),
             activity: Activity::Training,
             synced: true,
         }));

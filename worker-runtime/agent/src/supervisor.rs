@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use roundel_rendezvous::local::{Notice, Seat};
-use roundel_rendezvous::{Attempt, Directive, ExitCause, Host, Order, Report, Roster, Uplink, network};
+use roundel_membership::{AgentEvent, RankAssignment};
+use roundel_membership::{Attempt, Directive, ExitCause, Host, Membership, Order, Report};
+use roundel_rendezvous::{Connection, network};
 use rustix::process::{Signal, WaitOptions};
 use socket2::Socket;
 use tokio::signal::unix::{SignalKind, signal};
@@ -67,8 +68,8 @@ pub(crate) struct Supervisor {
     directives: watch::Receiver<Option<Directive>>,
     /// The attempt and the life of the processes.
     start: (Attempt, u64),
-    roster: Option<Roster>,
-    /// The revision of the directive that `roster` is from.
+    membership: Option<Membership>,
+    /// The revision of the directive that `membership` is from.
     running: Option<u64>,
     finishing: bool,
     processes: Vec<Process>,
@@ -84,7 +85,7 @@ impl Supervisor {
         address: IpAddr,
         slots: u16,
         setting: Setting,
-    ) -> io::Result<(Self, Uplink)> {
+    ) -> io::Result<(Self, Connection)> {
         network::allow_many_connections();
         let Ports { listeners, pings, reservation } = ports::bind(address, slots)?;
         crate::interface::announce(&mut program, address);
@@ -107,14 +108,14 @@ impl Supervisor {
             report,
             directives,
             start: (Attempt(0), 0),
-            roster: None,
+            membership: None,
             running: None,
             finishing: false,
             processes: Vec::new(),
             signalled: None,
             holding_back: false,
         };
-        Ok((supervisor, Uplink { reports, directives: directives_sender }))
+        Ok((supervisor, Connection { reports, directives: directives_sender }))
     }
 
     pub(crate) fn with_grace_period(self, grace_period: Duration) -> Self {
@@ -144,10 +145,10 @@ impl Supervisor {
                 Ok(()) = self.directives.changed() => {}
                 () = self.changed.notified() => {}
                 () = self.heartbeat.listen() => {}
-                _ = ticks.tick(), if self.roster.is_some() => {
+                _ = ticks.tick(), if self.membership.is_some() => {
                     self.heartbeat.tick();
                     // Only the processes of an elastic job send pulses.
-                    if self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some()) {
+                    if self.membership.as_ref().is_some_and(|membership| membership.elastic.is_some()) {
                         self.processes.iter_mut().for_each(Process::check_pulse);
                     }
                 }
@@ -191,7 +192,9 @@ impl Supervisor {
             && self.setting == Setting::Pod
             && self.processes.iter().all(|process| process.record().leaves_by_itself());
         if self.holding_back {
-            self.processes.iter().for_each(|process| _ = process.record().tell(&Notice::Doomed));
+            self.processes
+                .iter()
+                .for_each(|process| _ = process.record().tell(&AgentEvent::TerminationNotice));
         } else {
             self.end_processes(signal, is_notice);
         }
@@ -209,7 +212,7 @@ impl Supervisor {
 
     /// Whether the processes would wait in vain for a membership that lets them go.
     fn abandoned(&self) -> bool {
-        self.roster.as_ref().is_some_and(|roster| roster.elastic.is_some())
+        self.membership.as_ref().is_some_and(|membership| membership.elastic.is_some())
             && self.directives.borrow().as_ref().is_some_and(|directive| directive.order == Order::Abandon)
     }
 
@@ -225,18 +228,20 @@ impl Supervisor {
             return Ok(None);
         };
         match order {
-            Order::Run { attempt, life, roster, finishing } if (attempt, life) == self.start || idle => {
-                if (attempt, life) != self.start {
-                    self.start(attempt, life, &roster)?;
-                } else if self.roster.as_ref() != Some(&roster) {
-                    self.processes.iter().for_each(|process| process.record().reseat(&roster));
+            Order::Run { attempt, incarnation, membership, finishing }
+                if (attempt, incarnation) == self.start || idle =>
+            {
+                if (attempt, incarnation) != self.start {
+                    self.start(attempt, incarnation, &membership)?;
+                } else if self.membership.as_ref() != Some(&membership) {
+                    self.processes.iter().for_each(|process| process.record().reseat(&membership));
                 }
                 // A launcher cannot replace a host of a fixed-size job, so it waits for one that is paused.
-                let can_replace = roster.elastic.is_some() || self.setting == Setting::Pod;
-                if can_replace && self.roster.as_ref() != Some(&roster) {
-                    self.heartbeat.watch(&roster);
+                let can_replace = membership.elastic.is_some() || self.setting == Setting::Pod;
+                if can_replace && self.membership.as_ref() != Some(&membership) {
+                    self.heartbeat.watch(&membership);
                 }
-                (self.roster, self.running) = (Some(roster), Some(revision));
+                (self.membership, self.running) = (Some(membership), Some(revision));
                 if finishing && !std::mem::replace(&mut self.finishing, true) {
                     self.processes.iter().for_each(|process| process.record().tell_finishing());
                 }
@@ -256,19 +261,20 @@ impl Supervisor {
         Ok(None)
     }
 
-    fn start(&mut self, attempt: Attempt, life: u64, roster: &Roster) -> io::Result<()> {
-        (self.start, self.finishing) = ((attempt, life), false);
+    fn start(&mut self, attempt: Attempt, incarnation: u64, membership: &Membership) -> io::Result<()> {
+        (self.start, self.finishing) = ((attempt, incarnation), false);
         self.processes.clear();
         for (slot, listener) in self.listeners.clone().into_iter().enumerate() {
-            let seat = Seat { roster: roster.clone(), slot, session: 0, order: Vec::new() };
+            let assignment =
+                RankAssignment { membership: membership.clone(), slot, session: 0, order: Vec::new() };
             if self.setting == Setting::Pod {
                 say(format_args!(
                     "roundel: starting rank {} of {}, attempt {attempt}",
-                    seat.rank(),
-                    seat.topology().size
+                    assignment.rank(),
+                    assignment.topology().size
                 ));
             }
-            let record = Arc::new(Mutex::new(Record::new(seat, listener)));
+            let record = Arc::new(Mutex::new(Record::new(assignment, listener)));
             let ticket = self.reception.expect(&record)?;
             self.processes.push(Process::start(&self.program, self.setting, record, &ticket, &self.changed));
             self.brief_warden();
@@ -287,7 +293,7 @@ impl Supervisor {
             let new = Report {
                 host: report.host.clone(),
                 attempt: self.start.0,
-                life: self.start.1,
+                incarnation: self.start.1,
                 processes,
                 leaving: self.signalled.is_some(),
                 silent: self.heartbeat.silent(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 const SILENCE_BEYOND_RECORDING: Duration = Duration::from_secs(30);
 
 pub(crate) fn print(port: u16, seconds: u32) -> io::Result<()> {
-    let mut stream = UnixStream::connect(roundel_rendezvous::timeline_socket(port)).map_err(|error| {
+    let mut stream = UnixStream::connect(roundel_membership::timeline_socket(port)).map_err(|error| {
         io::Error::other(format!(
             "rank 0 offers no timeline: {error}. It must have called hvd.init(), and /dev/shm must be writable."
         ))

@@ -29,7 +29,7 @@ pub struct Link {
 
 /// How ranks lie on hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Spread {
+pub struct Placement {
     /// How many there are in all.
     pub ranks: usize,
     /// How many hosts have any.
@@ -38,7 +38,7 @@ pub struct Spread {
     pub slots: usize,
 }
 
-impl Spread {
+impl Placement {
     /// Whether there are two levels, and every host has equally many ranks.
     pub fn has_levels(self) -> bool {
         self.hosts > 1 && self.slots > 1 && self.hosts * self.slots == self.ranks
@@ -60,7 +60,7 @@ pub struct Plan {
 
 /// What the user has fixed. It must be equal on all ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Choices {
+pub struct Overrides {
     /// Half precision has its own, whatever this says.
     pub algorithm: Option<Algorithm>,
     /// It takes effect only where there are two levels.
@@ -88,26 +88,26 @@ impl Default for CostModel {
 
 impl CostModel {
     /// The link that decides the time.
-    pub fn bottleneck(&mut self, spread: Spread) -> &mut Link {
-        if spread.hosts > 1 { &mut self.network } else { &mut self.local }
+    pub fn bottleneck(&mut self, placement: Placement) -> &mut Link {
+        if placement.hosts > 1 { &mut self.network } else { &mut self.local }
     }
 
     /// The seconds that `plan` takes for a tensor.
-    pub fn seconds(mut self, plan: Plan, spread: Spread, bytes: usize) -> f64 {
-        let (size, Link { latency, seconds_per_byte }) = (bytes as f64, *self.bottleneck(spread));
+    pub fn seconds(mut self, plan: Plan, placement: Placement, bytes: usize) -> f64 {
+        let (size, Link { latency, seconds_per_byte }) = (bytes as f64, *self.bottleneck(placement));
         if plan.hierarchical {
             let flat = |algorithm| Plan { algorithm, hierarchical: false };
-            let within = Spread { ranks: spread.slots, hosts: 1, slots: spread.slots };
-            let across = Spread { ranks: spread.hosts, hosts: spread.hosts, slots: 1 };
+            let within = Placement { ranks: placement.slots, hosts: 1, slots: placement.slots };
+            let across = Placement { ranks: placement.hosts, hosts: placement.hosts, slots: 1 };
             // A host's ranks send their parts side by side, so its link carries the whole tensor's worth.
             return self.seconds(flat(Algorithm::Ring), within, bytes)
                 + self.seconds(flat(plan.algorithm), across, bytes);
         }
-        let (ranks, levels) = (spread.ranks as f64, f64::from(spread.ranks.ilog2()));
+        let (ranks, levels) = (placement.ranks as f64, f64::from(placement.ranks.ilog2()));
         let (others, sharing) =
-            ((ranks - 1.0) / ranks, if spread.hosts > 1 { spread.slots as f64 } else { 1.0 });
+            ((ranks - 1.0) / ranks, if placement.hosts > 1 { placement.slots as f64 } else { 1.0 });
         // Ranks beyond a power of two hand their input to another, and get the result back.
-        let guests = if spread.ranks.is_power_of_two() { 0.0 } else { 2.0 };
+        let guests = if placement.ranks.is_power_of_two() { 0.0 } else { 2.0 };
         let (steps, sent, reduced) = match plan.algorithm {
             Algorithm::RecursiveDoubling => {
                 (levels + guests, (levels + guests) * sharing, levels + guests / 2.0)
@@ -118,33 +118,33 @@ impl CostModel {
                 others + guests / 2.0,
             ),
             Algorithm::Ring => (2.0 * (ranks - 1.0), 2.0 * others, others),
-            Algorithm::Pairwise if spread.has_trays() => (2.0, ROUND_TRIP_ON_A_TRAY * others, others),
+            Algorithm::Pairwise if placement.has_trays() => (2.0, ROUND_TRIP_ON_A_TRAY * others, others),
             Algorithm::Pairwise => (2.0 * (ranks - 1.0), (sharing + 1.0) * others, others),
         };
         steps * latency + size * (sent * seconds_per_byte + reduced * SECONDS_TO_REDUCE)
     }
 
-    /// The fastest plan that `choices` allow, for any type but half precision.
-    pub fn best(self, choices: Choices, spread: Spread, bytes: usize) -> Plan {
-        let for_large = if spread.has_trays() { Algorithm::Pairwise } else { Algorithm::Ring };
+    /// The fastest plan that `overrides` allow, for any type but half precision.
+    pub fn best(self, overrides: Overrides, placement: Placement, bytes: usize) -> Plan {
+        let for_large = if placement.has_trays() { Algorithm::Pairwise } else { Algorithm::Ring };
         let algorithms = [Algorithm::RecursiveDoubling, Algorithm::HalvingDoubling, for_large];
         let plans = [false, true].into_iter().flat_map(|hierarchical| {
             algorithms
-                .map(|algorithm| Plan { algorithm: choices.algorithm.unwrap_or(algorithm), hierarchical })
+                .map(|algorithm| Plan { algorithm: overrides.algorithm.unwrap_or(algorithm), hierarchical })
         });
-        let wanted = if spread.has_levels() { choices.hierarchical } else { Some(false) };
+        let wanted = if placement.has_levels() { overrides.hierarchical } else { Some(false) };
         let costs = plans
             .filter(|plan| wanted.is_none_or(|wanted| wanted == plan.hierarchical))
-            .map(|plan| (plan, self.seconds(plan, spread, bytes)));
+            .map(|plan| (plan, self.seconds(plan, placement, bytes)));
         costs
             .min_by(|one, other| one.1.total_cmp(&other.1))
             .map_or(Plan { algorithm: Algorithm::Ring, hierarchical: false }, |(plan, _)| plan)
     }
 
     /// A ring has one chunk under way on each link, which must outlast the latency several times.
-    pub fn chunk_bytes(mut self, spread: Spread) -> usize {
-        let link = self.bottleneck(spread);
-        let least = if spread.hosts > 1 { LEAST_NETWORK_CHUNK_BYTES } else { LEAST_LOCAL_CHUNK_BYTES };
+    pub fn chunk_bytes(mut self, placement: Placement) -> usize {
+        let link = self.bottleneck(placement);
+        let least = if placement.hosts > 1 { LEAST_NETWORK_CHUNK_BYTES } else { LEAST_LOCAL_CHUNK_BYTES };
         ((4.0 * link.latency / link.seconds_per_byte) as usize)
             .clamp(least, MOST_CHUNK_BYTES)
             .next_power_of_two()
@@ -159,8 +159,8 @@ mod tests {
     fn few_steps_win_for_small_tensors_and_few_bytes_on_the_link_for_large_ones() {
         let best = |hosts, slots, bytes| {
             let plan = CostModel::default().best(
-                Choices::default(),
-                Spread { ranks: hosts * slots, hosts, slots },
+                Overrides::default(),
+                Placement { ranks: hosts * slots, hosts, slots },
                 bytes,
             );
             (plan.algorithm, plan.hierarchical)
@@ -174,13 +174,15 @@ mod tests {
 
     #[test]
     fn a_long_fast_link_gets_larger_chunks_and_uneven_hosts_one_level() {
-        let (mut model, uneven) = (CostModel::default(), Spread { ranks: 3, hosts: 2, slots: 2 });
-        assert_eq!(model.chunk_bytes(Spread { ranks: 9, hosts: 1, slots: 9 }), 256 << 10);
+        let (mut model, uneven) = (CostModel::default(), Placement { ranks: 3, hosts: 2, slots: 2 });
+        assert_eq!(model.chunk_bytes(Placement { ranks: 9, hosts: 1, slots: 9 }), 256 << 10);
         assert_eq!(model.chunk_bytes(uneven), 512 << 10);
         model.network = Link { latency: 100e-6, seconds_per_byte: 0.2e-9 };
         assert_eq!(model.chunk_bytes(uneven), 2 << 20);
         assert!(
-            !model.best(Choices { hierarchical: Some(true), algorithm: None }, uneven, 1 << 30).hierarchical
+            !model
+                .best(Overrides { hierarchical: Some(true), algorithm: None }, uneven, 1 << 30)
+                .hierarchical
         );
     }
 }

@@ -11,7 +11,7 @@ pub enum Error {
         /// What the link said.
         cause: String,
     },
-    /// The [`Alarm`](crate::Alarm) was raised, for the reason given.
+    /// The [`AbortSignal`](crate::Alarm) was raised, for the reason given.
     #[error("{0}")]
     Aborted(String),
     /// The caller's interrupt check fired.

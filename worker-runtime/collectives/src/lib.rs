@@ -11,11 +11,13 @@ mod kernels;
 mod transport;
 mod tuner;
 
-pub use algorithms::{Algorithm, Gossip, adasum, allgather, allreduce, alltoall, broadcast, reducescatter};
-pub use cost::{Choices, CostModel, Link, Plan, Spread};
+pub use algorithms::{
+    Algorithm, BruckAllgather, adasum, allgather, allreduce, alltoall, broadcast, reducescatter,
+};
+pub use cost::{CostModel, Link, Overrides, Placement, Plan};
 pub use element::{DataType, ReduceOp, Reduction};
 pub use error::{Error, Result};
 pub use group::{Group, Rank};
 pub use kernels::Reducer;
-pub use transport::{Alarm, Bell, Mesh, MeshConfig, Patience, Peer, Trouble};
+pub use transport::{AbortSignal, ConnectProblem, Mesh, MeshConfig, Peer, WaitPolicy, Waker};
 pub use tuner::Tuner;

@@ -5,7 +5,9 @@ use std::time::Instant;
 use bytemuck::cast_slice_mut;
 
 use crate::algorithms::{self, Levels};
-use crate::{Algorithm, Choices, CostModel, DataType, Group, Link, Mesh, Plan, ReduceOp, Reduction, Result};
+use crate::{
+    Algorithm, CostModel, DataType, Group, Link, Mesh, Overrides, Plan, ReduceOp, Reduction, Result,
+};
 
 /// The time of a smaller tensor says more of latency and buffers than of bandwidth.
 const LEAST_TIMED_BYTES: usize = 1 << 20;
@@ -16,7 +18,7 @@ const PINGS: usize = 8;
 /// Every rank's must see the same allreduces, since all must choose alike.
 pub struct Tuner {
     model: CostModel,
-    choices: Choices,
+    overrides: Overrides,
     is_learning: bool,
     everyone: Levels,
     timed: u64,
@@ -26,11 +28,11 @@ pub struct Tuner {
 
 impl Tuner {
     /// Without `is_learning` it makes the same choices, and so the same bits, on every run.
-    pub fn new(mesh: &Mesh, choices: Choices, is_learning: bool) -> Self {
+    pub fn new(mesh: &Mesh, overrides: Overrides, is_learning: bool) -> Self {
         let everyone = Levels::of(mesh, &(0..mesh.size()).map(crate::Rank).collect::<Vec<_>>());
         Self {
             model: CostModel::default(),
-            choices,
+            overrides,
             is_learning,
             everyone,
             timed: 0,
@@ -54,11 +56,11 @@ impl Tuner {
     ) -> Result<()> {
         let subset = (group.size() < mesh.size()).then(|| Levels::of(mesh, group.ranks()));
         let (levels, started) = (subset.as_ref().unwrap_or(&self.everyone), Instant::now());
-        let mut plan = self.model.best(self.choices, levels.spread, data.len());
+        let mut plan = self.model.best(self.overrides, levels.placement, data.len());
         if dtype.is_half_precision() {
             plan = Plan { algorithm: Algorithm::Pairwise, hierarchical: false };
         }
-        mesh.chunk_bytes = self.model.chunk_bytes(levels.spread);
+        mesh.chunk_bytes = self.model.chunk_bytes(levels.placement);
         let flat = |mesh: &mut Mesh, group: Group<'_>, reduction, data: &mut [u8]| match wire {
             Some(wire) if dtype == DataType::Float32 => {
                 algorithms::compressed(mesh, group, wire, reduction, data)
@@ -89,11 +91,11 @@ impl Tuner {
         bytes: usize,
         seconds: f64,
     ) -> Result<()> {
-        let spread = self.everyone.spread;
+        let placement = self.everyone.placement;
         let [fixed, at_one] = [0.0, 1.0].map(|seconds_per_byte| {
             let mut model = self.model;
-            model.bottleneck(spread).seconds_per_byte = seconds_per_byte;
-            model.seconds(plan, spread, bytes)
+            model.bottleneck(placement).seconds_per_byte = seconds_per_byte;
+            model.seconds(plan, placement, bytes)
         });
         self.seconds_per_byte =
             self.seconds_per_byte.min((seconds - fixed).max(seconds / 4.0) / (at_one - fixed));
@@ -101,7 +103,7 @@ impl Tuner {
         if self.timed < CORRECT_EVERY || CORRECT_EVERY.pow(self.timed.ilog(CORRECT_EVERY)) != self.timed {
             return Ok(());
         }
-        let mut slowest = |figures: &mut [f64]| {
+        let mut slowest = |counters: &mut [f64]| {
             let (max, started) = (ReduceOp::Max.into(), Instant::now());
             algorithms::allreduce(
                 mesh,
@@ -109,15 +111,15 @@ impl Tuner {
                 Algorithm::RecursiveDoubling,
                 DataType::Float64,
                 max,
-                cast_slice_mut(figures),
+                cast_slice_mut(counters),
             )
             .map(|()| started.elapsed().as_secs_f64() / f64::from(group.size().next_power_of_two().ilog2()))
         };
         let latency =
             (0..PINGS).try_fold(f64::INFINITY, |least, _| slowest(&mut [0.0]).map(|step| least.min(step)))?;
-        let mut figures = [latency, std::mem::replace(&mut self.seconds_per_byte, f64::INFINITY)];
-        slowest(&mut figures)?;
-        *self.model.bottleneck(spread) = Link { latency: figures[0], seconds_per_byte: figures[1] };
+        let mut counters = [latency, std::mem::replace(&mut self.seconds_per_byte, f64::INFINITY)];
+        slowest(&mut counters)?;
+        *self.model.bottleneck(placement) = Link { latency: counters[0], seconds_per_byte: counters[1] };
         Ok(())
     }
 }

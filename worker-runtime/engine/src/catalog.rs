@@ -10,7 +10,7 @@ use crate::request::Signature;
 use crate::{Error, Result};
 
 /// Past this the catalog starts afresh, so ever new names or shapes cannot grow it without end.
-const MOST_BYTES: usize = 8 << 20;
+const MAX_BYTES: usize = 8 << 20;
 /// Roughly what an entry costs besides its encoded form.
 const ENTRY_OVERHEAD: usize = 256;
 
@@ -96,7 +96,7 @@ impl Catalog {
 
     /// Call between rounds, when no message that uses the old numbers is unread.
     pub(crate) fn trim(&mut self) {
-        if self.bytes > MOST_BYTES {
+        if self.bytes > MAX_BYTES {
             *self = Self::default();
         }
     }

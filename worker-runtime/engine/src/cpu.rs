@@ -68,7 +68,7 @@ impl Cpu {
         Self {
             fusion_bytes: settings.fusion_bytes.min(LARGEST_FUSION),
             slots: settings.slots,
-            tuner: Tuner::new(mesh, settings.choices, settings.fusion_bytes > 0),
+            tuner: Tuner::new(mesh, settings.overrides, settings.fusion_bytes > 0),
             teams: Teams::default(),
             team: None,
             fused: Vec::new(),

@@ -3,16 +3,16 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use roundel_collectives::{Gossip, Group, Mesh, Patience, Reducer};
+use roundel_collectives::{BruckAllgather, Group, Mesh, Reducer, WaitPolicy};
 
 use crate::catalog::Catalog;
 use crate::cpu::{self, Cpu};
 use crate::desk::Desk;
-use crate::express::{Express, Trip};
+use crate::express::{SmallAllreduce, Trip};
 use crate::gpu::{self, Gpu, Route};
-use crate::journal::{self, Ticket};
 use crate::matcher::{Matcher, Meeting};
 use crate::request::Signature;
+use crate::tracker::{self, OpId};
 use crate::{Buffer, Error, Handle, Layout, Operation, Output, Result, Settings, Tensor, mismatch};
 
 /// Once a message is this long, further requests wait for the next round.
@@ -27,7 +27,7 @@ pub(crate) struct Job {
     pub(crate) ready: Vec<roundel_gpu::Event>,
     /// A stand-in for a rank that has joined has none.
     pub(crate) handle: Option<Handle>,
-    pub(crate) ticket: Ticket,
+    pub(crate) op_id: OpId,
 }
 
 impl Job {
@@ -42,18 +42,18 @@ impl Job {
             tensors: signature.layouts.iter().map(zeros).collect(),
             ready: Vec::new(),
             handle: None,
-            ticket: Ticket::default(),
+            op_id: OpId::default(),
         }
     }
 }
 
-fn tickets(meetings: &[Meeting<Job>]) -> impl Iterator<Item = Ticket> {
-    meetings.iter().flat_map(|meeting| &meeting.own).map(|job| job.ticket)
+fn op_ids(meetings: &[Meeting<Job>]) -> impl Iterator<Item = OpId> {
+    meetings.iter().flat_map(|meeting| &meeting.own).map(|job| job.op_id)
 }
 
 pub(crate) struct Driver {
     mesh: Mesh,
-    gossip: Gossip,
+    gossip: BruckAllgather,
     catalog: Catalog,
     matcher: Matcher<Job>,
     cpu: Cpu,
@@ -72,7 +72,7 @@ pub(crate) struct Driver {
 impl Driver {
     pub(crate) fn connect(mut mesh: Mesh, settings: Settings) -> Result<Self> {
         Ok(Self {
-            gossip: Gossip::connect(&mut mesh)?,
+            gossip: BruckAllgather::connect(&mut mesh)?,
             catalog: Catalog::default(),
             matcher: Matcher::new(mesh.size()),
             cpu: Cpu::new(&mesh, &settings),
@@ -98,11 +98,11 @@ impl Driver {
     pub(crate) fn drive(
         &mut self,
         desk: &Desk,
-        patience: Patience,
+        wait_policy: WaitPolicy,
         goal: Option<&Handle>,
         deadline: Option<Instant>,
     ) -> Result<()> {
-        self.mesh.patience = patience;
+        self.mesh.wait_policy = wait_policy;
         while !goal.is_some_and(Handle::has_left_the_driver) {
             if !self.in_round && !self.start_round(desk, deadline)? {
                 break;
@@ -117,12 +117,12 @@ impl Driver {
         Ok(())
     }
 
-    /// See [`Express`]. A signature in the catalog has been found valid before.
-    pub(crate) fn express(
+    /// See [`SmallAllreduce`]. A signature in the catalog has been found valid before.
+    pub(crate) fn try_small_allreduce(
         &mut self,
         desk: &Desk,
-        call: &mut Express<'_>,
-        patience: Patience,
+        call: &mut SmallAllreduce<'_>,
+        wait_policy: WaitPolicy,
         shift: Duration,
     ) -> Result<Trip> {
         let mut room = [0; 256];
@@ -133,7 +133,7 @@ impl Driver {
         else {
             return Ok(Trip::Declined);
         };
-        self.mesh.patience = patience;
+        self.mesh.wait_policy = wait_policy;
         self.message.clear();
         self.catalog.write(&mut self.message, encoded, Some(call.data))?;
         self.gossip.start(&self.message);
@@ -145,13 +145,13 @@ impl Driver {
         if is_over == Ok(true) && self.gossip.messages().all(is_alike) {
             let inputs = self.gossip.messages().map(|(_, message)| &message[header.len()..]);
             Reducer::new(call.dtype, call.reduction, self.mesh.size()).fold(call.data, inputs);
-            desk.journal.express(call.data.len(), started.elapsed());
+            desk.tracker.try_small_allreduce(call.data.len(), started.elapsed());
             return Ok(Trip::Done);
         }
         let handle = Handle::default();
         let mut job = call.job(handle.clone());
         is_over?;
-        job.ticket = desk.journal.open(&job.signature, journal::now() - started.elapsed().as_nanos() as u64);
+        job.op_id = desk.tracker.open(&job.signature, tracker::now() - started.elapsed().as_nanos() as u64);
         desk.note_name(&job);
         self.fresh.push_back(job);
         (self.announced, self.in_round) = (1, true);
@@ -164,7 +164,7 @@ impl Driver {
             if !needed || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 return Ok(false);
             }
-            if self.gossip.await_round(&mut self.mesh, &desk.bell, deadline)? {
+            if self.gossip.await_round(&mut self.mesh, &desk.waker, deadline)? {
                 desk.collect(&mut self.fresh, false);
                 break;
             }
@@ -184,7 +184,7 @@ impl Driver {
             }
         }
         self.gossip.start(&self.message);
-        desk.journal.round();
+        desk.tracker.round();
         self.in_round = true;
         Ok(true)
     }
@@ -221,7 +221,7 @@ impl Driver {
     /// A meeting stays in the matcher until it has run, so that a failure finds its job there.
     fn run_ready(&mut self, desk: &Desk) -> Result<()> {
         let mut ready = std::mem::take(&mut self.matcher.ready);
-        desk.journal.matched(tickets(&ready));
+        desk.tracker.matched(op_ids(&ready));
         ready.retain_mut(|meeting| match mismatch::find(meeting) {
             Some(problem) => {
                 self.finish(desk, meeting, Err(problem));
@@ -253,7 +253,7 @@ impl Driver {
             desk.check()?;
         }
         let Self { mesh, cpu, gpu, matcher, .. } = self;
-        desk.journal.started(tickets(meetings), false);
+        desk.tracker.started(op_ids(meetings), false);
         let mut output = match &signature.operation {
             Operation::Join => Ok(Output::Joined(meetings[0].last)),
             Operation::AddProcessSet { ranks } => {
@@ -277,7 +277,7 @@ impl Driver {
                 match gpu.route(desk, mesh, group, &meetings[0])? {
                     Route::Nccl => {
                         self.waiting -= meetings.len();
-                        desk.journal.started(tickets(meetings), true);
+                        desk.tracker.started(op_ids(meetings), true);
                         return desk.run_on_gpu(|desk| gpu::task(desk, group, meetings));
                     }
                     Route::Staged => Ok(gpu.staged(meetings, |meetings| cpu.run(mesh, group, meetings))?),

@@ -5,15 +5,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use roundel_collectives::{Mesh, MeshConfig, Patience, Rank};
+use roundel_collectives::{Mesh, MeshConfig, Rank, WaitPolicy};
 use roundel_gpu::{Device, Event, Stream};
 
 use crate::caller::Caller;
 use crate::desk::Desk;
 use crate::driver::{Driver, Job};
-use crate::express::{Express, Trip};
-use crate::journal::Ticket;
+use crate::express::{SmallAllreduce, Trip};
 use crate::request::Signature;
+use crate::tracker::{OpId, OpTracker};
 use crate::{
     Buffer, DeadlockHandler, Error, Handle, Outcome, Request, Result, Settings, Tensor, introduction,
     validate,
@@ -34,14 +34,29 @@ pub struct Engine {
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
+/// What the monitor may ask of an engine, and do to it.
+pub struct EngineControl(Arc<Desk>);
+
+impl EngineControl {
+    /// The members of each process set.
+    pub fn sets(&self) -> Vec<Arc<[Rank]>> {
+        self.0.sets()
+    }
+
+    /// Fails all that is pending, because a stall has lasted for too long.
+    pub fn stop(&self, reason: &str) {
+        self.0.close(reason);
+    }
+}
+
 impl Engine {
     /// Returns when all ranks have started. Waiting callers ask `interrupted` every 100 ms.
     pub fn start(config: MeshConfig, settings: Settings, interrupted: Option<fn() -> bool>) -> Result<Self> {
-        let (rank, alarm) = (config.rank, config.alarm.clone());
+        let (rank, abort_signal) = (config.rank, config.abort_signal.clone());
         let mut mesh = Mesh::new(config)?;
-        mesh.patience.interrupted = interrupted;
+        mesh.wait_policy.interrupted = interrupted;
         let size = mesh.size();
-        let desk = Desk::new(Driver::connect(mesh, settings.clone())?, size, alarm)?;
+        let desk = Desk::new(Driver::connect(mesh, settings.clone())?, size, abort_signal)?;
         let background = desk.clone();
         let thread = std::thread::Builder::new()
             .name("roundel-engine".into())
@@ -49,6 +64,21 @@ impl Engine {
         let engine = Self { desk, rank, interrupted, thread: Mutex::new(Some(thread)) };
         introduction::compare(&engine, rank, &settings)?;
         Ok(engine)
+    }
+
+    /// The record of this rank's requests, which the monitor reads.
+    pub fn tracker(&self) -> &Arc<OpTracker> {
+        &self.desk.tracker
+    }
+
+    /// A handle for a thread that watches the engine.
+    pub fn control(&self) -> EngineControl {
+        EngineControl(self.desk.clone())
+    }
+
+    /// The error of NCCL's that stopped the engine, if one did.
+    pub fn nccl_failure(&self) -> Option<&str> {
+        self.desk.nccl_failure.get().map(String::as_str)
     }
 
     /// Starts a request in the background.
@@ -74,9 +104,9 @@ impl Engine {
     }
 
     /// Runs `call` if that can be done by the shortest way. If it returns `false`, nothing has happened.
-    pub fn express(&self, mut call: Express<'_>) -> Result<bool> {
-        let patience = Patience { spin: CALLER_SPIN, interrupted: self.interrupted };
-        match self.desk.express(&mut call, patience, CALLER_SHIFT) {
+    pub fn try_small_allreduce(&self, mut call: SmallAllreduce<'_>) -> Result<bool> {
+        let wait_policy = WaitPolicy { spin: CALLER_SPIN, interrupted: self.interrupted };
+        match self.desk.try_small_allreduce(&mut call, wait_policy, CALLER_SHIFT) {
             Trip::Declined => return Ok(false),
             Trip::Done => {}
             Trip::Diverted(handle) => call.data.copy_from_slice(self.wait(&handle)?.tensors[0].host_bytes()),
@@ -86,9 +116,9 @@ impl Engine {
 
     /// Waits for a request. After [`Error::Interrupted`] it may be waited for again.
     pub fn wait(&self, handle: &Handle) -> Result<Outcome> {
-        let (patience, started) =
-            (Patience { spin: CALLER_SPIN, interrupted: self.interrupted }, Instant::now());
-        self.desk.drive_if_idle(patience, handle, started + CALLER_SHIFT);
+        let (wait_policy, started) =
+            (WaitPolicy { spin: CALLER_SPIN, interrupted: self.interrupted }, Instant::now());
+        self.desk.drive_if_idle(wait_policy, handle, started + CALLER_SHIFT);
         while handle.is_on_gpu() && started.elapsed() < CALLER_SPIN {
             std::thread::yield_now();
         }
@@ -129,9 +159,9 @@ impl Engine {
     ///
     /// A peer's abort can leave rubbish here with no error. But if every rank settles and then takes
     /// part in an allreduce in host memory, a rank on which that succeeds has only sound results.
-    pub fn settle(&self) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         let started = Instant::now();
-        self.desk.settle(|| {
+        self.desk.synchronize(|| {
             std::thread::sleep((started.elapsed() / 128).min(CALLER_SHIFT));
             if started.elapsed() > CALLER_SHIFT && self.interrupted.is_some_and(|interrupted| interrupted()) {
                 return Err(Error::Interrupted);
@@ -141,7 +171,7 @@ impl Engine {
     }
 
     /// Fails all that is pending, here and so on the other ranks. To spare what is queued on the GPU,
-    /// [`settle`](Self::settle) first.
+    /// [`synchronize`](Self::settle) first.
     pub fn shut_down(&self) {
         self.desk.close("this rank called shutdown()");
         if let Some(thread) = self.thread.lock().take() {
@@ -165,14 +195,7 @@ impl Engine {
             error => error.into(),
         })?;
         self.desk.accept(
-            Job {
-                signature,
-                encoded,
-                tensors,
-                ready,
-                handle: Some(handle.clone()),
-                ticket: Ticket::default(),
-            },
+            Job { signature, encoded, tensors, ready, handle: Some(handle.clone()), op_id: OpId::default() },
             self.rank,
         )?;
         Ok(handle)

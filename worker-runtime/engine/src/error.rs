@@ -63,6 +63,12 @@ impl From<roundel_collectives::Error> for Error {
     }
 }
 
+impl From<roundel_config::InvalidVariable> for Error {
+    fn from(error: roundel_config::InvalidVariable) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         Self::ShutDown(error.to_string())

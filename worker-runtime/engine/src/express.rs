@@ -7,12 +7,12 @@ use roundel_collectives::{DataType, Reduction};
 
 use crate::caller::Caller;
 use crate::driver::Job;
-use crate::journal::Ticket;
 use crate::request::Signature;
+use crate::tracker::OpId;
 use crate::{Buffer, Handle, Layout, Operation, SetId, Tensor};
 
 /// An allreduce in place among all ranks, of memory that the caller holds until it returns.
-pub struct Express<'a> {
+pub struct SmallAllreduce<'a> {
     /// As in a [`Request`](crate::Request).
     pub name: Option<&'a str>,
     /// What to compute.
@@ -25,7 +25,7 @@ pub struct Express<'a> {
     pub data: &'a mut [u8],
 }
 
-impl Express<'_> {
+impl SmallAllreduce<'_> {
     pub(crate) fn caller(&self) -> Caller {
         Caller::current(self.name, &Operation::Allreduce(self.reduction))
     }
@@ -58,7 +58,7 @@ impl Express<'_> {
             tensors,
             ready: Vec::new(),
             handle: Some(handle),
-            ticket: Ticket::default(),
+            op_id: OpId::default(),
         }
     }
 }

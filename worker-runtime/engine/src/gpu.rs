@@ -68,7 +68,7 @@ impl Gpu {
         let route = match census::obstacle(&cards, &meeting.members) {
             None => {
                 let slots = self.settings.slots.filter(|slots| {
-                    self.settings.choices.hierarchical == Some(true)
+                    self.settings.overrides.hierarchical == Some(true)
                         && set == SetId::GLOBAL
                         && (2..group.size()).contains(slots)
                 });
@@ -89,6 +89,7 @@ impl Gpu {
             Some(obstacle) => {
                 if group.position() == 0 {
                     census::warn_once(&obstacle);
+                    desk.tracker.note_gpu_fallback(&obstacle);
                 }
                 Route::Staged
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
-use roundel_collectives::{Choices, DataType, Rank};
+use roundel_collectives::{DataType, Overrides, Rank};
 use serde::{Deserialize, Serialize};
 
 use crate::census::{self, Card};
@@ -14,7 +14,7 @@ use crate::{
 #[derive(Serialize, Deserialize)]
 struct Introduction {
     fusion_bytes: usize,
-    choices: Choices,
+    overrides: Overrides,
     frameworks: Vec<(String, String)>,
     card: Card,
 }
@@ -22,7 +22,7 @@ struct Introduction {
 pub(crate) fn compare(engine: &Engine, rank: Rank, settings: &Settings) -> Result<()> {
     let mine = Introduction {
         fusion_bytes: settings.fusion_bytes,
-        choices: settings.choices,
+        overrides: settings.overrides,
         frameworks: settings.frameworks.clone(),
         card: Card::own(None, settings.require_nccl),
     };
@@ -38,8 +38,8 @@ pub(crate) fn compare(engine: &Engine, rank: Rank, settings: &Settings) -> Resul
     for (other, theirs) in all.iter().enumerate() {
         let differences = [
             ("HOROVOD_FUSION_THRESHOLD", theirs.fusion_bytes != mine.fusion_bytes),
-            ("HOROVOD_HIERARCHICAL_ALLREDUCE", theirs.choices.hierarchical != mine.choices.hierarchical),
-            ("ROUNDEL_ALGORITHM", theirs.choices.algorithm != mine.choices.algorithm),
+            ("HOROVOD_HIERARCHICAL_ALLREDUCE", theirs.overrides.hierarchical != mine.overrides.hierarchical),
+            ("ROUNDEL_ALGORITHM", theirs.overrides.algorithm != mine.overrides.algorithm),
         ];
         if let Some((variable, _)) = differences.iter().find(|(_, differs)| *differs) {
             return Err(Error::Invalid(format!(

@@ -4,7 +4,6 @@
 //! Ranks tell each other of new submissions in *rounds*. Every rank feeds the same rounds to the
 //! same matcher, so they agree with no coordinator. This crate knows no framework and no Python.
 
-mod agent;
 mod caller;
 mod catalog;
 mod census;
@@ -18,29 +17,22 @@ mod express;
 mod gpu;
 mod handle;
 mod introduction;
-mod journal;
 mod matcher;
 mod mismatch;
-mod monitor;
 mod mpi;
 mod request;
-mod session;
 mod settings;
 mod shares;
-mod streak;
+pub mod tracker;
 mod validate;
 
-pub use agent::{Duty, Entry};
 pub use caller::ThreadRole;
 pub use deadlock::{Deadlock, DeadlockHandler};
-pub use engine::Engine;
+pub use engine::{Engine, EngineControl};
 pub use error::{Error, Result};
-pub use express::Express;
+pub use express::SmallAllreduce;
 pub use handle::Handle;
-pub use monitor::print_stacks_with;
 pub use request::{
     Buffer, DeviceMemory, Gathered, HostMemory, Layout, Operation, Outcome, Output, Request, SetId, Tensor,
 };
-pub use roundel_rendezvous::local::{Note, Topology};
-pub use session::Session;
 pub use settings::Settings;

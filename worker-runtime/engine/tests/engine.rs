@@ -7,10 +7,10 @@ use std::sync::{Arc, Barrier};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use roundel_collectives::{Alarm, DataType, MeshConfig, Peer, Rank, ReduceOp, Reduction};
+use roundel_collectives::{AbortSignal, DataType, MeshConfig, Peer, Rank, ReduceOp, Reduction};
 use roundel_engine::{
-    Buffer, Engine, Error, Express, Gathered, Layout, Operation, Outcome, Output, Request, SetId, Settings,
-    Tensor,
+    Buffer, Engine, Error, Gathered, Layout, Operation, Outcome, Output, Request, SetId, Settings,
+    SmallAllreduce, Tensor,
 };
 
 thread_local!(static INTERRUPTED: Cell<bool> = const { Cell::new(false) });
@@ -24,17 +24,18 @@ fn on_hosts<T: Send>(size: usize, per_host: usize, work: impl Fn(&Engine, usize)
     let peers: Vec<_> = (0..size)
         .map(|rank| Peer { address: listeners[rank].local_addr().unwrap(), host: rank / per_host })
         .collect();
-    let key = roundel_rendezvous::local::secret().unwrap().into_bytes();
+    let key = format!("{peers:?}").into_bytes();
     let all_done = Barrier::new(size);
     let as_rank = |(rank, listener)| {
-        let (alarm, on_trouble) = (Arc::new(Alarm::new().unwrap()), Box::new(|_: Option<&_>| {}));
+        let (abort_signal, on_connect_problem) =
+            (Arc::new(AbortSignal::new().unwrap()), Box::new(|_: Option<&_>| {}));
         let config = MeshConfig {
             rank: Rank(rank),
             peers: peers.clone(),
             listener,
             key: key.clone(),
-            alarm,
-            on_trouble,
+            abort_signal,
+            on_connect_problem,
         };
         let engine = Engine::start(config, Settings::default(), Some(|| INTERRUPTED.take())).unwrap();
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&engine, rank)));
@@ -272,18 +273,18 @@ fn a_rank_that_shuts_down_fails_the_others_pending_and_later_requests() {
 #[test]
 fn the_express_way_meets_ordinary_requests_late_ranks_and_mismatches() {
     on_ranks(3, |engine, rank| {
-        let express = |shape: &[usize]| {
+        let try_small_allreduce = |shape: &[usize]| {
             let mut data = (rank as i32).to_ne_bytes();
-            let call = Express {
+            let call = SmallAllreduce {
                 name: Some("x"),
                 reduction: ReduceOp::Sum.into(),
                 dtype: DataType::Int32,
                 shape,
                 data: &mut data,
             };
-            engine.express(call).map(|has_run| has_run.then(|| i32::from_ne_bytes(data)))
+            engine.try_small_allreduce(call).map(|has_run| has_run.then(|| i32::from_ne_bytes(data)))
         };
-        assert_eq!(express(&[1]), Ok(None), "its signature is not known yet");
+        assert_eq!(try_small_allreduce(&[1]), Ok(None), "its signature is not known yet");
         [&[1][..], &[]].iter().for_each(|shape| _ = engine.run(sum("x", shape, 0)));
         let mut express_runs = 0;
         for turn in 0..300 {
@@ -291,14 +292,15 @@ fn the_express_way_meets_ordinary_requests_late_ranks_and_mismatches() {
             if turn == 100 + rank {
                 std::thread::sleep(std::time::Duration::from_millis(150));
             }
-            let result = if turn % 5 == rank { None } else { express(&[1]).unwrap() };
+            let result = if turn % 5 == rank { None } else { try_small_allreduce(&[1]).unwrap() };
             express_runs += usize::from(result.is_some());
             assert_eq!(result.unwrap_or_else(|| values(engine.run(sum("x", &[1], rank)))[0] as i32), 3);
             assert!(other.is_none_or(|other| values(engine.wait(&other)) == [3]));
         }
         assert!(express_runs > 0);
         let shape = &[1][..rank % 2];
-        let mismatch = express(shape).err().unwrap_or_else(|| error(engine.run(sum("x", shape, 0))));
+        let mismatch =
+            try_small_allreduce(shape).err().unwrap_or_else(|| error(engine.run(sum("x", shape, 0))));
         assert!(mismatch.to_string().contains("Mismatched tensor shapes"));
     });
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from horovod._roundel import Gathered
-from horovod.common._basics import init, local_rank, local_size, rank, session, shutdown, size
+from horovod.common._basics import engine, init, local_rank, local_size, rank, shutdown, size
 from horovod.common._dlpack import Described, Tensor, describe, describe_writable
 from horovod.common._reduce_ops import Average, Max, Min, Product, Sum
 from horovod.common.exceptions import HorovodInternalError
@@ -52,8 +52,8 @@ def allreduce_(
 ) -> T:
     """Overwrite `tensor` with its reduction over all ranks, and return it."""
     label = _label("allreduce", name, process_set)
-    session().allreduce([describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True)
-    session().settle()
+    engine().allreduce([describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True)
+    engine().synchronize()
     return tensor
 
 
@@ -68,10 +68,10 @@ def grouped_allreduce_(
 ) -> Sequence[T]:
     """`allreduce_` of several tensors at once."""
     label = _label("grouped_allreduce", name, process_set)
-    session().allreduce(
+    engine().allreduce(
         [*map(describe_writable, tensors)], label, (op, prescale_factor, postscale_factor), True
     )
-    session().settle()
+    engine().synchronize()
     return tensors
 
 
@@ -86,10 +86,10 @@ def reducescatter_(
 ) -> slice:
     """Reduce this rank's share of the rows in place, and return which they are. The others are spoilt."""
     label = _label("reducescatter", name, process_set)
-    (rows,) = session().reducescatter(
+    (rows,) = engine().reducescatter(
         [describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True
     )
-    session().settle()
+    engine().synchronize()
     return slice(*rows)
 
 
@@ -97,13 +97,13 @@ def broadcast_(
     tensor: T, root_rank: int, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
     """Overwrite `tensor` with that of `root_rank`, and return it."""
-    session().broadcast([describe_writable(tensor)], _label("broadcast", name, process_set), root_rank, True)
-    session().settle()
+    engine().broadcast([describe_writable(tensor)], _label("broadcast", name, process_set), root_rank, True)
+    engine().synchronize()
     return tensor
 
 
 def _collect(source: Described, gathered: Gathered, empty: Callable[[tuple[int, ...]], T]) -> T:
-    session().settle()
+    engine().synchronize()
     result = empty((sum(gathered.rows), *source[3][1:]))
     gathered.move_to(describe(result), True)
     return result
@@ -118,7 +118,7 @@ def allgather(
 ) -> T:
     """Join all ranks' tensors along the first dimension. `empty(shape)` makes a tensor for the result."""
     source = describe(tensor)
-    (gathered,) = session().allgather([source], _label("allgather", name, process_set), True)
+    (gathered,) = engine().allgather([source], _label("allgather", name, process_set), True)
     return _collect(source, gathered, empty)
 
 
@@ -132,5 +132,5 @@ def alltoall(
 ) -> tuple[T, list[int]]:
     """Send `splits[i]` rows to rank i. Return what arrives, and how many rows came from each rank."""
     source = describe(tensor)
-    (gathered,) = session().alltoall([source], _label("alltoall", name, process_set), splits, True)
+    (gathered,) = engine().alltoall([source], _label("alltoall", name, process_set), splits, True)
     return _collect(source, gathered, empty), gathered.rows

@@ -8,17 +8,17 @@ use pyo3::exceptions::{PyConnectionError, PyValueError};
 use pyo3::prelude::*;
 use roundel_engine::Error;
 use roundel_mpi::{Abi, Mpi};
-use roundel_rendezvous::meeting::{self, Attendee, Invitation};
+use roundel_rendezvous::bootstrap::{self, BootstrapAddress, Participant};
 
-use crate::session::{exception, interrupted};
+use crate::errors::{exception, interrupted};
 
 /// A rank, the size, and whether all are on one machine.
 type Who = (usize, usize, bool);
 /// Hosts, ports and a secret.
 type Where = (Vec<String>, Vec<u16>, String);
 
-fn attendee((rank, size, one_machine): Who) -> Attendee {
-    Attendee { rank, size, one_machine, interrupted: Some(interrupted) }
+fn participant((rank, size, one_machine): Who) -> Participant {
+    Participant { rank, size, one_machine, interrupted: Some(interrupted) }
 }
 
 fn failure(py: Python<'_>, error: io::Error) -> PyErr {
@@ -31,10 +31,10 @@ fn failure(py: Python<'_>, error: io::Error) -> PyErr {
 
 /// What a meeting gave this rank. One `Session` takes it.
 #[pyclass(frozen, module = "horovod._roundel")]
-pub(crate) struct Place(pub(crate) Mutex<Option<meeting::Place>>);
+pub(crate) struct Bootstrapped(pub(crate) Mutex<Option<bootstrap::Bootstrapped>>);
 
-fn place(py: Python<'_>, outcome: io::Result<meeting::Place>) -> PyResult<Place> {
-    outcome.map(|place| Place(Mutex::new(Some(place)))).map_err(|error| failure(py, error))
+fn place(py: Python<'_>, outcome: io::Result<bootstrap::Bootstrapped>) -> PyResult<Bootstrapped> {
+    outcome.map(|place| Bootstrapped(Mutex::new(Some(place)))).map_err(|error| failure(py, error))
 }
 
 /// Rank 0's part. `invite` is given what the other ranks need.
@@ -45,18 +45,18 @@ fn hold_meeting(
     door: (Vec<u16>, String),
     invite: Bound<'_, PyAny>,
     seconds: u32,
-) -> PyResult<Place> {
-    let meeting =
-        meeting::Meeting::open(attendee(who), &door.0, door.1).map_err(|error| failure(py, error))?;
-    invite.call1((meeting.invitation.hosts.clone(), meeting.invitation.ports.clone()))?;
-    place(py, py.detach(|| meeting.hold(Duration::from_secs(seconds.into()))))
+) -> PyResult<Bootstrapped> {
+    let bootstrap = bootstrap::BootstrapServer::open(participant(who), &door.0, door.1)
+        .map_err(|error| failure(py, error))?;
+    invite.call1((bootstrap.address.hosts.clone(), bootstrap.address.ports.clone()))?;
+    place(py, py.detach(|| bootstrap.run(Duration::from_secs(seconds.into()))))
 }
 
 /// The others' part. It raises `ConnectionError` if rank 0 is not there.
 #[pyfunction]
-fn attend_meeting(py: Python<'_>, who: Who, invitation: Where) -> PyResult<Place> {
-    let (hosts, ports, secret) = invitation;
-    place(py, py.detach(|| meeting::attend(attendee(who), &Invitation { hosts, ports, secret })))
+fn attend_meeting(py: Python<'_>, who: Who, address: Where) -> PyResult<Bootstrapped> {
+    let (hosts, ports, secret) = address;
+    place(py, py.detach(|| bootstrap::connect(participant(who), &BootstrapAddress { hosts, ports, secret })))
 }
 
 fn abi(open_mpi: bool) -> Abi {
@@ -93,7 +93,7 @@ fn mpi_finish(py: Python<'_>) -> PyResult<()> {
 }
 
 pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Place>()?;
+    module.add_class::<Bootstrapped>()?;
     module.add_function(wrap_pyfunction!(hold_meeting, module)?)?;
     module.add_function(wrap_pyfunction!(attend_meeting, module)?)?;
     module.add_function(wrap_pyfunction!(mpi_is_installed, module)?)?;

@@ -3,6 +3,8 @@
 //! arrives as an address and the object that keeps it alive, or through a TensorFlow kernel.
 
 mod checkpoint;
+mod engine;
+mod errors;
 mod launch;
 mod operation;
 mod session;
@@ -17,7 +19,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-use roundel_collectives::{Choices, CostModel, Link, Spread};
+use roundel_collectives::{CostModel, Link, Overrides, Placement};
 
 /// Runs `horovodrun`, and returns its exit code, or `None` for `--check-build`.
 #[pyfunction]
@@ -66,23 +68,22 @@ fn predict(
     network: (f64, f64),
     hierarchical: bool,
 ) -> f64 {
-    let spread = Spread { ranks: hosts.get() * slots.get(), hosts: hosts.get(), slots: slots.get() };
+    let placement = Placement { ranks: hosts.get() * slots.get(), hosts: hosts.get(), slots: slots.get() };
     let model = CostModel {
         network: Link { latency: network.0, seconds_per_byte: network.1 },
         ..CostModel::default()
     };
-    let choices = Choices { algorithm: None, hierarchical: Some(hierarchical) };
-    model.seconds(model.best(choices, spread, bytes), spread, bytes)
+    let overrides = Overrides { algorithm: None, hierarchical: Some(hierarchical) };
+    model.seconds(model.best(overrides, placement, bytes), placement, bytes)
 }
 
 #[pymodule]
 fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DATA_TYPES", roundel_collectives::DataType::ALL.map(|dtype| dtype.to_string()))?;
-    module.add_class::<session::Session>()?;
-    module.add_class::<session::Pending>()?;
-    module.add_class::<checkpoint::Store>()?;
+    module.add_class::<engine::Engine>()?;
+    module.add_class::<engine::Pending>()?;
     module.add_class::<tensor::Gathered>()?;
-    launch::add_to(module)?;
+    session::add_to(module)?;
     module.add_function(wrap_pyfunction!(threads::identify_thread, module)?)?;
     module.add_function(wrap_pyfunction!(predict, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_version, module)?)?;

@@ -23,7 +23,7 @@ unsafe extern "C" {
 pub(crate) fn prepare(py: Python<'_>) {
     if SIGNAL.get().is_none() {
         let _ = SIGNAL.set(take_signal(py).ok().flatten());
-        roundel_engine::print_stacks_with(print);
+        roundel_monitor::print_stacks_with(print);
     }
 }
 

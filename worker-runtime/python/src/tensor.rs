@@ -98,7 +98,7 @@ impl Gathered {
                     let moved = result.move_to(memory.address as u64, Stream(memory.stream))?;
                     if wait { moved.wait() } else { Ok(()) }
                 };
-                py.detach(copy).map_err(|error| crate::session::exception(py, error.into()))?;
+                py.detach(copy).map_err(|error| crate::errors::exception(py, error.into()))?;
             }
             _ => {
                 return Err(PyValueError::new_err(

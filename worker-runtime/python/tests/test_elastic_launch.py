@@ -88,7 +88,7 @@ def test_a_failed_host_is_banned_until_its_cooldown_ends(launcher, cooldown, ran
 
 def test_a_host_that_fails_before_it_has_the_state_is_tried_again_and_costs_no_reset(launcher):
     # It is admitted, as for a collective, and exits.
-    fails = "from horovod.common._basics import init, session; init(); session(); exit('no room')"
+    fails = "from horovod.common._basics import init, engine; init(); engine(); exit('no room')"
     script = f'[ $HOROVOD_RANK = 0 ] || [ -e mended ] || exec "$0" -c "{fails}"; exec "$0" "$1"'
     launcher.offer("localhost")
     launcher.start("-np 1 --reset-limit 1", ["sh", "-c", script, *TRAINER])

@@ -1,19 +1,19 @@
 //! What a job's agents are told. Each of n agents is sent all n addresses, so those are encoded once.
 
-use crate::membership::Ledger;
-use crate::{EpochKey, WorkerId};
+use roundel_membership::machine::MembershipState;
+use roundel_membership::{MembershipKey, WorkerId};
 
 const HOSTS: &str = r#""hosts":["#;
 
 pub(crate) struct Announcement {
-    pub(crate) ledger: Ledger,
-    key: EpochKey,
+    pub(crate) ledger: MembershipState,
+    key: MembershipKey,
     /// The members' hosts, as the items of a JSON list.
     members: String,
 }
 
 impl Announcement {
-    pub(crate) fn new(ledger: Ledger, key: EpochKey) -> Self {
+    pub(crate) fn new(ledger: MembershipState, key: MembershipKey) -> Self {
         let hosts = ledger.members.iter().map(|member| serde_json::json!(member.host).to_string());
         Self { members: hosts.collect::<Vec<_>>().join(","), ledger, key }
     }
@@ -34,25 +34,25 @@ impl Announcement {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::membership::{Member, Stage};
-    use crate::{Directive, Host};
+    use roundel_membership::machine::{Member, Stage};
+    use roundel_membership::{Directive, Host};
 
     #[test]
     fn the_parts_make_the_directive_of_a_member_a_joiner_and_anyone_else() {
         let member = |n: u8| Member {
             worker: WorkerId(n.to_string()),
             host: Host { address: [192, 0, 2, n].into(), ports: vec![1, 2] },
-            life: 0,
+            incarnation: 0,
             finished: false,
         };
         for size in 0..3 {
-            let mut ledger = Ledger {
+            let mut ledger = MembershipState {
                 stage: Stage::Running,
                 members: (0..size).map(member).collect(),
-                ..Ledger::default()
+                ..MembershipState::default()
             };
             ledger.elastic.joiners.push(member(3));
-            let announcement = Announcement::new(ledger, EpochKey(vec![7]));
+            let announcement = Announcement::new(ledger, MembershipKey(vec![7]));
             for worker in (0..5).map(|n| member(n).worker) {
                 let (head, shared, tail) = announcement.line(&worker).unwrap();
                 let sent: Directive = serde_json::from_str(&(head + shared + &tail)).unwrap();

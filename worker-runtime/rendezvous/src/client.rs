@@ -8,9 +8,10 @@ use tokio::sync::watch;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::protocol::{Reply, VERSION};
+use crate::Hello;
+use crate::hello::{Reply, VERSION};
 use crate::wire::{self, GREETING_TIMEOUT, SERVER_NAME, TlsError, Wire};
-use crate::{Directive, Hello, Report};
+use roundel_membership::{Directive, Report};
 
 const LONGEST_DIRECTIVE: usize = 16 << 20;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -19,14 +20,14 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The rendezvous's ends of an agent's two channels.
-pub struct Uplink {
+pub struct Connection {
     /// The agent's state.
     pub reports: watch::Receiver<Report>,
     /// The newest directive.
     pub directives: watch::Sender<Option<Directive>>,
 }
 
-impl Uplink {
+impl Connection {
     /// Passes `directive` on, unless the agent has a newer one.
     pub fn direct(&self, directive: Directive) {
         self.directives.send_if_modified(|current| {
@@ -59,7 +60,11 @@ impl Client {
     }
 
     /// Stays connected for ever. `on_change` hears of each new error, and of each success.
-    pub async fn run(self, mut uplink: Uplink, mut on_change: impl FnMut(Result<(), &str>)) -> Infallible {
+    pub async fn run(
+        self,
+        mut uplink: Connection,
+        mut on_change: impl FnMut(Result<(), &str>),
+    ) -> Infallible {
         let (mut pause, mut last_error) = (FIRST_RETRY, String::new());
         loop {
             let connection = tokio::time::timeout(GREETING_TIMEOUT, self.connect()).await;
@@ -104,7 +109,7 @@ impl Client {
     }
 }
 
-async fn converse(mut wire: Wire<TlsStream<TcpStream>>, uplink: &mut Uplink) -> io::Result<Infallible> {
+async fn converse(mut wire: Wire<TlsStream<TcpStream>>, uplink: &mut Connection) -> io::Result<Infallible> {
     uplink.reports.mark_changed();
     loop {
         tokio::select! {

@@ -1,33 +1,26 @@
-//! Who trains together. A state machine without I/O turns the agents' reports into numbered
-//! epochs and verdicts, and a server and a client carry reports and directives between them.
-//! The [`local`] protocol links each training process to its agent, and ranks that have no agent
-//! hold a [`meeting`].
+//! Carries the messages of `roundel-membership`. A [`Server`] and a [`Client`] exchange reports and
+//! directives over TLS, the [`local`] socket links each training process to its agent, and ranks that
+//! have no agent find each other through a [`bootstrap`].
 //!
-//! This crate knows nothing of Kubernetes or of tensors.
+//! This crate decides nothing about membership, and knows nothing of Kubernetes or of tensors.
 
 mod announcement;
+pub mod bootstrap;
 mod client;
-mod diagnosis;
-mod ids;
+mod clock;
+mod hello;
 pub mod local;
-pub mod meeting;
-pub mod membership;
 pub mod network;
-mod protocol;
+mod registry;
 mod server;
 mod strangers;
-mod switchboard;
 mod throttle;
 mod wire;
 
-pub use client::{Client, Uplink};
-pub use diagnosis::{Absence, Diagnosis, Figures, Stall, timeline_socket};
-pub use ids::{Attempt, Epoch, EpochKey, Moment, Rank, WorkerId};
-pub use protocol::{
-    Activity, Directive, Exit, ExitCause, Hello, Host, Order, Pace, Process, Progress, Report, Role, Roster,
-    Saves, Silence, Terms, Trouble,
-};
-pub use server::{Gate, Identity, Refusal, Server};
-pub use switchboard::{Heard, Switchboard};
+pub use client::{Client, Connection};
+pub use clock::now;
+pub use hello::Hello;
+pub use registry::ConnectionRegistry;
+pub use server::{Authenticator, Identity, Refusal, Server};
 pub use throttle::Throttle;
 pub use wire::{SERVER_NAME, TlsError};

@@ -10,11 +10,12 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::protocol::Reply;
+use crate::hello::Reply;
+use crate::registry::Line;
 use crate::strangers::Strangers;
-use crate::switchboard::Line;
 use crate::wire::{self, GREETING_TIMEOUT, Received, Reserve, TlsError};
-use crate::{Directive, Hello, Order, Report, Switchboard, Throttle, WorkerId};
+use crate::{ConnectionRegistry, Hello, Throttle};
+use roundel_membership::{Directive, Order, Report, WorkerId};
 
 /// Callers that have not proved who they are. More wait in the listener's backlog.
 const MOST_STRANGERS: usize = 256;
@@ -52,7 +53,7 @@ pub enum Refusal {
 }
 
 /// Decides who a caller is.
-pub trait Gate: Send + Sync + 'static {
+pub trait Authenticator: Send + Sync + 'static {
     /// How the host tells its jobs apart.
     type Job: Clone + Eq + Hash + Send + Sync;
 
@@ -63,26 +64,26 @@ pub trait Gate: Send + Sync + 'static {
     fn on_shed(&self);
 }
 
-/// Connects admitted agents to a [`Switchboard`].
-pub struct Server<G: Gate> {
+/// Connects admitted agents to a [`ConnectionRegistry`].
+pub struct Server<G: Authenticator> {
     tls: TlsAcceptor,
     gate: G,
-    switchboard: Arc<Switchboard<G::Job>>,
+    registry: Arc<ConnectionRegistry<G::Job>>,
     reserves: Mutex<HashMap<String, Weak<Semaphore>>>,
 }
 
-impl<G: Gate> Server<G> {
+impl<G: Authenticator> Server<G> {
     /// The certificate must be for [`SERVER_NAME`](crate::SERVER_NAME).
     pub fn new(
         certificate_pem: &str,
         key_pem: &str,
         gate: G,
-        switchboard: Arc<Switchboard<G::Job>>,
+        registry: Arc<ConnectionRegistry<G::Job>>,
     ) -> Result<Self, TlsError> {
         Ok(Self {
             tls: wire::acceptor(certificate_pem, key_pem)?,
             gate,
-            switchboard,
+            registry,
             reserves: Mutex::default(),
         })
     }
@@ -114,7 +115,7 @@ impl<G: Gate> Server<G> {
                         Box::pin(timeout(GREETING_TIMEOUT, server.greet(stream))).await??;
                     visit.admit();
                     drop(place);
-                    converse(wire, server.switchboard.plug_in(identity.job, identity.worker)).await
+                    converse(wire, server.registry.plug_in(identity.job, identity.worker)).await
                 };
                 if let Err(error) = call.await {
                     if error.kind() == io::ErrorKind::QuotaExceeded {
@@ -183,9 +184,9 @@ async fn converse<Job: Clone + Eq + Hash>(mut wire: Box<Wire>, mut line: Line<'_
                     wire.send(&Directive { revision: u64::MAX, order: Order::Abandon }).await?;
                     return Ok(());
                 }
-                let gist = Some(announcement.ledger.gist(&line.worker));
-                if told != gist {
-                    told = gist;
+                let directive_key = Some(announcement.ledger.directive_key(&line.worker));
+                if told != directive_key {
+                    told = directive_key;
                     let (head, shared, tail) = announcement.line(&line.worker)?;
                     timeout(GREETING_TIMEOUT, wire.send_parts(&[&head, shared, &tail])).await??;
                 }

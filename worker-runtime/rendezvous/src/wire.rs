@@ -162,8 +162,9 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::protocol::Reply;
-    use crate::{Directive, Hello, Report};
+    use crate::Hello;
+    use crate::hello::Reply;
+    use roundel_membership::{Directive, Report};
 
     const SAMPLES: [&str; 4] = [
         r#"{"version":1,"job":"a","token":"b"}"#,

@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use roundel_rendezvous::membership::{Ledger, Stage};
+use roundel_membership::machine::{MembershipState, Stage};
+use roundel_membership::{Directive, Host, MembershipKey, Order, Report, WorkerId};
 use roundel_rendezvous::{
-    Client, Directive, EpochKey, Gate, Hello, Host, Identity, Order, Refusal, Report, SERVER_NAME, Server,
-    Switchboard, Uplink, WorkerId,
+    Authenticator, Client, Connection, ConnectionRegistry, Hello, Identity, Refusal, SERVER_NAME, Server,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -18,7 +18,7 @@ struct OneJobGate {
     leader: Option<String>,
 }
 
-impl Gate for OneJobGate {
+impl Authenticator for OneJobGate {
     type Job = ();
 
     async fn admit(&self, hello: Hello) -> Result<Identity<()>, Refusal> {
@@ -43,7 +43,7 @@ fn certificate() -> Pems {
 
 struct Hosted {
     address: String,
-    switchboard: Arc<Switchboard<()>>,
+    registry: Arc<ConnectionRegistry<()>>,
     changes: mpsc::UnboundedReceiver<()>,
     task: tokio::task::JoinHandle<()>,
 }
@@ -52,9 +52,9 @@ async fn host(address: &str, pems: &Pems, leader: Option<String>) -> Hosted {
     let listener = TcpListener::bind(address).await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let (changed, changes) = mpsc::unbounded_channel();
-    let switchboard = Arc::new(Switchboard::new(move |()| changed.send(()).unwrap_or_default()));
-    let server = Server::new(&pems.0, &pems.1, OneJobGate { leader }, switchboard.clone()).unwrap();
-    Hosted { address, switchboard, changes, task: tokio::spawn(server.serve(listener)) }
+    let registry = Arc::new(ConnectionRegistry::new(move |()| changed.send(()).unwrap_or_default()));
+    let server = Server::new(&pems.0, &pems.1, OneJobGate { leader }, registry.clone()).unwrap();
+    Hosted { address, registry, changes, task: tokio::spawn(server.serve(listener)) }
 }
 
 struct Agent {
@@ -69,14 +69,18 @@ fn agent(address: &str, authority: &str, job: &str) -> Agent {
     let (sender, directives) = watch::channel(None);
     let (outcome, outcomes) = mpsc::unbounded_channel();
     let client = Client::new(address.into(), authority, job.into(), "/dev/null".into()).unwrap();
-    tokio::spawn(client.run(Uplink { reports, directives: sender }, move |result| {
+    tokio::spawn(client.run(Connection { reports, directives: sender }, move |result| {
         outcome.send(result.map_err(String::from)).unwrap_or_default();
     }));
     Agent { report, directives, outcomes }
 }
 
 fn announce(hosted: &Hosted, revision: u64, stage: Stage) {
-    hosted.switchboard.announce(&(), Ledger { revision, stage, ..Ledger::default() }, EpochKey(Vec::new()));
+    hosted.registry.announce(
+        &(),
+        MembershipState { revision, stage, ..MembershipState::default() },
+        MembershipKey(Vec::new()),
+    );
 }
 
 #[tokio::test]
@@ -93,7 +97,7 @@ async fn a_new_server_hears_the_whole_state_again_and_cannot_undo_a_newer_direct
     let mut second = host(&first.address, &pems, None).await;
     announce(&second, 4, Stage::Failed);
     second.changes.recv().await.unwrap();
-    assert!(second.switchboard.heard(&(), |_| true)[&WorkerId("w".into())].report.leaving);
+    assert!(second.registry.last_report(&(), |_| true)[&WorkerId("w".into())].report.leaving);
     announce(&second, 6, Stage::Complete);
     agent.directives.changed().await.unwrap();
     assert_eq!(agent.directives.borrow().clone().unwrap().order, Order::Exit { success: true });
@@ -105,7 +109,7 @@ async fn a_refused_agent_learns_why_and_is_never_heard() {
     let hosted = host("127.0.0.1:0", &pems, None).await;
     let mut agent = agent(&hosted.address, &pems.0, "theirs");
     assert_eq!(agent.outcomes.recv().await.unwrap(), Err("refused: not your job".into()));
-    assert_eq!(hosted.switchboard.connections(), 0);
+    assert_eq!(hosted.registry.connections(), 0);
 }
 
 #[tokio::test]
@@ -122,7 +126,7 @@ async fn an_agent_follows_a_redirect() {
     let follower = host("127.0.0.1:0", &pems, Some(leader.address.clone())).await;
     let _agent = agent(&follower.address, &pems.0, "ours");
     leader.changes.recv().await.unwrap();
-    assert_eq!((leader.switchboard.connections(), follower.switchboard.connections()), (1, 0));
+    assert_eq!((leader.registry.connections(), follower.registry.connections()), (1, 0));
 }
 
 type Caller = tokio_rustls::client::TlsStream<TcpStream>;
@@ -193,7 +197,7 @@ async fn a_worker_has_one_connection_and_its_reports_have_limits() {
         say(&mut newer, &report).await;
         hang_up(&mut newer).await;
     }
-    assert!(hosted.switchboard.heard(&(), |_| true).is_empty());
+    assert!(hosted.registry.last_report(&(), |_| true).is_empty());
 }
 
 #[tokio::test]
@@ -211,10 +215,10 @@ async fn a_tenant_that_has_used_up_its_memory_leaves_that_of_the_others() {
         }
         callers.push(caller);
     }
-    while !hosted.switchboard.heard(&(), |_| true).contains_key(&WorkerId("w9".into())) {
+    while !hosted.registry.last_report(&(), |_| true).contains_key(&WorkerId("w9".into())) {
         hosted.changes.recv().await.unwrap();
     }
-    assert_eq!(hosted.switchboard.heard(&(), |_| true).len(), 9);
+    assert_eq!(hosted.registry.last_report(&(), |_| true).len(), 9);
 }
 
 /// Running jobs keep their agents through an operator upgrade, so these lines are permanent.

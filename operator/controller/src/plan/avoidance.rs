@@ -7,8 +7,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{HorovodJob, HorovodJobStatus, Incident, Loss, Scheduler};
-use roundel_rendezvous::Moment;
-use roundel_rendezvous::membership::Presence;
+use roundel_membership::Timestamp;
+use roundel_membership::machine::WorkerHealth;
 
 use super::report::event;
 use super::{Observed, clock, pod_state};
@@ -26,7 +26,7 @@ pub struct Avoidance {
     is_strict: bool,
     /// The pods that failed on those nodes.
     culprits: Vec<String>,
-    pub recheck_at: Option<Moment>,
+    pub recheck_at: Option<Timestamp>,
 }
 
 /// An eviction or a lack of memory says nothing against a node. Silence does, and so does turning a new pod away.
@@ -35,8 +35,8 @@ fn is_strike(incident: &Incident) -> bool {
         || matches!(incident.loss, Some(Loss::Silent | Loss::Refused))
 }
 
-fn replace_at(pod: &Pod) -> Moment {
-    pod.creation_timestamp().map_or(Moment(0), |time| clock::moment(time.0)) + REPLACE_AFTER
+fn replace_at(pod: &Pod) -> Timestamp {
+    pod.creation_timestamp().map_or(Timestamp(0), |time| clock::moment(time.0)) + REPLACE_AFTER
 }
 
 impl Avoidance {
@@ -52,7 +52,7 @@ impl Avoidance {
         let pods = status.pods.iter().filter_map(|entry| observed.pods.get(&entry.name));
         let elsewhere = pods
             .filter(|pod| pod_state::node(pod).is_some_and(|node| !strikes.contains_key(node)))
-            .filter(|pod| pod_state::presence(pod) == Presence::Present);
+            .filter(|pod| pod_state::presence(pod) == WorkerHealth::Present);
         let elsewhere = if strikes.is_empty() { 0 } else { elsewhere.count() };
         // With no worker that fares better on another node, the program is the likelier cause, if it ran.
         strikes.retain(|_, incidents| {
@@ -78,7 +78,7 @@ impl Avoidance {
     }
 
     /// Whether a pod that is not a member should give way to a new one.
-    pub fn rejects(&self, pod: &Pod, now: Moment) -> bool {
+    pub fn rejects(&self, pod: &Pod, now: Timestamp) -> bool {
         self.culprits.contains(&pod.name_any()) || (self.bars(pod) && replace_at(pod) <= now)
     }
 

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{CheckpointStatus, HorovodJob, HorovodJobStatus};
-use roundel_rendezvous::Attempt;
+use roundel_membership::Attempt;
 
 use super::report::{LONGEST_NOTE, Verdict, event, shortened};
 use super::{Observed, clock};
@@ -40,22 +40,26 @@ pub fn update(
     // What an outdated pod saves in its own folder is no checkpoint in this one.
     let is_elsewhere =
         |pod: &Pod| pod.annotations().get(CHECKPOINT_ANNOTATION).is_some_and(|own| *own != known.location);
-    let reports = observed.heard.iter().filter(|(worker, heard)| {
-        heard.report.attempt == attempt && !observed.pods.get(&worker.0).is_some_and(|pod| is_elsewhere(pod))
+    let reports = observed.last_report.iter().filter(|(worker, last_report)| {
+        last_report.report.attempt == attempt
+            && !observed.pods.get(&worker.0).is_some_and(|pod| is_elsewhere(pod))
     });
-    let saves: Vec<_> =
-        reports.flat_map(|(_, heard)| &heard.report.processes).map(|process| &process.saves).collect();
-    let all = || saves.iter();
+    let checkpoints: Vec<_> = reports
+        .flat_map(|(_, last_report)| &last_report.report.processes)
+        .map(|process| &process.checkpoints)
+        .collect();
+    let all = || checkpoints.iter();
     let mut events = Vec::new();
 
-    if let Some((step, at)) = all().filter_map(|saves| saves.saved).max_by_key(|(step, at)| (*at, *step))
+    if let Some((step, at)) =
+        all().filter_map(|checkpoints| checkpoints.saved).max_by_key(|(step, at)| (*at, *step))
         && known.time.as_ref().is_none_or(|time| clock::moment(time.0) < at)
     {
         (known.step, known.time) = (Some(step.min(i64::MAX as u64)), Some(clock::micro_time(at)));
     }
-    if let Some(start) =
-        all().find(|saves| saves.resumed.is_some() || saves.damage.is_some() || saves.earlier_run.is_some())
-        && known.resumed_attempt.replace(attempt.0) != Some(attempt.0)
+    if let Some(start) = all().find(|checkpoints| {
+        checkpoints.resumed.is_some() || checkpoints.damage.is_some() || checkpoints.earlier_run.is_some()
+    }) && known.resumed_attempt.replace(attempt.0) != Some(attempt.0)
     {
         known.resumed_step = start.resumed.map(|step| step.min(i64::MAX as u64));
         events
@@ -65,8 +69,9 @@ pub fn update(
         let note = start.resumed.map(|step| format!("Resumed from the checkpoint of step {step}."));
         events.extend(note.map(|note| event(EventType::Normal, "Resumed", &note)));
     }
-    if let Some(last) =
-        all().filter(|saves| saves.tried_at.0 > 0).max_by_key(|saves| (saves.tried_at, &saves.problem))
+    if let Some(last) = all()
+        .filter(|checkpoints| checkpoints.tried_at.0 > 0)
+        .max_by_key(|checkpoints| (checkpoints.tried_at, &checkpoints.problem))
     {
         let problem = last.problem.as_ref().map(|problem| shortened(problem, LONGEST_NOTE));
         let new = problem.iter().filter(|_| known.problem.is_none());

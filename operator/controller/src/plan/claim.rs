@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kube::ResourceExt;
 use roundel_api::{Gang, GangState, HorovodJob, Scheduler};
-use roundel_rendezvous::Moment;
+use roundel_membership::Timestamp;
 use serde_json::Value;
 
 use super::clock;
@@ -92,7 +92,7 @@ pub struct Claim {
     pub has_turn: bool,
     priority: i32,
     /// A gang that gave way starts again at the back, or two that never fit would take turns for ever.
-    in_line_since: Moment,
+    in_line_since: Timestamp,
     pool: Pool,
     /// A lone pod cannot be partly placed, so it takes its turn without holding up the next.
     is_lone: bool,
@@ -113,7 +113,7 @@ impl Claim {
             priority: gang.priority,
             in_line_since: released
                 .or(job.creation_timestamp().map(|time| time.0))
-                .map_or(Moment(0), clock::moment),
+                .map_or(Timestamp(0), clock::moment),
             pool: Pool::of(job)?,
             is_lone: job.spec.least_workers() <= 1,
             is_overdue: gang.overdue,

@@ -6,8 +6,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{HorovodJob, HorovodJobStatus, Phase};
-use roundel_rendezvous::membership::{Ledger, Stage, StopCause};
-use roundel_rendezvous::{Moment, Process};
+use roundel_membership::machine::{MembershipState, Stage, StopCause};
+use roundel_membership::{Process, Timestamp};
 
 use super::diagnosis::Obstacle;
 use super::report::{counted, event};
@@ -24,7 +24,7 @@ pub struct Deferral {
     /// Whether outdated pods count as current, because their state cannot be handed on.
     pub keeps_pods: bool,
     pub obstacle: Option<Obstacle>,
-    pub recheck_at: Option<Moment>,
+    pub recheck_at: Option<Timestamp>,
 }
 
 /// Rank 0, which has whatever state the job has.
@@ -34,9 +34,9 @@ struct Holder<'a> {
 }
 
 impl<'a> Holder<'a> {
-    fn of(ledger: &Ledger, observed: &'a Observed) -> Option<Self> {
+    fn of(ledger: &MembershipState, observed: &'a Observed) -> Option<Self> {
         let first = ledger.members.first().filter(|_| ledger.stage == Stage::Running)?;
-        let report = observed.heard.get(&first.worker).map(|heard| &heard.report);
+        let report = observed.last_report.get(&first.worker).map(|last_report| &last_report.report);
         let report = report.filter(|report| report.attempt == ledger.attempt);
         let process = report.and_then(|report| report.processes.first());
         Some(Self { pod: observed.pods.get(&first.worker.0)?, process })
@@ -48,11 +48,11 @@ impl<'a> Holder<'a> {
 
     fn has_work(&self) -> bool {
         self.is_synced()
-            || self.process.is_some_and(|process| process.pace.is_some() || process.saves_on_stop)
+            || self.process.is_some_and(|process| process.throughput.is_some() || process.saves_on_stop)
     }
 
     fn keeps_checkpoints(&self) -> bool {
-        self.process.is_some_and(|process| process.saves_on_stop || process.saves.tried_at.0 > 0)
+        self.process.is_some_and(|process| process.saves_on_stop || process.checkpoints.tried_at.0 > 0)
     }
 
     /// Whether a pod of the job's present spec would look for checkpoints where this one has none.
@@ -65,7 +65,7 @@ impl<'a> Holder<'a> {
 pub fn find(
     job: &HorovodJob,
     status: &HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     blueprint: Option<&Blueprint>,
     observed: &Observed,
 ) -> Option<Deferral> {
@@ -89,7 +89,7 @@ pub fn find(
         Some(Deferral { job, keeps_pods: !adapts, obstacle, recheck_at })
     };
     let heard_by = observed.listening_since + REPORT_TIMEOUT;
-    if !observed.heard.contains_key(&ledger.members[0].worker) && observed.now < heard_by {
+    if !observed.last_report.contains_key(&ledger.members[0].worker) && observed.now < heard_by {
         return defer(None, Some(heard_by));
     }
     let process = holder.process.filter(|process| process.exit.is_none() && holder.has_work())?;
@@ -104,7 +104,7 @@ pub fn find(
          of that state, remove spec.checkpoint."
             .into()
     } else {
-        let problem = process.saves.problem.as_ref().filter(|_| has_checkpoint && !has_moved)?;
+        let problem = process.checkpoints.problem.as_ref().filter(|_| has_checkpoint && !has_moved)?;
         format!(
             "The job trains on until it has saved a checkpoint. To stop it now, at the cost of its unsaved work, \
              delete its pods. {problem}"
@@ -117,8 +117,8 @@ pub fn find(
 pub fn discard_event(
     job: &HorovodJob,
     status: &HorovodJobStatus,
-    before: &Ledger,
-    after: &Ledger,
+    before: &MembershipState,
+    after: &MembershipState,
     observed: &Observed,
 ) -> Option<Event> {
     let is_stopped = matches!(after.stage, Stage::Stopping { cause: StopCause::Resize, .. });

@@ -5,8 +5,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use roundel_api::HorovodJobStatus;
-use roundel_rendezvous::membership::{Ledger, Presence, Stage};
-use roundel_rendezvous::{Moment, Trouble, WorkerId};
+use roundel_membership::machine::{MembershipState, Stage, WorkerHealth};
+use roundel_membership::{ConnectProblem, Timestamp, WorkerId};
 
 use super::report::shortened;
 use super::{Observed, clock, pod_state};
@@ -30,11 +30,11 @@ impl Obstacle {
 /// Returns the first obstacle, and when one may appear through time alone.
 pub fn diagnose(
     status: &HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     template_error: Option<&String>,
     installation: &Installation,
     observed: &Observed,
-) -> (Option<Obstacle>, Option<Moment>) {
+) -> (Option<Obstacle>, Option<Timestamp>) {
     if !matches!(ledger.stage, Stage::Gathering { .. } | Stage::Running) {
         return (None, None);
     }
@@ -43,7 +43,8 @@ pub fn diagnose(
     };
     let contact_due = |(name, pod): (&str, &Pod)| {
         let started = pod_state::trainer(pod)?.running.as_ref()?.started_at.as_ref()?;
-        let in_touch = observed.heard.get(&WorkerId(name.into())).is_some_and(|heard| heard.connected);
+        let in_touch =
+            observed.last_report.get(&WorkerId(name.into())).is_some_and(|last_report| last_report.connected);
         (!in_touch).then(|| clock::moment(started.0).max(observed.listening_since) + CONTACT_WITHIN)
     };
     let verdict_due = |(_, pod): (&str, &Pod)| {
@@ -83,7 +84,7 @@ fn unplaced(name: &str, pod: &Pod) -> Option<Obstacle> {
 }
 
 fn cannot_start(name: &str, pod: &Pod) -> Option<Obstacle> {
-    if let Presence::Crashed(exit) = pod_state::presence(pod) {
+    if let WorkerHealth::Crashed(exit) = pod_state::presence(pod) {
         return Some(Obstacle::new(
             "ContainerFailed",
             format!("Pod {name} exited with code {}: {}", exit.code, exit.last_lines),
@@ -130,7 +131,7 @@ fn out_of_touch(name: &str, pod: &Pod, installation: &Installation, observed: &O
         );
         return Obstacle::new("OperatorNotTrusted", message);
     }
-    let message = if observed.heard.contains_key(&WorkerId(name.into())) {
+    let message = if observed.last_report.contains_key(&WorkerId(name.into())) {
         let node = pod_state::node(pod).map_or("", String::as_str);
         format!(
             "Pod {name} has lost contact with the operator. Check that its node {node} is up and can be reached."
@@ -144,22 +145,24 @@ fn out_of_touch(name: &str, pod: &Pod, installation: &Installation, observed: &O
     Obstacle::new("OperatorUnreachable", message)
 }
 
-fn cut_off(ledger: &Ledger, observed: &Observed) -> Option<Obstacle> {
-    let current =
-        observed.heard.iter().filter(|(_, heard)| heard.connected && heard.report.attempt == ledger.attempt);
-    let troubles = current.flat_map(|(pod, heard)| {
-        heard
+fn cut_off(ledger: &MembershipState, observed: &Observed) -> Option<Obstacle> {
+    let current = observed
+        .last_report
+        .iter()
+        .filter(|(_, last_report)| last_report.connected && last_report.report.attempt == ledger.attempt);
+    let troubles = current.flat_map(|(pod, last_report)| {
+        last_report
             .report
             .processes
             .iter()
-            .filter_map(move |process| Some((process.trouble.as_ref()?, process.rank, pod)))
+            .filter_map(move |process| Some((process.connect_problem.as_ref()?, process.rank, pod)))
     });
     let (trouble, rank, pod) = troubles.min()?;
     let (reason, text, advice) = match trouble {
-        Trouble::Unreachable(text) => {
+        ConnectProblem::Unreachable(text) => {
             ("PeerUnreachable", text, "A job's pods must be allowed to reach each other on any TCP port")
         }
-        Trouble::Absent(text) => ("WaitingForRank", text, "Every rank must call hvd.init()"),
+        ConnectProblem::Absent(text) => ("WaitingForRank", text, "Every rank must call hvd.init()"),
     };
     Some(Obstacle::new(reason, format!("Rank {rank} in pod {pod} {text}. {advice}.")))
 }

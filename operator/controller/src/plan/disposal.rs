@@ -6,8 +6,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use roundel_api::HorovodJobStatus;
-use roundel_rendezvous::membership::{Ledger, Presence, Stage};
-use roundel_rendezvous::{Moment, WorkerId};
+use roundel_membership::machine::{MembershipState, Stage, WorkerHealth};
+use roundel_membership::{Timestamp, WorkerId};
 
 use super::{Observed, clock, pod_state};
 use crate::objects::pod_generation;
@@ -19,13 +19,13 @@ const EXIT_WITHIN: Duration = Duration::from_secs(30);
 pub struct Disposal {
     pub delete: Vec<String>,
     pub release: Vec<String>,
-    pub recheck_at: Option<Moment>,
+    pub recheck_at: Option<Timestamp>,
 }
 
 /// Pods that have `expired` are deleted, but while `awaits_message` holds, not before they are overdue.
 pub fn dispose(
     status: &HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     expired: bool,
     awaits_message: bool,
     observed: &Observed,
@@ -44,7 +44,7 @@ pub fn dispose(
         }
         let is_blamed =
             status.incidents.iter().any(|incident| incident.pod == *name && incident.exit_code.is_some());
-        let is_ending = pod_state::presence(pod) != Presence::Present;
+        let is_ending = pod_state::presence(pod) != WorkerHealth::Present;
         let is_evidence = unexplained.contains(name)
             || (is_ending && is_blamed)
             || (members.contains(name) && (is_ending || observed.is_signalled(name)));
@@ -69,13 +69,18 @@ pub fn dispose(
 }
 
 /// A member that is off the roll may be the last with the state, so no deletion starts its grace period.
-fn is_member_needed(pod: &Pod, status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> bool {
+fn is_member_needed(
+    pod: &Pod,
+    status: &HorovodJobStatus,
+    ledger: &MembershipState,
+    observed: &Observed,
+) -> bool {
     let has_checkpoints = status.checkpoint.is_some();
     if matches!(ledger.stage, Stage::Stopping { .. }) {
         let id = WorkerId(pod.name_any());
         // A new leader has yet to hear whether rank 0 is saving.
-        let is_saving = observed.heard.get(&id).map_or(ledger.members[0].worker == id, |heard| {
-            heard.report.processes.iter().any(|process| process.saves_on_stop && process.exit.is_none())
+        let is_saving = observed.last_report.get(&id).map_or(ledger.members[0].worker == id, |last_report| {
+            last_report.report.processes.iter().any(|process| process.saves_on_stop && process.exit.is_none())
         });
         return has_checkpoints && is_saving;
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use roundel_api::{Gang, GangState, HorovodJob, HorovodJobStatus};
-use roundel_rendezvous::Moment;
-use roundel_rendezvous::membership::{Ledger, doubled};
+use roundel_membership::Timestamp;
+use roundel_membership::machine::{MembershipState, doubled};
 
 use super::claim::{Claim, Pool};
 use super::diagnosis::Obstacle;
@@ -32,7 +32,7 @@ pub struct Placement {
     obstacle: Option<Obstacle>,
     /// For a pod that has no node, how the gang as a whole stands.
     summary: Option<String>,
-    pub recheck_at: Option<Moment>,
+    pub recheck_at: Option<Timestamp>,
 }
 
 impl Placement {
@@ -64,7 +64,7 @@ struct Count {
 pub fn advance(
     job: &HorovodJob,
     status: &mut HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     longest_turn: Option<Duration>,
     observed: &Observed,
 ) -> Placement {
@@ -135,7 +135,7 @@ pub fn advance(
     placement
 }
 
-fn follow_pods(gang: &mut Gang, count: &Count, ledger: &Ledger, observed: &Observed) {
+fn follow_pods(gang: &mut Gang, count: &Count, ledger: &MembershipState, observed: &Observed) {
     let is_early = gang.time.as_ref().is_some_and(|until| observed.now < clock::moment(until.0));
     let had_turn = observed.has_turn || count.gated < count.pods;
     (gang.state, gang.time) = match gang.state {
@@ -202,7 +202,7 @@ impl Placement {
     }
 }
 
-fn release(gang: &mut Gang, now: Moment, cause: String) {
+fn release(gang: &mut Gang, now: Timestamp, cause: String) {
     let backoff = doubled(FIRST_BACKOFF, gang.releases, LONGEST_BACKOFF);
     (gang.state, gang.time) = (GangState::BackingOff, Some(clock::micro_time(now + backoff)));
     gang.overdue = false;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{HorovodJobStatus, Phase, Progress};
-use roundel_rendezvous::membership::{Ledger, Stage, StopCause};
-use roundel_rendezvous::{Moment, Pace};
+use roundel_membership::machine::{MembershipState, Stage, StopCause};
+use roundel_membership::{Throughput, Timestamp};
 
 use super::report::{counted, event};
 use super::{Observed, clock};
@@ -20,8 +20,8 @@ const MIN_SECONDS_FOR_RATE: f64 = 1.0;
 /// Brings `status.progress` up to date. `status.phase` must be so already.
 pub fn update(
     status: &mut HorovodJobStatus,
-    before: &Ledger,
-    after: &Ledger,
+    before: &MembershipState,
+    after: &MembershipState,
     observed: &Observed,
 ) -> Option<Event> {
     if after.attempt.0 == 0 {
@@ -31,14 +31,17 @@ pub fn update(
     let updated = progress.update_time.as_ref().map(|time| clock::moment(time.0));
     let may_update =
         after.stage != Stage::Running || updated.is_none_or(|at| at + LEAST_BETWEEN_UPDATES <= now);
-    let pace =
-        observed.processes().filter_map(|process| process.pace).max_by_key(|pace| (pace.epoch, pace.step));
-    let notice = pace
-        .filter(|pace| {
-            pace.epoch <= after.epoch && (pace.epoch.0, pace.step) > (progress.epoch, progress.step)
+    let throughput = observed
+        .processes()
+        .filter_map(|process| process.throughput)
+        .max_by_key(|throughput| (throughput.membership_id, throughput.step));
+    let notice = throughput
+        .filter(|throughput| {
+            throughput.membership_id <= after.membership_id
+                && (throughput.membership_id.0, throughput.step) > (progress.epoch, progress.step)
         })
-        .filter(|pace| may_update || pace.epoch.0 > progress.epoch)
-        .and_then(|pace| take_in(progress, pace, before, now));
+        .filter(|throughput| may_update || throughput.membership_id.0 > progress.epoch)
+        .and_then(|throughput| take_in(progress, throughput, before, now));
     follow_membership(progress, before, after, now);
 
     if matches!(status.phase, Phase::Paused | Phase::Suspended) {
@@ -61,36 +64,42 @@ pub fn kept_work(status: &HorovodJobStatus) -> Duration {
 }
 
 /// When the rate falls to 0, unless more steps are reported.
-pub fn standstill_at(progress: &Progress) -> Option<Moment> {
+pub fn standstill_at(progress: &Progress) -> Option<Timestamp> {
     let three_steps = Duration::try_from_secs_f64(3.0 / progress.steps_per_second).ok()?;
     Some(clock::moment(progress.update_time.as_ref()?.0) + three_steps.max(STANDSTILL))
 }
 
-fn count_time(progress: &mut Progress, now: Moment) {
+fn count_time(progress: &mut Progress, now: Timestamp) {
     if let Some(last) = progress.update_time.replace(clock::micro_time(now)) {
         progress.elapsed_seconds =
             rounded(progress.elapsed_seconds + clock::moment(last.0).until(now).as_secs_f64());
     }
 }
 
-fn take_in(progress: &mut Progress, pace: Pace, ledger: &Ledger, now: Moment) -> Option<Event> {
+fn take_in(
+    progress: &mut Progress,
+    throughput: Throughput,
+    ledger: &MembershipState,
+    now: Timestamp,
+) -> Option<Event> {
     // After a restart no process remembers a rollback, but the step has gone back.
-    let went_back = (progress.step + 1).saturating_sub(pace.step);
-    let lost = if pace.epoch.0 > progress.epoch { pace.rolled_back.max(went_back) } else { 0 };
-    let kept = pace.training_milliseconds as f64 / 1000.0;
+    let went_back = (progress.step + 1).saturating_sub(throughput.step);
+    let lost =
+        if throughput.membership_id.0 > progress.epoch { throughput.rolled_back.max(went_back) } else { 0 };
+    let kept = throughput.training_milliseconds as f64 / 1000.0;
     // An epoch's first report spans one step, or a part of one. The mean of all steps stands in for it.
-    let rate = match pace.epoch.0 > progress.epoch {
+    let rate = match throughput.membership_id.0 > progress.epoch {
         true if kept < MIN_SECONDS_FOR_RATE => 0.0,
-        true => pace.step as f64 / kept,
-        false => pace.steps_per_hour as f64 / 3600.0,
+        true => throughput.step as f64 / kept,
+        false => throughput.steps_per_hour as f64 / 3600.0,
     };
     count_time(progress, now);
-    (progress.epoch, progress.step) = (pace.epoch.0, pace.step.min(i64::MAX as u64));
+    (progress.epoch, progress.step) = (throughput.membership_id.0, throughput.step.min(i64::MAX as u64));
     progress.steps_lost = progress.steps_lost.saturating_add(lost).min(i64::MAX as u64);
     progress.steps_per_second = rounded(rate);
-    progress.training_seconds = (pace.training_milliseconds / 1000).min(i32::MAX as u64) as u32;
+    progress.training_seconds = (throughput.training_milliseconds / 1000).min(i32::MAX as u64) as u32;
     progress.goodput = rounded(kept / progress.elapsed_seconds.max(kept).max(0.001));
-    if pace.epoch < ledger.epoch
+    if throughput.membership_id < ledger.membership_id
         || ledger.members.is_empty()
         || matches!(ledger.stage, Stage::Stopping { .. })
     {
@@ -107,19 +116,24 @@ fn take_in(progress: &mut Progress, pace: Pace, ledger: &Ledger, now: Moment) ->
     Some(event(EventType::Warning, "NoticeMissed", &note))
 }
 
-fn follow_membership(progress: &mut Progress, before: &Ledger, after: &Ledger, now: Moment) {
+fn follow_membership(
+    progress: &mut Progress,
+    before: &MembershipState,
+    after: &MembershipState,
+    now: Timestamp,
+) {
     let ranks = after.world_size() as u32;
     if ranks > 0 {
         progress.resizes += u32::from(![0, ranks].contains(&progress.ranks));
         progress.ranks = ranks;
     }
-    let is_stopping =
-        |ledger: &Ledger| matches!(ledger.stage, Stage::Stopping { cause, .. } if cause != StopCause::Resize);
-    if after.elastic.sound_since > before.elastic.sound_since || (is_stopping(after) && !is_stopping(before))
+    let is_stopping = |ledger: &MembershipState| matches!(ledger.stage, Stage::Stopping { cause, .. } if cause != StopCause::Resize);
+    if after.elastic.min_valid_id > before.elastic.min_valid_id
+        || (is_stopping(after) && !is_stopping(before))
     {
         progress.fault_time.get_or_insert(clock::micro_time(now));
     }
-    if after.epoch != before.epoch {
+    if after.membership_id != before.membership_id {
         let remaining: std::collections::HashSet<_> = after.everyone().map(|member| &member.worker).collect();
         let new_leaver = after.elastic.leavers.last().filter(|last| !before.elastic.leavers.contains(last));
         if after.attempt != before.attempt

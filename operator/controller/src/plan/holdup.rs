@@ -2,8 +2,8 @@
 
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{Holdup, HorovodJob, HorovodJobStatus};
-use roundel_rendezvous::membership::{Cause, Incident, Ledger, Stage};
-use roundel_rendezvous::{Absence, Diagnosis, Rank, Stall, WorkerId};
+use roundel_membership::machine::{Cause, Incident, MembershipState, Stage};
+use roundel_membership::{Diagnosis, MissingRank, Rank, Stall, WorkerId};
 
 use super::report::{LONGEST_NOTE, counted, event, shortened};
 use super::{Observed, ledger};
@@ -16,27 +16,33 @@ const LONGEST_NAME: usize = 64;
 
 /// Each with the worker that says so, rank 0's first.
 fn diagnoses<'a>(
-    ledger: &'a Ledger,
+    ledger: &'a MembershipState,
     observed: &'a Observed,
 ) -> impl Iterator<Item = (&'a WorkerId, &'a Diagnosis)> {
     let members = ledger.members.iter().filter(|_| matches!(ledger.stage, Stage::Running | Stage::Finishing));
-    let reports = members.filter_map(|member| Some((member, &observed.heard.get(&member.worker)?.report)));
+    let reports =
+        members.filter_map(|member| Some((member, &observed.last_report.get(&member.worker)?.report)));
     reports
-        .filter(|(member, report)| (report.attempt, report.life) == (ledger.attempt, member.life))
+        .filter(|(member, report)| {
+            (report.attempt, report.incarnation) == (ledger.attempt, member.incarnation)
+        })
         .flat_map(|(member, report)| {
             let running = report.processes.iter().filter(|process| process.exit.is_none());
             running.filter_map(|process| Some((&member.worker, process.diagnosis.as_deref()?)))
         })
 }
 
-fn stall<'a>(ledger: &'a Ledger, observed: &'a Observed) -> Option<(&'a WorkerId, &'a Diagnosis, &'a Stall)> {
+fn stall<'a>(
+    ledger: &'a MembershipState,
+    observed: &'a Observed,
+) -> Option<(&'a WorkerId, &'a Diagnosis, &'a Stall)> {
     diagnoses(ledger, observed).find_map(|(witness, diagnosis)| {
         Some((witness, diagnosis, diagnosis.stall.as_ref().filter(|stall| !stall.missing.is_empty())?))
     })
 }
 
 struct Places<'a> {
-    ledger: &'a Ledger,
+    ledger: &'a MembershipState,
     status: &'a HorovodJobStatus,
     observed: &'a Observed,
     diagnosis: &'a Diagnosis,
@@ -48,7 +54,7 @@ impl Places<'_> {
         let mut slots =
             self.ledger.members.iter().flat_map(|member| member.host.ports.iter().map(move |_| member));
         let member = slots.nth(rank.0 as usize)?;
-        (self.diagnosis.epoch == self.ledger.epoch).then_some(&member.worker.0)
+        (self.diagnosis.membership_id == self.ledger.membership_id).then_some(&member.worker.0)
     }
 
     fn subject(&self, rank: Rank) -> String {
@@ -59,7 +65,7 @@ impl Places<'_> {
         }
     }
 
-    fn absence(&self, Absence { rank, tensors, silent }: &Absence) -> String {
+    fn absence(&self, MissingRank { rank, tensors, silent }: &MissingRank) -> String {
         let names =
             tensors.iter().take(MOST_TENSORS).map(|name| format!("{:?}", shortened(name, LONGEST_NAME)));
         let (names, more) = (names.collect::<Vec<_>>().join(", "), tensors.len() > MOST_TENSORS);
@@ -81,10 +87,10 @@ fn summary(sentences: impl Iterator<Item = String>, total: usize, state: &str) -
     shortened(&sentences.join(" "), LONGEST_NOTE)
 }
 
-fn find(status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> Option<Holdup> {
+fn find(status: &HorovodJobStatus, ledger: &MembershipState, observed: &Observed) -> Option<Holdup> {
     let holdup = |reason: &str, ranks: Vec<Rank>, message| Holdup {
         reason: reason.into(),
-        ranks: ranks.into_iter().take(Diagnosis::MOST_NAMED).map(|rank| rank.0).collect(),
+        ranks: ranks.into_iter().take(Diagnosis::MAX_NAMED_RANKS).map(|rank| rank.0).collect(),
         message,
     };
     if let Some((_, diagnosis, stall)) = stall(ledger, observed) {
@@ -98,10 +104,12 @@ fn find(status: &HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> Opti
     Some(holdup(SLOW, diagnosis.slow.clone(), summary(described, diagnosis.slow.len(), "slow")))
 }
 
-pub fn update(status: &mut HorovodJobStatus, ledger: &Ledger, observed: &Observed) -> Option<Event> {
+pub fn update(status: &mut HorovodJobStatus, ledger: &MembershipState, observed: &Observed) -> Option<Event> {
     let is_running = matches!(ledger.stage, Stage::Running | Stage::Finishing);
     // An operator that has just started has heard nothing, which is no news.
-    if is_running && ledger.members.first().is_some_and(|first| !observed.heard.contains_key(&first.worker)) {
+    if is_running
+        && ledger.members.first().is_some_and(|first| !observed.last_report.contains_key(&first.worker))
+    {
         return None;
     }
     let found = find(status, ledger, observed);
@@ -119,7 +127,7 @@ pub fn update(status: &mut HorovodJobStatus, ledger: &Ledger, observed: &Observe
 pub fn overdue(
     job: &HorovodJob,
     status: &HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     observed: &Observed,
 ) -> Option<Incident> {
     let limit = job.spec.runtime.stall_timeout_seconds?;

@@ -1,8 +1,8 @@
 //! Failures and lost workers, as the status words them.
 
 use roundel_api::{FailureAction, HorovodJob, HorovodJobStatus, Incident};
-use roundel_rendezvous::ExitCause;
-use roundel_rendezvous::membership::{self, Cause, Ledger, Loss};
+use roundel_membership::ExitCause;
+use roundel_membership::machine::{self, Cause, Loss, MembershipState};
 
 use super::report::{LONGEST_NOTE, counted, shortened};
 use super::{Observed, clock, ledger};
@@ -11,7 +11,7 @@ const JOIN_FAILED: &str = "JoinFailed";
 const KEPT_LINES: usize = 20;
 const KEPT_OUTPUT_BYTES: usize = 2048;
 
-pub fn describe(incident: &membership::Incident, status: &HorovodJobStatus, observed: &Observed) -> Incident {
+pub fn describe(incident: &machine::Incident, status: &HorovodJobStatus, observed: &Observed) -> Incident {
     let pod = incident.worker.0.clone();
     let node = ledger::node_of(&pod, status, observed);
     let place = node.as_ref().map_or_else(|| pod.clone(), |node| format!("{pod} on node {node}"));
@@ -91,7 +91,7 @@ pub fn failure(
 }
 
 /// Why a job that trains does not get the workers that it wants.
-pub fn failed_joins(status: &HorovodJobStatus, ledger: &Ledger) -> Option<String> {
+pub fn failed_joins(status: &HorovodJobStatus, ledger: &MembershipState) -> Option<String> {
     let times = Some(ledger.elastic.failed_joins).filter(|times| *times > 0)?;
     let last = status
         .incidents

@@ -4,19 +4,21 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use roundel_api::{self as api, HorovodJobStatus};
-use roundel_rendezvous::membership::{Elasticity, Ledger, Member, Retries, Stage, StopCause, Termination};
-use roundel_rendezvous::{Attempt, Epoch, Host, Moment, Rank, WorkerId};
+use roundel_membership::machine::{
+    Elasticity, Member, MembershipState, Retries, Stage, StopCause, Termination,
+};
+use roundel_membership::{Attempt, Host, MembershipId, Rank, Timestamp, WorkerId};
 
 use super::{Observed, clock, pod_state};
 
-pub fn load(status: &HorovodJobStatus) -> Ledger {
-    let Some(stored) = &status.rendezvous else { return Ledger::default() };
-    let moment = |time: &Option<MicroTime>| time.as_ref().map_or(Moment(0), |time| clock::moment(time.0));
+pub fn load(status: &HorovodJobStatus) -> MembershipState {
+    let Some(stored) = &status.rendezvous else { return MembershipState::default() };
+    let moment = |time: &Option<MicroTime>| time.as_ref().map_or(Timestamp(0), |time| clock::moment(time.0));
     let time = moment(&stored.time);
     let member = |member: &api::Member| Member {
         worker: WorkerId(member.pod.clone()),
         host: Host { address: member.address, ports: member.ports.clone() },
-        life: member.life.unwrap_or(0),
+        incarnation: member.life.unwrap_or(0),
         finished: member.finished,
     };
     let elastic = |stored: &api::Elasticity| Elasticity {
@@ -25,8 +27,8 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
         joiners: stored.joiners.iter().map(member).collect(),
         leavers: stored.leavers.iter().map(member).collect(),
         held: stored.held,
-        sound_since: Epoch(stored.sound_since),
-        blamed: Epoch(stored.blamed),
+        min_valid_id: MembershipId(stored.sound_since),
+        blamed: MembershipId(stored.blamed),
         changed_at: moment(&stored.change_time),
         restart_at: moment(&stored.restart_time),
         failed_joins: stored.failed_joins,
@@ -50,9 +52,9 @@ pub fn load(status: &HorovodJobStatus) -> Ledger {
         rank: stored.rank.map(Rank),
         since: clock::moment(stored.time.0),
     };
-    Ledger {
+    MembershipState {
         revision: stored.revision,
-        epoch: Epoch(stored.epoch),
+        membership_id: MembershipId(stored.epoch),
         attempt: Attempt(stored.attempt),
         failures: status.failures,
         retries: stored.retries.as_ref().map(retries).unwrap_or_default(),
@@ -83,7 +85,7 @@ pub fn node_of(pod: &str, status: &HorovodJobStatus, observed: &Observed) -> Opt
     }
 }
 
-pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed) {
+pub fn store(ledger: &MembershipState, status: &mut HorovodJobStatus, observed: &Observed) {
     let (stage, time) = match ledger.stage {
         Stage::Gathering { not_before } => (api::Stage::Gathering, Some(not_before)),
         Stage::Running => (api::Stage::Running, None),
@@ -93,7 +95,7 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         Stage::Complete => (api::Stage::Complete, None),
         Stage::Failed => (api::Stage::Failed, None),
     };
-    let member = |Member { worker, host, life, finished }: &Member| api::Member {
+    let member = |Member { worker, host, incarnation: life, finished }: &Member| api::Member {
         pod: worker.0.clone(),
         node: node_of(&worker.0, status, observed),
         address: host.address,
@@ -102,7 +104,7 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
         finished: *finished,
     };
     let members = ledger.members.iter().map(member).collect();
-    let micro_time = |moment: Moment| (moment.0 > 0).then(|| clock::micro_time(moment));
+    let micro_time = |moment: Timestamp| (moment.0 > 0).then(|| clock::micro_time(moment));
     let elastic = Some(&ledger.elastic).filter(|elastic| **elastic != Elasticity::default()).map(|elastic| {
         api::Elasticity {
             active: elastic.active,
@@ -110,7 +112,7 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
             joiners: elastic.joiners.iter().map(member).collect(),
             leavers: elastic.leavers.iter().map(member).collect(),
             held: elastic.held,
-            sound_since: elastic.sound_since.0,
+            sound_since: elastic.min_valid_id.0,
             blamed: elastic.blamed.0,
             change_time: micro_time(elastic.changed_at),
             restart_time: micro_time(elastic.restart_at),
@@ -137,7 +139,7 @@ pub fn store(ledger: &Ledger, status: &mut HorovodJobStatus, observed: &Observed
     status.restarts = ledger.attempt.0.saturating_sub(1);
     status.rendezvous = Some(api::Rendezvous {
         revision: ledger.revision,
-        epoch: ledger.epoch.0,
+        epoch: ledger.membership_id.0,
         attempt: ledger.attempt.0,
         stage,
         time: time.and_then(micro_time),

@@ -4,34 +4,34 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use roundel_api::{HorovodJob, HorovodJobStatus, Phase};
-use roundel_rendezvous::Moment;
+use roundel_membership::Timestamp;
 
 use super::{Observed, clock, pod_state};
 
 /// The kubelet keeps no more of a termination message.
 const LONGEST_MESSAGE: usize = 4096;
 
-fn after(time: Option<&Time>, seconds: Option<u32>) -> Option<Moment> {
+fn after(time: Option<&Time>, seconds: Option<u32>) -> Option<Timestamp> {
     Some(clock::moment(time?.0) + Duration::from_secs(seconds?.into()))
 }
 
 /// As for a `batch/v1` Job, the time starts afresh when a suspended job is resumed.
-pub fn start_clock(job: &HorovodJob, status: &mut HorovodJobStatus, now: Moment) {
+pub fn start_clock(job: &HorovodJob, status: &mut HorovodJobStatus, now: Timestamp) {
     if status.start_time.is_none() || (status.phase == Phase::Suspended && !job.spec.suspend) {
         status.start_time = Some(clock::time(now));
     }
 }
 
-pub fn deadline(job: &HorovodJob, status: &HorovodJobStatus) -> Option<Moment> {
+pub fn deadline(job: &HorovodJob, status: &HorovodJobStatus) -> Option<Timestamp> {
     let is_timed = status.completion_time.is_none() && !job.spec.suspend;
     after(status.start_time.as_ref(), job.spec.active_deadline_seconds).filter(|_| is_timed)
 }
 
-pub fn job_expiry(job: &HorovodJob, status: &HorovodJobStatus) -> Option<Moment> {
+pub fn job_expiry(job: &HorovodJob, status: &HorovodJobStatus) -> Option<Timestamp> {
     after(status.completion_time.as_ref(), job.spec.ttl_seconds_after_finished)
 }
 
-pub fn pod_expiry(job: &HorovodJob, status: &HorovodJobStatus) -> Option<Moment> {
+pub fn pod_expiry(job: &HorovodJob, status: &HorovodJobStatus) -> Option<Timestamp> {
     after(status.completion_time.as_ref(), job.spec.pod_ttl_seconds_after_finished)
 }
 

@@ -37,8 +37,8 @@ use kube::runtime::events::Event;
 use report::Findings;
 pub use report::event;
 use roundel_api::{FailureAction, HorovodJob, HorovodJobStatus, WorkerPod};
-use roundel_rendezvous::membership::{self, Ledger, Situation, Stage, Step, Weight, Worker};
-use roundel_rendezvous::{Heard, Moment, Process, WorkerId};
+use roundel_membership::machine::{self, FailurePolicy, Inputs, MembershipState, Stage, Step, Worker};
+use roundel_membership::{LastReport, Process, Timestamp, WorkerId};
 
 use crate::companions::Problem;
 use crate::creation::Refusal;
@@ -49,7 +49,7 @@ use crate::objects::{Blueprint, Companion, Installation};
 pub struct Observed {
     /// The job's pods, by name.
     pub pods: BTreeMap<String, Arc<Pod>>,
-    pub heard: HashMap<WorkerId, Heard>,
+    pub last_report: HashMap<WorkerId, LastReport>,
     /// Those of the pods' nodes that are about to be taken away, each with the taint that says so.
     pub doomed_nodes: HashMap<String, String>,
     /// Likewise those that somebody would like emptied, and can wait for.
@@ -64,19 +64,19 @@ pub struct Observed {
     pub rivals: Vec<Claim>,
     /// This job has taken a turn, which its status may not show yet.
     pub has_turn: bool,
-    pub listening_since: Moment,
-    pub now: Moment,
+    pub listening_since: Timestamp,
+    pub now: Timestamp,
 }
 
 impl Observed {
     /// Whether the pod's agent has got SIGTERM.
     fn is_signalled(&self, pod: &str) -> bool {
-        self.heard.get(&WorkerId(pod.into())).is_some_and(|heard| heard.report.leaving)
+        self.last_report.get(&WorkerId(pod.into())).is_some_and(|last_report| last_report.report.leaving)
     }
 
     /// Every process that an agent has reported on.
     fn processes(&self) -> impl Iterator<Item = &Process> {
-        self.heard.values().flat_map(|heard| &heard.report.processes)
+        self.last_report.values().flat_map(|last_report| &last_report.report.processes)
     }
 }
 
@@ -84,7 +84,7 @@ impl Observed {
 pub struct Plan {
     pub status: HorovodJobStatus,
     /// What to announce to the agents.
-    pub ledger: Ledger,
+    pub ledger: MembershipState,
     pub events: Vec<Event>,
     pub blueprint: Result<Blueprint, String>,
     pub create: Vec<WorkerPod>,
@@ -107,7 +107,7 @@ pub struct Plan {
     /// Pods whose containers should stop, but which stay for their logs.
     pub release: Vec<String>,
     /// When to plan again even if nothing changes.
-    pub wake_at: Option<Moment>,
+    pub wake_at: Option<Timestamp>,
 }
 
 pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation) -> Plan {
@@ -245,7 +245,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
 /// Until its first attempt a job follows the operator, so that a wrong image can be mended.
 fn runtime_image<'a>(
     status: &'a mut HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     installation: &Installation,
 ) -> &'a str {
     let kept = status.runtime_image.take().filter(|_| ledger.attempt.0 > 0);
@@ -255,34 +255,34 @@ fn runtime_image<'a>(
 fn decide_membership(
     job: &HorovodJob,
     status: &HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     workers: &[Worker],
     observed: &Observed,
 ) -> Step {
     let stall = holdup::overdue(job, status, ledger, observed);
-    let situation = Situation {
+    let situation = Inputs {
         workers,
         wanted: job.spec.wanted_workers() as usize,
         least: job.spec.min_replicas.map(|least| least as usize),
         least_ranks: 0,
         most: job.spec.max_replicas.map_or(usize::MAX, |most| most as usize),
         backoff_limit: job.spec.backoff_limit,
-        max_backoff: membership::MAX_BACKOFF,
+        max_backoff: machine::MAX_BACKOFF,
         weigh: &|exit_code| match job.spec.action_on(exit_code) {
-            FailureAction::Ignore => Weight::Free,
-            FailureAction::Count => Weight::Counted,
-            FailureAction::FailJob => Weight::Fatal,
+            FailureAction::Ignore => FailurePolicy::Free,
+            FailureAction::Count => FailurePolicy::Counted,
+            FailureAction::FailJob => FailurePolicy::Fatal,
         },
         kept_work: goodput::kept_work(status),
         stall: stall.as_ref(),
         listening_since: observed.listening_since,
         now: observed.now,
     };
-    membership::step(ledger, &situation)
+    machine::step(ledger, &situation)
 }
 
 /// Not while the job backs off, and not once it is ending.
-fn wants_pods(ledger: &Ledger, now: Moment) -> bool {
+fn wants_pods(ledger: &MembershipState, now: Timestamp) -> bool {
     ledger.elastic.restart_at <= now
         && match ledger.stage {
             Stage::Gathering { not_before } => not_before <= now,

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use roundel_api::{HorovodJob, HorovodJobStatus, PodGroup, Scheduler, Scheduling};
-use roundel_rendezvous::Moment;
-use roundel_rendezvous::membership::Ledger;
+use roundel_membership::Timestamp;
+use roundel_membership::machine::MembershipState;
 
 use super::diagnosis::Obstacle;
 use super::report::counted;
@@ -21,7 +21,7 @@ use crate::schedulers::{self, Gang, SiteScheduler, kueue};
 pub fn advance(
     job: &HorovodJob,
     status: &mut HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     blueprint: Option<&Blueprint>,
     assigned_queue: Option<&str>,
     observed: &Observed,
@@ -52,7 +52,7 @@ pub fn advance(
 
 /// The queue of a job whose pods Kueue takes although the job does not ask for it, as in a namespace with a
 /// LocalQueue named `default`. One by one, two jobs could each be admitted in part.
-pub fn assigned_queue(job: &HorovodJob, ledger: &Ledger, observed: &Observed) -> Option<String> {
+pub fn assigned_queue(job: &HorovodJob, ledger: &MembershipState, observed: &Observed) -> Option<String> {
     let status = job.status.as_ref().filter(|_| job.spec.scheduler() == Scheduler::Default)?;
     if let Some(known) = status.pod_group.as_ref().and_then(|group| group.assigned_queue.as_deref()) {
         return Some(
@@ -131,7 +131,7 @@ fn counted_by_kueue<'a>(
 }
 
 /// When a pod that will not go makes Kueue's group useless.
-pub fn stuck_at(status: &HorovodJobStatus, observed: &Observed) -> Option<Moment> {
+pub fn stuck_at(status: &HorovodJobStatus, observed: &Observed) -> Option<Timestamp> {
     counted_by_kueue(status, observed).filter_map(pod_state::stuck_at).min()
 }
 
@@ -156,7 +156,7 @@ pub fn lingering_workloads(
     job: &HorovodJob,
     status: &HorovodJobStatus,
     observed: &Observed,
-) -> Vec<(Companion, Moment)> {
+) -> Vec<(Companion, Timestamp)> {
     let current = status.pod_group.as_ref().map(|group| group.name.as_str());
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for pod in observed.pods.values().filter(|pod| !pod_state::has_ended(pod)) {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
-use roundel_rendezvous::membership::{Loss, Presence};
-use roundel_rendezvous::{Exit, ExitCause, Moment};
+use roundel_membership::machine::{Loss, WorkerHealth};
+use roundel_membership::{Exit, ExitCause, Timestamp};
 
 use super::clock;
 use crate::objects::TRAINER_ANNOTATION;
@@ -30,7 +30,7 @@ pub fn is_released(pod: &Pod) -> bool {
 }
 
 /// For a Terminating pod, when it counts as one that will never end.
-pub fn stuck_at(pod: &Pod) -> Option<Moment> {
+pub fn stuck_at(pod: &Pod) -> Option<Timestamp> {
     Some(clock::moment(pod.metadata.deletion_timestamp.as_ref()?.0) + STUCK_AFTER)
 }
 
@@ -71,40 +71,40 @@ pub fn trainer(pod: &Pod) -> Option<&ContainerState> {
 }
 
 /// Disruption is looked for first, since it makes the exit codes meaningless.
-pub fn presence(pod: &Pod) -> Presence {
+pub fn presence(pod: &Pod) -> WorkerHealth {
     let is_going = pod.metadata.deletion_timestamp.is_some();
     // An eviction can be called off, so its condition alone does not end a pod.
     let disruption =
         ["DisruptionTarget", KUEUE_PREEMPTION].iter().find_map(|kind| condition(pod, kind, "True"));
     if let Some(found) = disruption.filter(|_| is_going || has_ended(pod) || crash(pod).is_some()) {
-        Presence::Lost(Loss::Disrupted(explained(found.reason.as_ref(), found.message.as_ref())))
+        WorkerHealth::Lost(Loss::Disrupted(explained(found.reason.as_ref(), found.message.as_ref())))
     } else if is_going {
-        Presence::Lost(Loss::Deleted)
+        WorkerHealth::Lost(Loss::Deleted)
     } else if let Some(ended) = ended_by_kubelet(pod) {
         ended
     } else if let Some(exit) = crash(pod) {
         match exit.reason.as_deref() {
-            Some("Unknown" | "ContainerStatusUnknown") => Presence::Lost(Loss::Vanished),
-            _ => Presence::Crashed(exit),
+            Some("Unknown" | "ContainerStatusUnknown") => WorkerHealth::Lost(Loss::Vanished),
+            _ => WorkerHealth::Crashed(exit),
         }
     } else if has_ended(pod) {
-        Presence::Lost(Loss::Refused("its pod ended before the training container started".into()))
+        WorkerHealth::Lost(Loss::Refused("its pod ended before the training container started".into()))
     } else {
-        Presence::Present
+        WorkerHealth::Present
     }
 }
 
 /// The same for a pod whose agent got SIGTERM. The kubelet may add the cause only with the final phase.
-pub fn presence_after_signal(pod: &Pod) -> Presence {
+pub fn presence_after_signal(pod: &Pod) -> WorkerHealth {
     match presence(pod) {
-        lost @ Presence::Lost(_) => lost,
-        Presence::Crashed(mut exit) if has_ended(pod) => {
+        lost @ WorkerHealth::Lost(_) => lost,
+        WorkerHealth::Crashed(mut exit) if has_ended(pod) => {
             exit.reason.get_or_insert_with(|| {
                 "SIGTERM with no eviction or deletion, as after a failed liveness or startup probe".into()
             });
-            Presence::Crashed(exit)
+            WorkerHealth::Crashed(exit)
         }
-        _ => Presence::Terminating,
+        _ => WorkerHealth::Terminating,
     }
 }
 
@@ -114,7 +114,7 @@ fn explained(reason: Option<&String>, message: Option<&String>) -> String {
 }
 
 /// For a pod that has a reason for its end, and no condition that says that it was disrupted.
-fn ended_by_kubelet(pod: &Pod) -> Option<Presence> {
+fn ended_by_kubelet(pod: &Pod) -> Option<WorkerHealth> {
     let status = pod.status.as_ref().filter(|_| has_ended(pod))?;
     let text = explained(status.reason.as_ref(), status.message.as_ref());
     let own_fault = |text| {
@@ -122,18 +122,18 @@ fn ended_by_kubelet(pod: &Pod) -> Option<Presence> {
             code: KILLED,
             reason: None,
             cause: ExitCause::Own,
-            at: Moment(0),
+            at: Timestamp(0),
             last_lines: String::new(),
         };
-        Presence::Crashed(Exit { reason: Some(text), ..crash(pod).unwrap_or(unknown) })
+        WorkerHealth::Crashed(Exit { reason: Some(text), ..crash(pod).unwrap_or(unknown) })
     };
     Some(match status.reason.as_deref()? {
         "DeadlineExceeded" if is_released(pod) => return None,
         "DeadlineExceeded" => own_fault(text),
-        _ if !has_started(pod) => Presence::Lost(Loss::Refused(text)),
+        _ if !has_started(pod) => WorkerHealth::Lost(Loss::Refused(text)),
         // Pressure on the node comes with DisruptionTarget, so this pod is over its own storage limits.
         "Evicted" => own_fault(text),
-        _ => Presence::Lost(Loss::Disrupted(text)),
+        _ => WorkerHealth::Lost(Loss::Disrupted(text)),
     })
 }
 
@@ -162,7 +162,7 @@ fn crash(pod: &Pod) -> Option<Exit> {
         } else {
             ExitCause::Own
         },
-        at: ended.finished_at.as_ref().map_or(Moment(0), |time| clock::moment(time.0)),
+        at: ended.finished_at.as_ref().map_or(Timestamp(0), |time| clock::moment(time.0)),
         last_lines: ended.message.as_deref().unwrap_or_default().trim_end().into(),
     })
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use kube::ResourceExt;
 use kube::runtime::events::{Event, EventType};
 use roundel_api::{Condition, HorovodJob, HorovodJobStatus, Incident, JOB_LABEL, Phase};
-use roundel_rendezvous::membership::{Ledger, Presence, Stage, StopCause, Worker};
+use roundel_membership::machine::{MembershipState, Stage, StopCause, Worker, WorkerHealth};
 
 use super::diagnosis::Obstacle;
 use super::incidents::{failed_joins, failure, with_last_line, with_output};
@@ -18,7 +18,7 @@ const KEPT_INCIDENTS: usize = 10;
 pub const LONGEST_NOTE: usize = 1024;
 
 pub struct Findings<'a> {
-    pub ledger: &'a Ledger,
+    pub ledger: &'a MembershipState,
     pub workers: &'a [Worker],
     pub incidents: Vec<Incident>,
     pub obstacle: Option<Obstacle>,
@@ -86,7 +86,7 @@ pub fn update(
     };
     if ledger.attempt != before.attempt {
         events.push(event(EventType::Normal, "Started", &message));
-    } else if ledger.epoch != before.epoch {
+    } else if ledger.membership_id != before.membership_id {
         events.extend(change_of_membership(&before, ledger));
     }
     match ledger.stage {
@@ -134,20 +134,20 @@ pub fn update(
     events
 }
 
-fn change_of_membership(before: &Ledger, after: &Ledger) -> Option<Event> {
+fn change_of_membership(before: &MembershipState, after: &MembershipState) -> Option<Event> {
     let (first, ranks) = (&after.members.first()?.worker, after.world_size());
     let moved = before.members.first().is_some_and(|old| old.worker != *first);
     let note = format!(
         "From {} to {} in epoch {}. Rank 0 is {} pod {first}.",
         before.world_size(),
         counted(ranks, "rank"),
-        after.epoch,
+        after.membership_id,
         if moved { "now" } else { "still" }
     );
     (moved || ranks != before.world_size()).then(|| event(EventType::Normal, "Resized", &note))
 }
 
-fn phase(job: &HorovodJob, ledger: &Ledger) -> Phase {
+fn phase(job: &HorovodJob, ledger: &MembershipState) -> Phase {
     match ledger.stage {
         Stage::Complete => Phase::Complete,
         Stage::Failed => Phase::Failed,
@@ -162,14 +162,14 @@ fn phase(job: &HorovodJob, ledger: &Ledger) -> Phase {
 fn count(
     job: &HorovodJob,
     status: &mut HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     workers: &[Worker],
     observed: &Observed,
 ) {
     // A member trains on while it is out of touch with the operator.
     let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker).collect();
     let is_ready = |worker: &&Worker| {
-        let stays = matches!(worker.presence, Presence::Present | Presence::Superseded);
+        let stays = matches!(worker.presence, WorkerHealth::Present | WorkerHealth::Superseded);
         worker.is_ready() || (stays && members.contains(&worker.id))
     };
     let live = status
@@ -190,7 +190,7 @@ fn count(
 fn progress(
     job: &HorovodJob,
     status: &HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     observed: &Observed,
 ) -> (&'static str, String) {
     let last_incident =
@@ -274,7 +274,7 @@ pub type Verdict<'a> = (bool, &'a str, &'a str);
 
 fn set_conditions(
     status: &mut HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     ready: Verdict<'_>,
     fixed_size: Option<Verdict<'_>>,
     observed: &Observed,

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use roundel_api::{HorovodJob, HorovodJobStatus, WorkerPod};
-use roundel_rendezvous::WorkerId;
-use roundel_rendezvous::membership::{Ledger, Loss, Presence, Stage, Step, Worker};
+use roundel_membership::WorkerId;
+use roundel_membership::machine::{Loss, MembershipState, Stage, Step, Worker, WorkerHealth};
 
 use super::{Avoidance, Observed, pod_state, rollout};
 use crate::objects::{self, Blueprint};
@@ -23,7 +23,7 @@ pub fn lacks_nodes(roll: &[WorkerPod], observed: &Observed) -> bool {
 pub fn workers(
     job: &HorovodJob,
     roll: &[WorkerPod],
-    ledger: &Ledger,
+    ledger: &MembershipState,
     blueprint: Option<&Blueprint>,
     avoidance: &Avoidance,
     observed: &Observed,
@@ -32,7 +32,7 @@ pub fn workers(
     let hands_over = rollout::is_possible(job, ledger);
     let worker = |name: &str, wanted: bool, seen_before: bool| {
         let id = WorkerId(name.into());
-        let (pod, heard) = (observed.pods.get(name), observed.heard.get(&id).cloned());
+        let (pod, last_report) = (observed.pods.get(name), observed.last_report.get(&id).cloned());
         let outdated = pod.zip(blueprint).is_some_and(|(pod, blueprint)| blueprint.outdates(pod));
         let is_member = members.contains(&id);
         let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod, observed.now)) && !is_member;
@@ -41,28 +41,30 @@ pub fn workers(
         let heeding = pod.filter(|_| ledger.elastic.active || is_signalled);
         let doom = heeding.and_then(|pod| observed.doomed_nodes.get(pod_state::node(pod)?));
         let drain = heeding.and_then(|pod| rollout::drain_taint(pod, observed));
-        let notice = |taint: &String| Presence::Lost(Loss::Notice(taint.clone()));
+        let notice = |taint: &String| WorkerHealth::Lost(Loss::Notice(taint.clone()));
         let judge = if is_signalled { pod_state::presence_after_signal } else { pod_state::presence };
         let presence = match pod.map(|pod| judge(pod)) {
-            None if seen_before => Presence::Lost(Loss::Deleted),
-            Some(crashed @ Presence::Crashed(_)) if !is_signalled => crashed,
+            None if seen_before => WorkerHealth::Lost(Loss::Deleted),
+            Some(crashed @ WorkerHealth::Crashed(_)) if !is_signalled => crashed,
             // The operator itself deletes a pod on a doomed node, which must not hide the cause.
             _ if let Some(taint) = doom.or(drain.filter(|_| !is_member)) => notice(taint),
-            Some(Presence::Terminating | Presence::Lost(Loss::Deleted)) if let Some(taint) = drain => {
+            Some(WorkerHealth::Terminating | WorkerHealth::Lost(Loss::Deleted))
+                if let Some(taint) = drain =>
+            {
                 notice(taint)
             }
-            Some(ending) if ending != Presence::Present => ending,
-            _ if is_member && hands_over && (outdated || drain.is_some()) => Presence::Superseded,
-            _ if !wanted || outdated || misplaced => Presence::Retired,
-            _ => Presence::Present,
+            Some(ending) if ending != WorkerHealth::Present => ending,
+            _ if is_member && hands_over && (outdated || drain.is_some()) => WorkerHealth::Superseded,
+            _ if !wanted || outdated || misplaced => WorkerHealth::Retired,
+            _ => WorkerHealth::Present,
         };
         // A worker that is not heard is never admitted.
         let is_barred =
             pod.is_some_and(|pod| avoidance.bars(pod)) && ledger.everyone().all(|known| known.worker != id);
-        let mut worker = Worker { id, presence, heard: heard.filter(|_| !is_barred) };
+        let mut worker = Worker { id, presence, last_report: last_report.filter(|_| !is_barred) };
         // A newcomer that is still taking over the state has nothing to hand on.
-        if worker.presence == Presence::Superseded && worker.is_newcomer() {
-            worker.presence = Presence::Retired;
+        if worker.presence == WorkerHealth::Superseded && worker.is_newcomer() {
+            worker.presence = WorkerHealth::Retired;
         }
         worker
     };
@@ -80,11 +82,11 @@ pub fn workers(
 
 /// Pods with no node go first, then those on doomed nodes, then those that are not members,
 /// then the highest ranks.
-fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &Ledger, observed: &Observed) {
+fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &MembershipState, observed: &Observed) {
     let positions: HashMap<_, _> =
         ledger.members.iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
     let mut present: Vec<_> =
-        workers.iter_mut().filter(|worker| worker.presence == Presence::Present).collect();
+        workers.iter_mut().filter(|worker| worker.presence == WorkerHealth::Present).collect();
     present.sort_by_key(|worker| {
         let node = observed.pods.get(&worker.id.0).and_then(|pod| pod_state::node(pod));
         let doomed = node.is_some_and(|node| {
@@ -92,7 +94,7 @@ fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &Ledger, observ
         });
         (node.is_none(), doomed, positions.get(&worker.id).copied().unwrap_or(usize::MAX))
     });
-    present.into_iter().skip(wanted).for_each(|worker| worker.presence = Presence::Retired);
+    present.into_iter().skip(wanted).for_each(|worker| worker.presence = WorkerHealth::Retired);
 }
 
 /// Strikes off the pods that are of no more use, and names a pod for each index that lacks one.
@@ -100,7 +102,7 @@ pub fn renew(
     job: &HorovodJob,
     status: &mut HorovodJobStatus,
     workers: &[Worker],
-    before: &Ledger,
+    before: &MembershipState,
     step: &Step,
 ) {
     if step.ledger.stage.is_final() || step.ledger.stage == Stage::Finishing {
@@ -108,10 +110,13 @@ pub fn renew(
     }
     let members: HashSet<_> = before.everyone().map(|member| &member.worker).collect();
     let is_spent = |worker: &&Worker| match worker.presence {
-        Presence::Present => step.dropped.contains(&worker.id),
-        Presence::Retired | Presence::Superseded | Presence::Lost(_) | Presence::Terminating => true,
+        WorkerHealth::Present => step.dropped.contains(&worker.id),
+        WorkerHealth::Retired
+        | WorkerHealth::Superseded
+        | WorkerHealth::Lost(_)
+        | WorkerHealth::Terminating => true,
         // A crash stays on the roll until the state machine has seen it, so that it is counted.
-        Presence::Crashed(_) => {
+        WorkerHealth::Crashed(_) => {
             members.contains(&worker.id) || step.incidents.iter().any(|incident| incident.exit().is_some())
         }
     };

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use roundel_api::{HorovodJob, HorovodJobStatus, Rollout, Scheduler, WorkerPod};
-use roundel_rendezvous::membership::{Ledger, Presence, Worker};
+use roundel_membership::machine::{MembershipState, Worker, WorkerHealth};
 
 use super::report::counted;
 use super::{Observed, clock, pod_state};
@@ -16,7 +16,7 @@ use crate::objects::{self, Blueprint, DO_NOT_DISRUPT};
 const WORKERS_PER_BATCH: usize = 4;
 
 /// Whether members can hand the state on to new workers.
-pub fn is_possible(job: &HorovodJob, ledger: &Ledger) -> bool {
+pub fn is_possible(job: &HorovodJob, ledger: &MembershipState) -> bool {
     ledger.is_adapting() && job.spec.min_replicas.is_some() && job.spec.wanted_workers() > 0
 }
 
@@ -30,7 +30,7 @@ pub fn drain_taint<'a>(pod: &Pod, observed: &'a Observed) -> Option<&'a String> 
 pub fn reinstate(
     job: &HorovodJob,
     status: &mut HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     blueprint: Option<&Blueprint>,
     observed: &Observed,
 ) {
@@ -42,7 +42,7 @@ pub fn reinstate(
     let listed: HashSet<_> = status.pods.iter().map(|entry| entry.name.clone()).collect();
     for name in ledger.members.iter().map(|member| &member.worker.0).filter(|name| !listed.contains(*name)) {
         let Some((pod, index)) = observed.pods.get(name).zip(objects::pod_index(name)) else { continue };
-        let is_sound = pod_state::presence(pod) == Presence::Present
+        let is_sound = pod_state::presence(pod) == WorkerHealth::Present
             && !observed.is_signalled(name)
             && pod_state::node(pod).is_none_or(|node| !observed.doomed_nodes.contains_key(node));
         if is_sound
@@ -60,12 +60,12 @@ pub fn reinstate(
 pub fn make_room(
     job: &HorovodJob,
     status: &mut HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     workers: &mut [Worker],
     blueprint: Option<&Blueprint>,
     observed: &Observed,
 ) -> Option<String> {
-    let superseded = workers.iter().filter(|worker| worker.presence == Presence::Superseded).count();
+    let superseded = workers.iter().filter(|worker| worker.presence == WorkerHealth::Superseded).count();
     let Some(blueprint) = blueprint.filter(|_| superseded > 0) else {
         status.rollout = None;
         return None;
@@ -78,7 +78,7 @@ pub fn make_room(
     let positions: HashMap<_, _> =
         ledger.members.iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
     let is_successor = |worker: &&Worker| {
-        worker.presence == Presence::Present && positions.contains_key(&worker.id) && worker.holds_state()
+        worker.presence == WorkerHealth::Present && positions.contains_key(&worker.id) && worker.holds_state()
     };
     let successors: HashSet<_> =
         workers.iter().filter(is_successor).map(|worker| worker.id.0.clone()).collect();
@@ -105,16 +105,16 @@ pub fn make_room(
     }
     // Room on a node that is being drained is of no use.
     let frees_room = |worker: &&mut Worker| {
-        worker.presence == Presence::Superseded
+        worker.presence == WorkerHealth::Superseded
             && observed.pods.get(&worker.id.0).is_some_and(|pod| drain_taint(pod, observed).is_none())
     };
     // Who else holds the state is known only from reports.
     let is_known =
-        workers.iter().all(|worker| worker.presence != Presence::Superseded || worker.holds_state());
+        workers.iter().all(|worker| worker.presence != WorkerHealth::Superseded || worker.holds_state());
     let mut outdated: Vec<_> = workers.iter_mut().filter(frees_room).filter(|_| is_known).collect();
     outdated.sort_by_key(|worker| positions.get(&worker.id).copied());
     for worker in outdated.into_iter().rev().take(wished.min(spare)) {
-        worker.presence = Presence::Retired;
+        worker.presence = WorkerHealth::Retired;
         let awaited_workers = successors.len() as u32 + 1;
         status.rollout = Some(Rollout { template_hash: blueprint.hash.clone(), awaited_workers });
     }
@@ -131,7 +131,7 @@ fn lacks_room(status: &HorovodJobStatus, observed: &Observed) -> bool {
 /// Whether room is about to come free, or a new pod has some and has yet to show that it works.
 fn is_under_way(
     status: &HorovodJobStatus,
-    ledger: &Ledger,
+    ledger: &MembershipState,
     successors: &HashSet<String>,
     observed: &Observed,
 ) -> bool {

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use roundel_api::Phase;
-use roundel_rendezvous::{
-    Activity, Epoch, EpochKey, Exit, ExitCause, Host, Order, Pace, Process, Progress, Rank, Report, Silence,
-    Trouble,
+use roundel_membership::{
+    Activity, ConnectProblem, ElasticStatus, Exit, ExitCause, Host, MembershipId, MembershipKey, Order,
+    Process, Rank, Report, Silence, Throughput,
 };
 use serde_json::{Value, json};
 
@@ -44,7 +44,7 @@ impl World {
                 json!({"metadata": {"name": "net", "uid": "1", "generation": 1}, "spec": spec}),
             )
             .unwrap(),
-            observed: Observed { now: Moment(1_000_123), ..Observed::default() },
+            observed: Observed { now: Timestamp(1_000_123), ..Observed::default() },
             installation: Installation { runtime_image: "old".into(), ..Installation::default() },
             pods_start: true,
             created: HashSet::new(),
@@ -70,13 +70,18 @@ impl World {
         world
     }
 
-    fn ledger(&self) -> Ledger {
+    fn ledger(&self) -> MembershipState {
         ledger::load(self.status())
     }
 
     fn progress(&mut self, name: &str, activity: Activity, synced: bool) {
-        let epoch = if activity == Activity::Waiting && !synced { Epoch(0) } else { self.ledger().epoch };
-        self.report(name).processes[0].progress = Some(Progress { epoch, activity, synced });
+        let epoch = if activity == Activity::Waiting && !synced {
+            MembershipId(0)
+        } else {
+            self.ledger().membership_id
+        };
+        self.report(name).processes[0].progress =
+            Some(ElasticStatus { membership_id: epoch, activity, synced });
     }
 
     fn reasons(&self) -> Vec<&str> {
@@ -114,7 +119,7 @@ impl World {
 
     /// The training container ends, and its agent with it.
     fn end_container(&mut self, index: usize, phase: &str, terminated: Value) {
-        self.observed.heard.remove(&WorkerId(self.name(index)));
+        self.observed.last_report.remove(&WorkerId(self.name(index)));
         self.edit_pod(index, |pod| {
             pod["status"] =
                 json!({"phase": phase, "containerStatuses": [container("train", "terminated", terminated)]})
@@ -124,11 +129,11 @@ impl World {
     /// The pod is gone at once, as after a forced deletion.
     fn remove_pod(&mut self, name: &str) {
         self.observed.pods.remove(name);
-        self.observed.heard.remove(&WorkerId(name.into()));
+        self.observed.last_report.remove(&WorkerId(name.into()));
     }
 
     fn report(&mut self, name: &str) -> &mut Report {
-        Arc::make_mut(&mut self.observed.heard.get_mut(&WorkerId(name.into())).unwrap().report)
+        Arc::make_mut(&mut self.observed.last_report.get_mut(&WorkerId(name.into())).unwrap().report)
     }
 
     fn exit(&mut self, name: &str, code: i32, cause: ExitCause, last_lines: &str) {
@@ -147,13 +152,13 @@ impl World {
             pod["status"] = json!({"phase": "Running", "containerStatuses": [running("train")]});
             let ports = vec![self.created.len() as u16];
             let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 1].into(), ports }));
-            self.observed.heard.insert(WorkerId(name.clone()), Heard { report, connected: true });
+            self.observed.last_report.insert(WorkerId(name.clone()), LastReport { report, connected: true });
         }
         self.observed.pods.insert(name, serde_json::from_value(pod).unwrap());
     }
 
     /// Applies one plan, with the status stored as JSON. Returns when to plan again.
-    fn turn(&mut self) -> Option<Moment> {
+    fn turn(&mut self) -> Option<Timestamp> {
         let plan = self.plan();
         let acted = self.job.status.as_ref() != Some(&plan.status)
             || !plan.create.is_empty()
@@ -165,17 +170,18 @@ impl World {
         );
         plan.create.iter().for_each(|worker| self.create(plan.blueprint.as_ref().unwrap().pod(worker)));
         self.observed.pods.retain(|name, _| !plan.delete.contains(name));
-        self.observed.heard.retain(|worker, _| self.observed.pods.contains_key(&worker.0));
+        self.observed.last_report.retain(|worker, _| self.observed.pods.contains_key(&worker.0));
         self.released = plan.release;
-        for worker in self.observed.heard.keys().cloned().collect::<Vec<_>>() {
-            match plan.ledger.directive(&worker, &EpochKey(Vec::new())).order {
-                Order::Run { attempt, life, roster, .. }
-                    if (self.report(&worker.0).attempt, self.report(&worker.0).life) != (attempt, life) =>
+        for worker in self.observed.last_report.keys().cloned().collect::<Vec<_>>() {
+            match plan.ledger.directive(&worker, &MembershipKey(Vec::new())).order {
+                Order::Run { attempt, incarnation: life, membership, .. }
+                    if (self.report(&worker.0).attempt, self.report(&worker.0).incarnation)
+                        != (attempt, life) =>
                 {
                     self.report(&worker.0).attempt = attempt;
-                    self.report(&worker.0).life = life;
+                    self.report(&worker.0).incarnation = life;
                     self.report(&worker.0).processes =
-                        vec![Process { rank: Rank(roster.position as u32), ..Process::default() }];
+                        vec![Process { rank: Rank(membership.position as u32), ..Process::default() }];
                 }
                 Order::Run { .. } => {}
                 // The test says when a last save is over.
@@ -226,7 +232,7 @@ fn a_job_at_rest_causes_no_writes_even_for_an_upgraded_operator() {
     let mut world = World::running(3, 0);
     world.observed.now = world.observed.now + Duration::from_secs(86_400);
     (world.observed.listening_since, world.installation.runtime_image) = (world.observed.now, "new".into());
-    world.observed.heard.clear();
+    world.observed.last_report.clear();
     let plan = world.plan();
     assert_eq!((&plan.status, plan.status.workers.as_str()), (world.status(), "3/3"));
     assert!(
@@ -282,7 +288,7 @@ fn an_oom_kill_of_the_whole_container_counts_once_per_attempt_and_keeps_its_pod(
     let mut world = World::running(2, 2);
     for _ in 0..3 {
         world.exit(&world.name(0), 1, ExitCause::PeerLost, "");
-        world.observed.heard.remove(&WorkerId(world.name(1)));
+        world.observed.last_report.remove(&WorkerId(world.name(1)));
         world.turn();
         world.end_container(1, "Failed", json!({"exitCode": 137, "reason": "OOMKilled"}));
         world.settle();
@@ -357,7 +363,7 @@ fn each_obstacle_shows_its_cause() {
 #[test]
 fn a_pod_out_of_touch_is_told_from_one_that_trusts_a_lost_ca() {
     let mut world = World::running(1, 0);
-    world.observed.heard.values_mut().for_each(|heard| heard.connected = false);
+    world.observed.last_report.values_mut().for_each(|last_report| last_report.connected = false);
     world.settle();
     world.assert_says("OperatorUnreachable", "its node node1 is up");
     world.installation.authority_pem = "another".into();
@@ -432,10 +438,11 @@ fn a_job_that_finishes_before_the_kubelet_reports_keeps_its_pod() {
 #[test]
 fn the_rank_that_cannot_get_through_is_named_before_the_one_that_waits_for_it() {
     let mut world = World::running(2, 0);
-    world.report(&world.name(0)).processes[0].trouble = Some(Trouble::Absent("waits".into()));
+    world.report(&world.name(0)).processes[0].connect_problem = Some(ConnectProblem::Absent("waits".into()));
     world.settle();
     world.assert_says("WaitingForRank", "Rank 0");
-    world.report(&world.name(1)).processes[0].trouble = Some(Trouble::Unreachable("is blocked".into()));
+    world.report(&world.name(1)).processes[0].connect_problem =
+        Some(ConnectProblem::Unreachable("is blocked".into()));
     world.settle();
     world.assert_says("PeerUnreachable", "Rank 1");
 }
@@ -469,15 +476,15 @@ fn the_first_matching_rule_of_the_failure_policy_decides() {
 
 fn report_pace(world: &mut World, after_seconds: u64, step: u64, training_seconds: u64) {
     world.observed.now = world.observed.now + Duration::from_secs(after_seconds);
-    let (name, epoch) = (world.name(0), Epoch(world.status().rendezvous.as_ref().unwrap().epoch));
-    let pace = Pace {
-        epoch,
+    let (name, epoch) = (world.name(0), MembershipId(world.status().rendezvous.as_ref().unwrap().epoch));
+    let throughput = Throughput {
+        membership_id: epoch,
         step,
         training_milliseconds: 1000 * training_seconds,
         steps_per_hour: 7200,
         rolled_back: 0,
     };
-    world.report(&name).processes[0].pace = Some(pace);
+    world.report(&name).processes[0].throughput = Some(throughput);
     world.turn();
 }
 
@@ -533,7 +540,8 @@ fn a_taint_stays_the_cause_once_the_pod_is_on_its_way_out() {
         let mut world = World::new(2, 0);
         world.job.spec.min_replicas = Some(1);
         world.settle();
-        let training = Progress { epoch: Epoch(1), activity: Activity::Training, synced: true };
+        let training =
+            ElasticStatus { membership_id: MembershipId(1), activity: Activity::Training, synced: true };
         (0..2).for_each(|index| world.report(&world.name(index)).processes[0].progress = Some(training));
         world.turn();
         world.observed.doomed_nodes.insert("spot".into(), "reclaimed".into());
@@ -578,7 +586,7 @@ fn a_failing_node_is_barred_only_while_the_job_can_train_without_it() {
     let created_at = clock::time(world.observed.now);
     world.edit_pod(1, |pod| pod["metadata"]["creationTimestamp"] = json!(created_at));
     let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 1].into(), ports: vec![99] }));
-    world.observed.heard.insert(WorkerId(barred.clone()), Heard { report, connected: true });
+    world.observed.last_report.insert(WorkerId(barred.clone()), LastReport { report, connected: true });
     world.edit_pod(1, |pod| pod["spec"]["nodeName"] = json!("bad"));
     let is_admitted = |world: &World| world.ledger().everyone().any(|member| member.worker.0 == barred);
     let mut needy = World { job: world.job.clone(), observed: world.observed.clone(), ..World::new(2, 9) };
@@ -598,11 +606,11 @@ fn a_suspension_stops_the_deadline_and_a_resume_starts_it_afresh() {
     let mut world = World::running(1, 0);
     (world.job.spec.active_deadline_seconds, world.job.spec.suspend) = (Some(100), true);
     world.settle();
-    (world.job.spec.suspend, world.observed.now) = (false, Moment(9_000_000));
+    (world.job.spec.suspend, world.observed.now) = (false, Timestamp(9_000_000));
     world.settle();
     let failed = world.status().conditions.iter().find(|condition| condition.type_ == "Failed").unwrap();
     assert_eq!(
         (failed.reason.as_str(), clock::moment(failed.last_transition_time.0)),
-        ("DeadlineExceeded", Moment(9_100_000))
+        ("DeadlineExceeded", Timestamp(9_100_000))
     );
 }

@@ -4,13 +4,13 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use roundel_api::{HorovodJob, Scheduler};
-use roundel_rendezvous::Moment;
-use roundel_rendezvous::membership::Ledger;
+use roundel_membership::Timestamp;
+use roundel_membership::machine::MembershipState;
 
 use super::{Observed, pod_state};
 
 /// The pods that pin the job to where they were, each with when it is to lose the job's label.
-pub fn anchors(job: &HorovodJob, ledger: &Ledger, observed: &Observed) -> Vec<(String, Moment)> {
+pub fn anchors(job: &HorovodJob, ledger: &MembershipState, observed: &Observed) -> Vec<(String, Timestamp)> {
     let is_packed = job.spec.scheduling.as_ref().is_some_and(|scheduling| scheduling.topology_key.is_some());
     // The operator no longer sees a pod without the label, and Kueue's quota depends on seeing it.
     if !is_packed || job.spec.scheduler() == Scheduler::Kueue {

@@ -6,8 +6,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use roundel_rendezvous::membership::{Ledger, MAX_BACKOFF, MIN_BACKOFF, Presence, Worker, doubled};
-use roundel_rendezvous::{EpochKey, Heard, Moment, Uplink, WorkerId, network};
+use roundel_membership::machine::{MAX_BACKOFF, MIN_BACKOFF, MembershipState, Worker, WorkerHealth, doubled};
+use roundel_membership::{LastReport, MembershipKey, Timestamp, WorkerId};
+use roundel_rendezvous::{Connection, network};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
@@ -18,14 +19,14 @@ use crate::output::say;
 use crate::program::Program;
 use crate::supervisor::{Setting, Supervisor};
 
-const FOR_GOOD: Moment = Moment(u64::MAX);
+const FOR_GOOD: Timestamp = Timestamp(u64::MAX);
 
 struct Hand {
     id: WorkerId,
     offer: Offer,
     slots: u16,
     retired: bool,
-    uplink: Uplink,
+    uplink: Connection,
     /// The supervisor, or the connection to one on another host.
     supervisor: JoinHandle<io::Result<()>>,
     /// Why that connection has ended.
@@ -36,7 +37,7 @@ struct Hand {
 #[derive(Default)]
 struct Ban {
     failures: u32,
-    until: Moment,
+    until: Timestamp,
 }
 
 pub(super) struct Crew {
@@ -64,7 +65,12 @@ impl Crew {
     }
 
     /// Retires the workers whose hosts are gone or banned, and starts those that there is room for.
-    pub(super) fn follow(&mut self, offers: &[Offer], ledger: &Ledger, now: Moment) -> io::Result<()> {
+    pub(super) fn follow(
+        &mut self,
+        offers: &[Offer],
+        ledger: &MembershipState,
+        now: Timestamp,
+    ) -> io::Result<()> {
         let is_usable = |offer: &&Offer| self.bans.get(&offer.host).is_none_or(|ban| ban.until <= now);
         let usable: Vec<_> = offers.iter().filter(is_usable).collect();
         self.hands.retain_mut(|hand| {
@@ -156,7 +162,7 @@ impl Crew {
     }
 
     /// Removes a worker that is lost, and bans its host. Returns the host and the cause.
-    pub(super) fn take_loss(&mut self, now: Moment) -> Option<(String, String)> {
+    pub(super) fn take_loss(&mut self, now: Timestamp) -> Option<(String, String)> {
         let index = self.hands.iter().position(|hand| hand.loss.get().is_some())?;
         let host = self.ban(&self.hands[index].id.clone(), now)?;
         let hand = self.hands.remove(index);
@@ -171,12 +177,12 @@ impl Crew {
     }
 
     /// Bans the worker's host, for good unless there is a cooldown. Returns the host.
-    pub(super) fn ban(&mut self, worker: &WorkerId, now: Moment) -> Option<String> {
+    pub(super) fn ban(&mut self, worker: &WorkerId, now: Timestamp) -> Option<String> {
         self.ban_for(worker, self.cooldown(), now).map(|(host, _)| host)
     }
 
     /// Bans the worker's host for a time that doubles. Returns the host and that time.
-    pub(super) fn back_off(&mut self, worker: &WorkerId, now: Moment) -> Option<(String, Duration)> {
+    pub(super) fn back_off(&mut self, worker: &WorkerId, now: Timestamp) -> Option<(String, Duration)> {
         let (host, until) =
             self.ban_for(worker, self.cooldown().or(Some([MIN_BACKOFF, MAX_BACKOFF])), now)?;
         Some((host, now.until(until)))
@@ -195,8 +201,8 @@ impl Crew {
         &mut self,
         worker: &WorkerId,
         cooldown: Option<[Duration; 2]>,
-        now: Moment,
-    ) -> Option<(String, Moment)> {
+        now: Timestamp,
+    ) -> Option<(String, Timestamp)> {
         let host = self.hands.iter().find(|hand| hand.id == *worker)?.offer.host.clone();
         let ban = self.bans.entry(host.clone()).or_default();
         ban.until = cooldown.map_or(FOR_GOOD, |[low, high]| now + doubled(low, ban.failures, high));
@@ -205,21 +211,24 @@ impl Crew {
     }
 
     /// When the next ban ends.
-    pub(super) fn next_pardon(&self, now: Moment) -> Option<Moment> {
+    pub(super) fn next_pardon(&self, now: Timestamp) -> Option<Timestamp> {
         self.bans.values().map(|ban| ban.until).filter(|until| now < *until && *until < FOR_GOOD).min()
     }
 
     pub(super) fn workers(&self) -> Vec<Worker> {
         let worker = |hand: &Hand| Worker {
             id: hand.id.clone(),
-            presence: if hand.retired { Presence::Retired } else { Presence::Present },
-            heard: Some(Heard { report: Arc::new(hand.uplink.reports.borrow().clone()), connected: true })
-                .filter(|heard| !heard.report.host.ports.is_empty()),
+            presence: if hand.retired { WorkerHealth::Retired } else { WorkerHealth::Present },
+            last_report: Some(LastReport {
+                report: Arc::new(hand.uplink.reports.borrow().clone()),
+                connected: true,
+            })
+            .filter(|last_report| !last_report.report.host.ports.is_empty()),
         };
         self.hands.iter().map(worker).collect()
     }
 
-    pub(super) fn direct(&self, ledger: &Ledger, key: &EpochKey) {
+    pub(super) fn direct(&self, ledger: &MembershipState, key: &MembershipKey) {
         self.hands.iter().for_each(|hand| hand.uplink.direct(ledger.directive(&hand.id, key)));
     }
 

@@ -4,11 +4,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use roundel_rendezvous::membership::{
-    self, Cause, Incident, Ledger, MIN_BACKOFF, Presence, Situation, Stage, StopCause, Weight,
+use roundel_membership::machine::{
+    self, Cause, FailurePolicy, Incident, Inputs, MIN_BACKOFF, MembershipState, Stage, StopCause,
+    WorkerHealth,
 };
+use roundel_membership::{MembershipKey, Timestamp};
+use roundel_rendezvous::local;
 use roundel_rendezvous::network::INTERFACE_VARIABLE;
-use roundel_rendezvous::{EpochKey, Moment, local};
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -26,10 +28,10 @@ const RUN_ID_VARIABLE: &str = "ROUNDEL_RUN_ID";
 struct Driver {
     options: Arc<Options>,
     crew: Crew,
-    ledger: Ledger,
+    ledger: MembershipState,
     secret: String,
     /// Since when the job has had too few processes.
-    short_since: Option<Moment>,
+    short_since: Option<Timestamp>,
     /// The changes of membership that let in a newcomer in vain, or let it out again.
     futile_resets: u32,
     last_failure: Option<Incident>,
@@ -85,7 +87,7 @@ pub(super) async fn run(options: Options, remote_command: Vec<String>) -> io::Re
     let options = Arc::new(options);
     let mut driver = Driver {
         crew: Crew::new(program, options.clone(), ssh),
-        ledger: Ledger::default(),
+        ledger: MembershipState::default(),
         secret: local::secret()?,
         short_since: None,
         futile_resets: 0,
@@ -107,7 +109,7 @@ pub(super) async fn run(options: Options, remote_command: Vec<String>) -> io::Re
             _ = interrupt.recv() => break Some(Signal::INT),
             () = driver.crew.changed.notified() => {}
             Ok(()) = offers.changed() => {}
-            () = tokio::time::sleep(Moment::now().until(wake_at.unwrap_or_default())), if wake_at.is_some() => {}
+            () = tokio::time::sleep(roundel_rendezvous::now().until(wake_at.unwrap_or_default())), if wake_at.is_some() => {}
         }
     };
     driver.crew.disband().await?;
@@ -128,22 +130,24 @@ pub(super) async fn run(options: Options, remote_command: Vec<String>) -> io::Re
 
 impl Driver {
     /// Steps the state machine until it rests. Returns when to do so again.
-    fn decide(&mut self, offers: &[Offer]) -> io::Result<Option<Moment>> {
+    fn decide(&mut self, offers: &[Offer]) -> io::Result<Option<Timestamp>> {
         loop {
-            let (now, revision) = (Moment::now(), self.ledger.revision);
+            let (now, revision) = (roundel_rendezvous::now(), self.ledger.revision);
             self.count_losses(now);
             self.crew.follow(offers, &self.ledger, now)?;
             let wake_at = self.step(now);
             let give_up_at = self.enforce_limits(offers, now);
-            self.crew
-                .direct(&self.ledger, &EpochKey::derive(self.secret.as_bytes(), "local", self.ledger.epoch));
+            self.crew.direct(
+                &self.ledger,
+                &MembershipKey::derive(self.secret.as_bytes(), "local", self.ledger.membership_id),
+            );
             if self.ledger.revision == revision || self.ledger.stage.is_final() {
                 return Ok([wake_at, give_up_at, self.crew.next_pardon(now)].into_iter().flatten().min());
             }
         }
     }
 
-    fn count_losses(&mut self, now: Moment) {
+    fn count_losses(&mut self, now: Timestamp) {
         while let Some((host, cause)) = self.crew.take_loss(now) {
             let has_started = self.ledger.attempt.0 > 0;
             let loss = format!("{} {host}: {cause}.", if has_started { "lost" } else { "cannot start on" });
@@ -156,12 +160,12 @@ impl Driver {
         }
     }
 
-    fn step(&mut self, now: Moment) -> Option<Moment> {
+    fn step(&mut self, now: Timestamp) -> Option<Timestamp> {
         let (options, ledger, workers) = (&self.options, &self.ledger, self.crew.workers());
-        let present = workers.iter().filter(|worker| worker.presence == Presence::Present).count();
+        let present = workers.iter().filter(|worker| worker.presence == WorkerHealth::Present).count();
         // A new host must not restart a script that has yet to reach `elastic.run`.
         let is_loading = ledger.is_elastic() && !ledger.elastic.active;
-        let situation = Situation {
+        let situation = Inputs {
             workers: &workers,
             wanted: if is_loading { ledger.elastic.wanted_at_start } else { present.max(1) },
             least: options.is_elastic().then_some(1),
@@ -170,13 +174,13 @@ impl Driver {
             backoff_limit: 0,
             // Each host has a back-off of its own, so that a bad one holds up no other.
             max_backoff: MIN_BACKOFF,
-            weigh: &|_| Weight::Free,
+            weigh: &|_| FailurePolicy::Free,
             kept_work: Duration::ZERO,
             stall: None,
-            listening_since: Moment(0),
+            listening_since: Timestamp(0),
             now,
         };
-        let step = membership::step(ledger, &situation);
+        let step = machine::step(ledger, &situation);
         // With nobody left to hand the state on, the job ends instead of starting again.
         let has_failed = matches!(ledger.stage, Stage::Stopping { cause: StopCause::Fault, .. })
             && step.ledger.stage != ledger.stage;
@@ -201,7 +205,7 @@ impl Driver {
     }
 
     /// The job trains on without a newcomer that has failed, and tries its host again later.
-    fn excuse(&mut self, incident: &Incident, now: Moment) {
+    fn excuse(&mut self, incident: &Incident, now: Timestamp) {
         self.futile_resets += if incident.rank.is_some() { 2 } else { 0 };
         let Some((host, wait)) = self.crew.back_off(&incident.worker, now) else { return };
         let last_lines =
@@ -217,14 +221,14 @@ impl Driver {
     /// The changes of membership that `--reset-limit` limits. An admission counts once it has worked.
     fn resets(&self) -> u32 {
         let workers = self.crew.workers();
-        let mut newcomers = self.ledger.members.iter().filter(|member| member.life > 0);
+        let mut newcomers = self.ledger.members.iter().filter(|member| member.incarnation > 0);
         let is_admitting = newcomers
             .any(|member| workers.iter().any(|worker| worker.id == member.worker && !worker.holds_state()));
-        self.ledger.epoch.0.saturating_sub(1 + self.futile_resets + u32::from(is_admitting))
+        self.ledger.membership_id.0.saturating_sub(1 + self.futile_resets + u32::from(is_admitting))
     }
 
     /// Returns when the job will have waited too long for processes.
-    fn enforce_limits(&mut self, offers: &[Offer], now: Moment) -> Option<Moment> {
+    fn enforce_limits(&mut self, offers: &[Offer], now: Timestamp) -> Option<Timestamp> {
         let Options { elastic_timeout, reset_limit, .. } = *self.options;
         let is_waiting = self.ledger.elastic.held || matches!(self.ledger.stage, Stage::Gathering { .. });
         if is_waiting && self.crew.has_banned_all(offers) {

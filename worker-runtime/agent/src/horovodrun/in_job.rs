@@ -4,7 +4,7 @@ use std::env;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use roundel_rendezvous::local::TICKET_VARIABLE;
+use roundel_rendezvous::local::TOKEN_VARIABLE;
 
 use super::options::Options;
 use super::variables;
@@ -12,7 +12,7 @@ use crate::output::say;
 use crate::process::CANNOT_START;
 
 fn job_size() -> Option<u16> {
-    env::var_os("ROUNDEL_JOB_UID").and(env::var_os(TICKET_VARIABLE))?;
+    env::var_os("ROUNDEL_JOB_UID").and(env::var_os(TOKEN_VARIABLE))?;
     env::var("HOROVOD_SIZE").ok()?.parse().ok()
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::relay::Route;
 use crate::transport::{Direction, Waiter};
-use crate::{Bell, Error, Mesh, Rank, Result};
+use crate::{Error, Mesh, Rank, Result, Waker};
 
 const PREFIX_BYTES: usize = 4;
 /// In place of a length, this plus a rank says that the sender is giving up for lack of that rank.
@@ -16,7 +16,7 @@ const GOODBYE: usize = 3 << 30;
 /// Rounds in which every rank of the mesh tells all the others one message.
 ///
 /// A round can be left at a deadline and taken up again, also by another thread.
-pub struct Gossip {
+pub struct BruckAllgather {
     rank: Rank,
     size: usize,
     /// In step `k` a rank hears the rank `2^k` ahead of it, and tells the rank `2^k` behind.
@@ -31,9 +31,9 @@ pub struct Gossip {
     heard_goodbye: bool,
 }
 
-impl Gossip {
+impl BruckAllgather {
     /// The longest message.
-    pub const MOST_BYTES: usize = 16 << 20;
+    pub const MAX_BYTES: usize = 16 << 20;
 
     /// Opens the links that rounds need, waiting for those peers.
     pub fn connect(mesh: &mut Mesh) -> Result<Self> {
@@ -60,10 +60,10 @@ impl Gossip {
     }
 
     /// Waits for another rank to start a round. Returns `false` at the bell or the deadline.
-    pub fn await_round(&self, mesh: &mut Mesh, bell: &Bell, deadline: Option<Instant>) -> Result<bool> {
-        let mut waiter = Waiter::new(Some(bell), deadline);
+    pub fn await_round(&self, mesh: &mut Mesh, waker: &Waker, deadline: Option<Instant>) -> Result<bool> {
+        let mut waiter = Waiter::new(Some(waker), deadline);
         loop {
-            if bell.take_ring() {
+            if waker.take_ring() {
                 return Ok(false);
             }
             for route in &self.routes {
@@ -175,7 +175,7 @@ impl Gossip {
             return Err(Error::lost(Rank(left), "it has shut down"));
         } else if let Some(lost) = length.checked_sub(OBITUARY).filter(|lost| *lost < self.size) {
             return Err(Error::lost(Rank(lost), format!("rank {peer} says so")));
-        } else if length > Self::MOST_BYTES {
+        } else if length > Self::MAX_BYTES {
             return Err(Error::lost(peer, "it sent a message of an impossible length"));
         } else if self.heard.len() == start + length {
             self.messages.push(start..self.heard.len());

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use super::allgather::pass_around;
 use super::{part, reducescatter};
-use crate::{DataType, Group, Mesh, Rank, ReduceOp, Reduction, Result, Spread};
+use crate::{DataType, Group, Mesh, Placement, Rank, ReduceOp, Reduction, Result};
 
 /// A group's ranks by host, as one of them sees it.
 pub(crate) struct Levels {
-    pub(crate) spread: Spread,
+    pub(crate) placement: Placement,
     /// Those on this rank's host.
     within: Vec<Rank>,
     /// Those that have this rank's place on their own hosts.
@@ -24,7 +24,7 @@ impl Levels {
         let mut across: Vec<_> = hosts.values().filter_map(|ranks| ranks.get(place).copied()).collect();
         across.sort();
         let slots = hosts.values().map(Vec::len).max().unwrap_or(1);
-        Self { spread: Spread { ranks: ranks.len(), hosts: hosts.len(), slots }, within, across }
+        Self { placement: Placement { ranks: ranks.len(), hosts: hosts.len(), slots }, within, across }
     }
 
     /// Each rank gets one part of its host's reduction, reduces that with `between_hosts`, and hands it out.
@@ -49,7 +49,7 @@ impl Levels {
         let mine = &mut data[share(within.position())];
         between_hosts(mesh, across, Reduction { op, prescale: 1.0, postscale }, mine)?;
         if divides_last {
-            crate::Reducer::new(dtype, reduction, self.spread.ranks).finish(mine);
+            crate::Reducer::new(dtype, reduction, self.placement.ranks).finish(mine);
         }
         pass_around(mesh, within, data, share)
     }

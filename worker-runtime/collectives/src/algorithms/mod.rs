@@ -28,7 +28,7 @@ pub use adasum::adasum;
 pub use allgather::allgather;
 pub use broadcast::broadcast;
 pub(crate) use compressed::compressed;
-pub use gossip::Gossip;
+pub use gossip::BruckAllgather;
 pub(crate) use hierarchical::Levels;
 pub use scatter::{alltoall, reducescatter};
 use serde::{Deserialize, Serialize};

@@ -16,7 +16,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::handshake::{GREETING_BYTES, Greeting, Key};
 use super::link::Link;
 use super::shared_memory::Queues;
-use super::{Alarm, Bell, socket};
+use super::{AbortSignal, Waker, socket};
 use crate::Rank;
 
 /// Past this many callers that have not greeted, the oldest is dropped. A real peer dials again.
@@ -26,8 +26,8 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 struct Hall {
     arrivals: Mutex<HashMap<Rank, Link>>,
-    arrived: Bell,
-    closing: Alarm,
+    arrived: Waker,
+    closing: AbortSignal,
 }
 
 pub(super) struct Door {
@@ -44,21 +44,24 @@ impl Door {
         local.listen(BACKLOG)?;
         local.set_nonblocking(true)?;
         network.set_nonblocking(true)?;
-        let hall =
-            Arc::new(Hall { arrivals: Mutex::default(), arrived: Bell::new()?, closing: Alarm::new()? });
+        let hall = Arc::new(Hall {
+            arrivals: Mutex::default(),
+            arrived: Waker::new()?,
+            closing: AbortSignal::new()?,
+        });
         let keeper = Keeper { me, key, hall: hall.clone(), admitted: HashSet::new(), warned: false };
         let thread =
             std::thread::Builder::new().name("roundel-door".into()).spawn(|| keeper.run([network, local]))?;
         Ok(Self { hall, local_address, thread: Some(thread) })
     }
 
-    /// The link that `peer` has opened. If there is none yet, `bell` rings when one arrives.
+    /// The link that `peer` has opened. If there is none yet, `waker` rings when one arrives.
     pub(super) fn take(&self, peer: Rank) -> Option<Link> {
         self.hall.arrived.drain();
         self.hall.arrivals.lock().remove(&peer)
     }
 
-    pub(super) fn bell(&self) -> &Bell {
+    pub(super) fn waker(&self) -> &Waker {
         &self.hall.arrived
     }
 }
@@ -126,7 +129,7 @@ impl Keeper {
         let link = self.answer(stranger).ok()?;
         self.admitted.insert(peer);
         self.hall.arrivals.lock().insert(peer, link);
-        self.hall.arrived.ring();
+        self.hall.arrived.wake();
         None
     }
 

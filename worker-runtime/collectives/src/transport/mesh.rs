@@ -8,7 +8,7 @@ use super::dial::{Call, Progress};
 use super::door::Door;
 use super::handshake::Key;
 use super::link::{Direction, Link};
-use super::{Alarm, Bell, Tray};
+use super::{AbortSignal, Tray, Waker};
 use crate::{Error, Rank, Result};
 
 const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
@@ -32,7 +32,7 @@ pub struct Peer {
 
 /// Why a link is slow to open. The mesh keeps trying.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Trouble {
+pub enum ConnectProblem {
     /// The network does not let this rank through.
     #[error("cannot reach rank {0} at {1}: {2}")]
     Unreachable(Rank, SocketAddr, String),
@@ -41,7 +41,7 @@ pub enum Trouble {
     Absent(Rank),
 }
 
-type TroubleListener = Box<dyn Fn(Option<&Trouble>) + Send>;
+type TroubleListener = Box<dyn Fn(Option<&ConnectProblem>) + Send>;
 
 /// What a rank needs to know to take its place in a mesh.
 pub struct MeshConfig {
@@ -54,14 +54,14 @@ pub struct MeshConfig {
     /// The secret that only this mesh's ranks hold.
     pub key: Vec<u8>,
     /// Ends every wait.
-    pub alarm: Arc<Alarm>,
+    pub abort_signal: Arc<AbortSignal>,
     /// Told when a link is slow to open, and given `None` once it has.
-    pub on_trouble: TroubleListener,
+    pub on_connect_problem: TroubleListener,
 }
 
 /// How the calling thread waits for its peers.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Patience {
+pub struct WaitPolicy {
     /// How long to spin before sleeping.
     pub spin: Duration,
     /// Asked during long sleeps. If it says yes, the collective fails.
@@ -75,10 +75,10 @@ pub struct Mesh {
     links: Vec<Option<Link>>,
     key: Key,
     door: Door,
-    alarm: Arc<Alarm>,
-    on_trouble: TroubleListener,
+    abort_signal: Arc<AbortSignal>,
+    on_connect_problem: TroubleListener,
     /// May be changed between calls.
-    pub patience: Patience,
+    pub wait_policy: WaitPolicy,
     pub(crate) chunk_bytes: usize,
     /// Whether all links among these ranks have trays, once they have agreed on that.
     pub(crate) trays_among: BTreeMap<Vec<Rank>, bool>,
@@ -101,7 +101,7 @@ fn is_crowded(ranks: usize) -> bool {
 impl Mesh {
     /// Starts accepting peers. It waits for none of them.
     pub fn new(config: MeshConfig) -> Result<Self> {
-        let MeshConfig { rank, peers, listener, key, alarm, on_trouble } = config;
+        let MeshConfig { rank, peers, listener, key, abort_signal, on_connect_problem } = config;
         let key = Key::new(&key);
         let door = Door::open(rank, key.clone(), listener.into())?;
         let links = peers.iter().map(|_| None).collect();
@@ -112,9 +112,9 @@ impl Mesh {
             links,
             key,
             door,
-            alarm,
-            on_trouble,
-            patience: Patience::default(),
+            abort_signal,
+            on_connect_problem,
+            wait_policy: WaitPolicy::default(),
             chunk_bytes: 256 << 10,
             trays_among: BTreeMap::new(),
             is_crowded,
@@ -143,7 +143,7 @@ impl Mesh {
     }
 
     pub(crate) fn check_alarm(&self) -> Result<()> {
-        self.alarm.check()
+        self.abort_signal.check()
     }
 
     /// Opens the links to `peers`. Dialling comes first, so two ranks never wait for each other.
@@ -179,28 +179,29 @@ impl Mesh {
                 break link;
             }
             let waited = started.elapsed();
-            if let Some(departure) = self.alarm.departure().filter(|_| waited > DEPARTED_AFTER) {
+            if let Some(departure) = self.abort_signal.departure().filter(|_| waited > DEPARTED_AFTER) {
                 return Err(Error::lost(peer, departure));
             }
             // On one host a refusal only means that the peer has not started.
             let blocked = !self.shares_memory_with(peer) && !call.as_ref().is_some_and(Call::is_connected);
             let trouble = match &failure {
                 Some(cause) if blocked && waited > UNREACHABLE_AFTER => {
-                    Some(Trouble::Unreachable(peer, self.peers[peer.0].address, cause.clone()))
+                    Some(ConnectProblem::Unreachable(peer, self.peers[peer.0].address, cause.clone()))
                 }
-                _ => (waited > ABSENT_AFTER).then_some(Trouble::Absent(peer)),
+                _ => (waited > ABSENT_AFTER).then_some(ConnectProblem::Absent(peer)),
             };
             if trouble != reported {
-                (self.on_trouble)(trouble.as_ref());
+                (self.on_connect_problem)(trouble.as_ref());
                 reported = trouble;
             }
-            let arrival = (peer > self.rank).then(|| self.door.bell().poll_fd());
+            let arrival = (peer > self.rank).then(|| self.door.waker().poll_fd());
             let pause = (waited / 8).clamp(Duration::from_millis(1), INTERRUPT_CHECK);
-            self.alarm.sleep(&mut call.iter().map(Call::poll_fd).chain(arrival).collect(), Some(pause))?;
+            self.abort_signal
+                .sleep(&mut call.iter().map(Call::poll_fd).chain(arrival).collect(), Some(pause))?;
             self.check_interrupt()?;
         };
         if reported.is_some() {
-            (self.on_trouble)(None);
+            (self.on_connect_problem)(None);
         }
         Ok(link)
     }
@@ -221,7 +222,7 @@ impl Mesh {
     }
 
     fn check_interrupt(&self) -> Result<()> {
-        if self.patience.interrupted.is_some_and(|interrupted| interrupted()) {
+        if self.wait_policy.interrupted.is_some_and(|interrupted| interrupted()) {
             return Err(Error::Interrupted);
         }
         Ok(())
@@ -272,7 +273,7 @@ impl Mesh {
 #[derive(Default)]
 pub(crate) struct Waiter<'a> {
     /// Also ends a sleep.
-    pub(crate) bell: Option<&'a Bell>,
+    pub(crate) waker: Option<&'a Waker>,
     /// When to give up. A wait that can be given up is not checked for interrupts.
     pub(crate) deadline: Option<Instant>,
     spins: u32,
@@ -281,12 +282,12 @@ pub(crate) struct Waiter<'a> {
 }
 
 impl<'a> Waiter<'a> {
-    pub(crate) fn new(bell: Option<&'a Bell>, deadline: Option<Instant>) -> Self {
-        Self { bell, deadline, ..Self::default() }
+    pub(crate) fn new(waker: Option<&'a Waker>, deadline: Option<Instant>) -> Self {
+        Self { waker, deadline, ..Self::default() }
     }
 
     pub(crate) fn progressed(&mut self) {
-        *self = Self::new(self.bell, self.deadline);
+        *self = Self::new(self.waker, self.deadline);
     }
 
     /// Call after a pass that moved nothing. Returns `false` once the deadline has passed.
@@ -296,7 +297,8 @@ impl<'a> Waiter<'a> {
         awaited: impl Iterator<Item = (Rank, Direction)> + Clone,
     ) -> Result<bool> {
         self.spins = self.spins.saturating_add(1);
-        if self.spins < BUSY_SPINS >> mesh.long_waits && !mesh.patience.spin.is_zero() && !mesh.is_crowded {
+        if self.spins < BUSY_SPINS >> mesh.long_waits && !mesh.wait_policy.spin.is_zero() && !mesh.is_crowded
+        {
             std::hint::spin_loop();
             return Ok(true);
         }
@@ -309,7 +311,7 @@ impl<'a> Waiter<'a> {
             *self.idle_since.get_or_insert(now),
             if mesh.is_crowded { MOST_HALVINGS } else { mesh.long_waits },
         );
-        if now - idle_since < mesh.patience.spin / (1 << halvings) {
+        if now - idle_since < mesh.wait_policy.spin / (1 << halvings) {
             std::thread::yield_now();
             return Ok(true);
         }
@@ -323,18 +325,18 @@ impl<'a> Waiter<'a> {
         let timeout = match self.deadline {
             Some(deadline) if deadline <= now => return Ok(false),
             Some(deadline) => Some(deadline - now),
-            None => mesh.patience.interrupted.map(|_| INTERRUPT_CHECK),
+            None => mesh.wait_policy.interrupted.map(|_| INTERRUPT_CHECK),
         };
         let mut watched: Vec<_> = links.map(|(link, direction)| link.poll_fd(direction)).collect();
-        watched.extend(self.bell.map(Bell::poll_fd));
-        mesh.alarm.sleep(&mut watched, timeout)?;
+        watched.extend(self.waker.map(Waker::poll_fd));
+        mesh.abort_signal.sleep(&mut watched, timeout)?;
         let ready: Vec<bool> = watched.iter().map(|socket| !socket.revents().is_empty()).collect();
-        mesh.last_wait_was_long = idle_since.elapsed() > mesh.patience.spin;
+        mesh.last_wait_was_long = idle_since.elapsed() > mesh.wait_policy.spin;
         for ((peer, _), _) in awaited.zip(&ready).filter(|(_, ready)| **ready) {
             mesh.links[peer.0].iter_mut().for_each(Link::woken);
         }
-        if let Some(bell) = self.bell.filter(|_| ready.last() == Some(&true)) {
-            bell.drain();
+        if let Some(waker) = self.waker.filter(|_| ready.last() == Some(&true)) {
+            waker.drain();
         }
         if self.deadline.is_none() && !ready.contains(&true) {
             mesh.check_interrupt()?;

@@ -11,6 +11,6 @@ mod socket;
 
 pub(crate) use link::Direction;
 pub(crate) use mesh::Waiter;
-pub use mesh::{Mesh, MeshConfig, Patience, Peer, Trouble};
+pub use mesh::{ConnectProblem, Mesh, MeshConfig, Peer, WaitPolicy};
 pub(crate) use shared_memory::{SLOT_BYTES, Tray};
-pub use signal::{Alarm, Bell};
+pub use signal::{AbortSignal, Waker};

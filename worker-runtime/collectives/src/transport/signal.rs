@@ -12,13 +12,13 @@ use crate::{Error, Result};
 
 /// Wakes a thread whether it spins or sleeps.
 #[derive(Debug)]
-pub struct Bell {
+pub struct Waker {
     rung: AtomicBool,
     clapper: UnixStream,
     ear: UnixStream,
 }
 
-impl Bell {
+impl Waker {
     /// A silent bell.
     pub fn new() -> io::Result<Self> {
         let (clapper, ear) = UnixStream::pair()?;
@@ -28,7 +28,7 @@ impl Bell {
     }
 
     /// Ends the current or the next wait.
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         self.rung.store(true, Ordering::SeqCst);
         // A full socket is already readable.
         let _ = (&self.clapper).write(&[0]);
@@ -51,22 +51,22 @@ impl Bell {
 
 /// Ends every wait on a mesh, for good.
 #[derive(Debug)]
-pub struct Alarm {
+pub struct AbortSignal {
     reason: OnceLock<String>,
     departure: OnceLock<String>,
-    bell: Bell,
+    waker: Waker,
 }
 
-impl Alarm {
+impl AbortSignal {
     /// An alarm that has not been raised.
     pub fn new() -> io::Result<Self> {
-        Ok(Self { reason: OnceLock::new(), departure: OnceLock::new(), bell: Bell::new()? })
+        Ok(Self { reason: OnceLock::new(), departure: OnceLock::new(), waker: Waker::new()? })
     }
 
     /// Raises the alarm. The first reason is kept.
     pub fn raise(&self, reason: impl Into<String>) {
         self.reason.get_or_init(|| reason.into());
-        self.bell.ring();
+        self.waker.wake();
     }
 
     /// Says that some rank has ended. Links go on working, but a link that is slow to open now
@@ -90,7 +90,7 @@ impl Alarm {
         watched: &mut Vec<PollFd<'a>>,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        watched.push(self.bell.poll_fd());
+        watched.push(self.waker.poll_fd());
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let outcome = rustix::event::poll(watched, timeout.as_ref());
         watched.pop();

@@ -3,7 +3,8 @@ use std::net::TcpStream;
 use std::sync::mpsc;
 
 use roundel_collectives::{
-    Algorithm, DataType, Error, Gossip, Group, Mesh, Rank, ReduceOp, Result, Trouble, allreduce, broadcast,
+    Algorithm, BruckAllgather, ConnectProblem, DataType, Error, Group, Mesh, Rank, ReduceOp, Result,
+    allreduce, broadcast,
 };
 
 use crate::{LAYOUTS, configs, run};
@@ -40,7 +41,7 @@ fn what_a_rank_sent_before_it_left_still_arrives() {
         let ranks = [Rank(0), Rank(1)];
         let mut late = Mesh::new(configs.pop().unwrap()).unwrap();
         std::thread::scope(|scope| {
-            scope.spawn(|| Gossip::connect(&mut late).map(drop).unwrap());
+            scope.spawn(|| BruckAllgather::connect(&mut late).map(drop).unwrap());
             run(configs, |mesh, group| broadcast(mesh, group, 0, &mut [7; 100]).unwrap());
         });
         let mut data = [0; 100];
@@ -63,13 +64,13 @@ fn strangers_at_the_door_do_not_disturb_the_ranks() {
 #[test]
 fn a_rank_with_another_key_is_kept_out_and_one_that_cannot_get_through_says_so() {
     let mut configs = configs(3, 1);
-    let alarms: Vec<_> = configs.iter().map(|config| config.alarm.clone()).collect();
+    let alarms: Vec<_> = configs.iter().map(|config| config.abort_signal.clone()).collect();
     let (sender, troubles) = mpsc::channel();
     configs[1].key = b"another epoch".to_vec();
     configs[2].peers[1].address.set_port(1);
-    configs[2].on_trouble = Box::new(move |trouble| {
+    configs[2].on_connect_problem = Box::new(move |trouble| {
         sender.send(trouble.cloned()).unwrap();
-        alarms.iter().for_each(|alarm| alarm.raise("enough"));
+        alarms.iter().for_each(|abort_signal| abort_signal.raise("enough"));
     });
     let aborted = Err(Error::Aborted("enough".into()));
     let results = run(configs, |mesh, group| match group.position() {
@@ -77,7 +78,7 @@ fn a_rank_with_another_key_is_kept_out_and_one_that_cannot_get_through_says_so()
         _ => count_ranks(mesh, Group::new(&[Rank(0), Rank(1)], mesh.rank()).unwrap()),
     });
     assert_eq!(results, vec![aborted; 3]);
-    assert!(matches!(troubles.recv().unwrap(), Some(Trouble::Unreachable(Rank(1), ..))));
+    assert!(matches!(troubles.recv().unwrap(), Some(ConnectProblem::Unreachable(Rank(1), ..))));
 }
 
 #[test]
@@ -87,7 +88,7 @@ fn an_interrupt_ends_a_wait_for_a_silent_peer() {
         let results = run(configs(2, 2), |mesh, group| {
             assert_eq!(count_by(algorithm, mesh, group), Ok(2));
             done.wait();
-            mesh.patience.interrupted = Some(|| true);
+            mesh.wait_policy.interrupted = Some(|| true);
             let result = (group.position() == 0).then(|| count_by(algorithm, mesh, group));
             done.wait();
             result

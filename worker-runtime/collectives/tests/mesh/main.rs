@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use proptest::test_runner::{Config, RngSeed};
-use roundel_collectives::{Alarm, Group, Mesh, MeshConfig, Peer, Rank};
+use roundel_collectives::{AbortSignal, Group, Mesh, MeshConfig, Peer, Rank};
 
 /// Ranks per host: all TCP, mixed, and all shared memory.
 const LAYOUTS: [usize; 3] = [1, 2, 9];
@@ -34,8 +34,8 @@ fn configs(size: usize, per_host: usize) -> Vec<MeshConfig> {
         peers: peers.clone(),
         listener,
         key: key.clone().into(),
-        alarm: Arc::new(Alarm::new().unwrap()),
-        on_trouble: Box::new(|_| {}),
+        abort_signal: Arc::new(AbortSignal::new().unwrap()),
+        on_connect_problem: Box::new(|_| {}),
     };
     listeners.into_iter().enumerate().map(config).collect()
 }

@@ -2,7 +2,7 @@ use std::time::Instant;
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use roundel_collectives::{Gossip, allgather, broadcast};
+use roundel_collectives::{BruckAllgather, allgather, broadcast};
 
 use crate::{LAYOUTS, configs, noise, run, seeded};
 
@@ -52,7 +52,7 @@ proptest! {
     ) {
         let said: Vec<_> = lengths.iter().enumerate().map(|(rank, &length)| bytes(rank, length)).collect();
         let results = run(configs(lengths.len(), per_host), |mesh, group| {
-            let mut gossip = Gossip::connect(mesh).unwrap();
+            let mut gossip = BruckAllgather::connect(mesh).unwrap();
             gossip.start(&said[group.position()]);
             while !gossip.advance(mesh, Some(Instant::now())).unwrap() {
                 std::thread::yield_now();

@@ -1,6 +1,6 @@
 use bytemuck::cast_slice_mut;
 use half::{bf16, f16};
-use roundel_collectives::{Algorithm, Choices, CostModel, DataType, ReduceOp, Reduction, Tuner};
+use roundel_collectives::{Algorithm, CostModel, DataType, Overrides, ReduceOp, Reduction, Tuner};
 
 use crate::{configs, noise, run};
 
@@ -16,8 +16,8 @@ fn two_levels_give_the_results_of_one_however_ranks_lie_on_hosts() {
             config.peers.iter_mut().enumerate().for_each(|(rank, peer)| peer.host = rank % 3);
         }
         run(configs, |mesh, group| {
-            let choices = Choices { algorithm: Some(algorithm), hierarchical: Some(true) };
-            let mut tuner = Tuner::new(mesh, choices, false);
+            let overrides = Overrides { algorithm: Some(algorithm), hierarchical: Some(true) };
+            let mut tuner = Tuner::new(mesh, overrides, false);
             for (length, op) in
                 [(1, ReduceOp::Average), (7, ReduceOp::Min), (200_001, ReduceOp::Average), (5, ReduceOp::Sum)]
             {
@@ -56,7 +56,8 @@ fn compressed_inputs_are_rounded_then_summed_in_float32_and_rounded_once_more() 
             // Their sum is beyond float16.
             let input = |rank, index| 30_000.0 + (noise(2, rank, index) % 1000) as f32;
             let mut data: Vec<_> = (0..300_001).map(|index| input(group.position(), index)).collect();
-            let (mut tuner, average) = (Tuner::new(mesh, Choices::default(), true), ReduceOp::Average.into());
+            let (mut tuner, average) =
+                (Tuner::new(mesh, Overrides::default(), true), ReduceOp::Average.into());
             tuner
                 .allreduce(mesh, group, (DataType::Float32, Some(wire)), average, cast_slice_mut(&mut data))
                 .unwrap();
@@ -71,7 +72,8 @@ fn compressed_inputs_are_rounded_then_summed_in_float32_and_rounded_once_more() 
 fn all_ranks_learn_the_same_figures_unless_runs_must_repeat() {
     for is_learning in [true, false] {
         let models = run(configs(3, 1), |mesh, group| {
-            let (mut tuner, mut data) = (Tuner::new(mesh, Choices::default(), is_learning), vec![0; 1 << 20]);
+            let (mut tuner, mut data) =
+                (Tuner::new(mesh, Overrides::default(), is_learning), vec![0; 1 << 20]);
             for _ in 0..4 {
                 tuner
                     .allreduce(mesh, group, (DataType::Float32, None), ReduceOp::Sum.into(), &mut data)

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use roundel_collectives::Alarm;
+use roundel_collectives::AbortSignal;
 use roundel_gpu::{Backend, Device, Finish, Observer, Options, Task};
 
 use super::{Desk, Ending};
@@ -17,7 +17,7 @@ impl Desk {
         let gpu = Backend::start(
             device,
             options,
-            Box::new(GpuObserver { desk: self.me.clone(), alarm: self.alarm.clone() }),
+            Box::new(GpuObserver { desk: self.me.clone(), abort_signal: self.abort_signal.clone() }),
         )?;
         Ok(self.gpu.get_or_init(|| gpu))
     }
@@ -46,7 +46,7 @@ impl Desk {
     }
 
     /// Waits, by calling `pause`, until the GPU has run all that it has been given so far.
-    pub(crate) fn settle(&self, mut pause: impl FnMut() -> Result<()>) -> Result<()> {
+    pub(crate) fn synchronize(&self, mut pause: impl FnMut() -> Result<()>) -> Result<()> {
         if let Some(gpu) = self.gpu.get() {
             let given = gpu.tasks_given();
             while !gpu.has_run(given).map_err(|error| self.failure_or(error))? {
@@ -63,7 +63,7 @@ impl Desk {
         requests > 0 || self.gpu_is_busy()
     }
 
-    /// Whether an allreduce's data may travel with its request. `settle` cannot wait for a request that
+    /// Whether an allreduce's data may travel with its request. `synchronize` cannot wait for a request that
     /// is unmatched, so this rank may yet abort it and spoil what a peer takes for settled. Data that is
     /// held back until all ranks have asked shows that this rank had not aborted by then.
     pub(crate) fn may_vote_early(&self) -> bool {
@@ -93,12 +93,12 @@ impl Desk {
 
 struct GpuObserver {
     desk: Weak<Desk>,
-    alarm: Arc<Alarm>,
+    abort_signal: Arc<AbortSignal>,
 }
 
 impl Observer for GpuObserver {
     fn is_alarmed(&self) -> bool {
-        self.alarm.check().is_err()
+        self.abort_signal.check().is_err()
     }
 
     fn watch_peers(&self) {
@@ -110,16 +110,16 @@ impl Observer for GpuObserver {
     }
 
     fn failed(&self, error: &roundel_gpu::Error) {
-        let failure = self.alarm.check().map_or_else(Error::from, |()| error.clone().into());
+        let failure = self.abort_signal.check().map_or_else(Error::from, |()| error.clone().into());
         if let Some(desk) = self.desk.upgrade() {
             // After a peer's loss, NCCL's error is only an echo.
             if let (roundel_gpu::Error::Nccl(cause), Ok(()), Ok(())) =
-                (error, desk.check(), self.alarm.check())
+                (error, desk.check(), self.abort_signal.check())
             {
                 desk.nccl_failure.get_or_init(|| cause.clone());
             }
             desk.fail(failure.clone(), Ending::Broken, None);
         }
-        self.alarm.raise(failure.to_string());
+        self.abort_signal.raise(failure.to_string());
     }
 }

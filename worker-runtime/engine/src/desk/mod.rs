@@ -9,14 +9,14 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use roundel_collectives::{Alarm, Bell, Patience, Rank};
+use roundel_collectives::{AbortSignal, Rank, WaitPolicy, Waker};
 use roundel_gpu::{Backend, Event};
 use rustc_hash::FxHashSet;
 
 use crate::caller::{Caller, Turns};
 use crate::driver::{Driver, Job};
-use crate::express::{Express, Trip};
-use crate::journal::{self, Journal};
+use crate::express::{SmallAllreduce, Trip};
+use crate::tracker::{self, OpTracker};
 use crate::{DeadlockHandler, Error, Handle, Outcome, Output, Result, SetId, validate};
 
 /// The engine's own thread competes with the backward pass.
@@ -64,10 +64,10 @@ struct State {
 pub(crate) struct Desk {
     state: Mutex<State>,
     work: Condvar,
-    pub(crate) bell: Bell,
-    pub(crate) journal: Journal,
+    pub(crate) waker: Waker,
+    pub(crate) tracker: Arc<OpTracker>,
     pub(crate) deadlock_handler: OnceLock<DeadlockHandler>,
-    alarm: Arc<Alarm>,
+    abort_signal: Arc<AbortSignal>,
     gpu: OnceLock<Backend>,
     gpu_work_outlasts_settle: AtomicBool,
     gpu_is_slow: AtomicBool,
@@ -77,20 +77,20 @@ pub(crate) struct Desk {
 }
 
 impl Desk {
-    pub(crate) fn new(driver: Driver, size: usize, alarm: Arc<Alarm>) -> Result<Arc<Self>> {
+    pub(crate) fn new(driver: Driver, size: usize, abort_signal: Arc<AbortSignal>) -> Result<Arc<Self>> {
         let state = State {
             sets: vec![(0..size).map(Rank).collect()],
             driver: Some(Box::new(driver)),
             ..State::default()
         };
-        let (bell, journal) = (Bell::new()?, Journal::new()?);
+        let (waker, tracker) = (Waker::new()?, Arc::new(OpTracker::new()?));
         Ok(Arc::new_cyclic(|me| Self {
             state: Mutex::new(state),
             work: Condvar::new(),
-            bell,
-            journal,
+            waker,
+            tracker,
             deadlock_handler: OnceLock::new(),
-            alarm,
+            abort_signal,
             gpu: OnceLock::new(),
             gpu_work_outlasts_settle: AtomicBool::new(false),
             gpu_is_slow: AtomicBool::new(false),
@@ -120,11 +120,11 @@ impl Desk {
             job.signature.caller = Caller::Racing;
             job.encoded = job.signature.encode()?;
         }
-        job.ticket = self.journal.open(&job.signature, journal::now());
+        job.op_id = self.tracker.open(&job.signature, tracker::now());
         state.gpu_requests += usize::from(job.signature.on_device);
         state.submitted.push_back(job);
         if std::mem::take(&mut state.wants_bell) {
-            self.bell.ring();
+            self.waker.wake();
         }
         Ok(())
     }
@@ -133,9 +133,9 @@ impl Desk {
         self.work.notify_one();
     }
 
-    pub(crate) fn drive_if_idle(&self, patience: Patience, goal: &Handle, deadline: Instant) {
+    pub(crate) fn drive_if_idle(&self, wait_policy: WaitPolicy, goal: &Handle, deadline: Instant) {
         let driver = self.state.lock().driver.take();
-        driver.into_iter().for_each(|driver| self.drive(driver, patience, Some(goal), Some(deadline)));
+        driver.into_iter().for_each(|driver| self.drive(driver, wait_policy, Some(goal), Some(deadline)));
     }
 
     /// Moves new submissions to `fresh`, and says whether that holds any.
@@ -160,8 +160,8 @@ impl Desk {
     }
 
     pub(crate) fn finish(&self, job: Job, output: Result<Output>, pending: Option<Arc<Event>>) {
-        let Job { signature, tensors, handle, ticket, .. } = job;
-        self.journal.close(ticket, &signature.layouts, output.is_err());
+        let Job { signature, tensors, handle, op_id, .. } = job;
+        self.tracker.close(op_id, &signature.layouts, output.is_err());
         let mut state = self.state.lock();
         state.gpu_requests -= usize::from(signature.on_device);
         if let Some(name) = signature.name {
@@ -176,16 +176,21 @@ impl Desk {
     }
 
     /// `Declined` also after a failure, so that the ordinary way reports it.
-    pub(crate) fn express(&self, call: &mut Express<'_>, patience: Patience, shift: Duration) -> Trip {
+    pub(crate) fn try_small_allreduce(
+        &self,
+        call: &mut SmallAllreduce<'_>,
+        wait_policy: WaitPolicy,
+        shift: Duration,
+    ) -> Trip {
         let mut state = self.state.lock();
         let is_idle = state.submitted.is_empty()
             && state.names_in_use.is_empty()
             && state.turns.is_empty()
-            && !self.journal.is_recording();
+            && !self.tracker.is_recording();
         let Some(driver) = state.driver.take_if(|_| is_idle) else { return Trip::Declined };
         let caller = state.turns.enter(SetId::GLOBAL, call.caller());
         drop(state);
-        let trip = self.lend(driver, |driver| driver.express(self, call, patience, shift));
+        let trip = self.lend(driver, |driver| driver.try_small_allreduce(self, call, wait_policy, shift));
         let trip = trip.unwrap_or(Trip::Declined);
         if caller != Caller::Any && !matches!(trip, Trip::Diverted(_)) {
             self.state.lock().turns.leave(SetId::GLOBAL, caller);
@@ -207,11 +212,11 @@ impl Desk {
     fn drive(
         &self,
         driver: Box<Driver>,
-        patience: Patience,
+        wait_policy: WaitPolicy,
         goal: Option<&Handle>,
         deadline: Option<Instant>,
     ) {
-        self.lend(driver, |driver| driver.drive(self, patience, goal, deadline));
+        self.lend(driver, |driver| driver.drive(self, wait_policy, goal, deadline));
     }
 
     /// Lets this thread work with the driver, and then puts it back, or stops the engine if the work failed.
@@ -253,11 +258,11 @@ impl Desk {
         }
     }
 
-    /// Aborts what the GPU has yet to run, so [`settle`](Self::settle) first.
+    /// Aborts what the GPU has yet to run, so [`synchronize`](Self::settle) first.
     pub(crate) fn close(&self, reason: &str) {
-        let ending = if self.alarm.check().is_ok() { Ending::Leaving } else { Ending::Broken };
+        let ending = if self.abort_signal.check().is_ok() { Ending::Leaving } else { Ending::Broken };
         self.fail(Error::ShutDown(reason.into()), ending, None);
-        self.alarm.raise(reason);
+        self.abort_signal.raise(reason);
     }
 
     pub(crate) fn work_in_background(&self) {
@@ -271,7 +276,7 @@ impl Desk {
                 continue;
             };
             drop(state);
-            self.drive(driver, Patience { spin: BACKGROUND_SPIN, interrupted: None }, None, None);
+            self.drive(driver, WaitPolicy { spin: BACKGROUND_SPIN, interrupted: None }, None, None);
             state = self.state.lock();
         }
     }

@@ -35,7 +35,7 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         # A rank that has just joined is about to broadcast, and must find the others.
-        if _basics.current_session().is_elastic():
+        if _basics.is_elastic():
             self.broadcast_done = False
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from horovod._roundel import Session, use_in_kernels
+from horovod._roundel import Engine, Session, use_in_kernels
 from horovod.common import _build, _deadlocks
 from horovod.common._odometer import odometer
 from horovod.common.exceptions import HorovodInternalError, _is_lack_of_memory
@@ -27,6 +27,7 @@ class _Topology(NamedTuple):
 
 
 _session: Session | None = None
+_engine: Engine | None = None
 _topology: _Topology | None = None
 _last_topology: _Topology | None = None
 _engines_ended = 0
@@ -82,15 +83,16 @@ def engine_number() -> int:
 
 
 def _enter(entered: Session) -> None:
-    global _session, _topology, _last_topology
+    global _session, _engine, _topology, _last_topology
     _session, _topology = entered, _Topology(*entered.topology())
     _last_topology = _topology
-    entered.on_deadlock(_deadlocks.NAMES, _deadlocks.resolve)
-    use_in_kernels(entered)
+    _engine = entered.engine()
+    _engine.on_deadlock(_deadlocks.NAMES, _deadlocks.resolve)
+    use_in_kernels(_engine)
     odometer.attach(entered if _topology.rank == 0 else None)
 
 
-def enter_next_epoch(synced: bool) -> None:
+def enter_next_membership(synced: bool) -> None:
     """Wait for the next membership. A process that is not in it exits."""
     successor = current_session().successor(synced, odometer.read().step)
     if successor is None:
@@ -101,8 +103,9 @@ def enter_next_epoch(synced: bool) -> None:
 @atexit.register
 def shutdown() -> None:
     """Stop the engine. Collectives that are pending on any rank fail."""
-    global _session, _topology, _engines_ended
+    global _session, _engine, _topology, _engines_ended
     ending, _session, _topology, _engines_ended = _session, None, None, _engines_ended + 1
+    _engine = None
     if ending is not None:
         use_in_kernels(None)
         # Python sets this when an exception ends the script.
@@ -115,21 +118,31 @@ def shutdown() -> None:
 
 def _leave_engine_to_parent() -> None:
     """A forked child, such as a data loader, still knows its parent's rank."""
-    global _session
+    global _session, _engine
     if _session is not None:
         _session.disown()
-        _session = None
+        _session = _engine = None
         odometer.attach(None)
 
 
 os.register_at_fork(after_in_child=_leave_engine_to_parent)
 
 
-def session() -> Session:
-    """The session for a collective. A process that has come to join is admitted first."""
-    if _session is not None and not _session.is_admitted():
-        enter_next_epoch(synced=False)
-    return current_session()
+def engine() -> Engine:
+    """The engine for a collective. A process that has come to join is admitted first."""
+    if _engine is not None and not _engine.is_admitted():
+        enter_next_membership(synced=False)
+    return current_engine()
+
+
+def current_engine() -> Engine:
+    """The engine as it is, admitted or not. Each membership has its own."""
+    return _engine or current_session().engine()
+
+
+def is_elastic() -> bool:
+    """Whether the job can change its membership."""
+    return current_session().is_elastic()
 
 
 def current_session() -> Session:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from horovod._roundel import DATA_TYPES, Gathered, Pending
-from horovod.common._basics import session
+from horovod.common._basics import engine
 from horovod.common._compression import Compressor, NoneCompressor
 from horovod.common._dlpack import Described
 from horovod.common._reduce_ops import Adasum
@@ -128,7 +128,7 @@ class Calls(ABC, Generic[T]):
     def allreduce(self, tensor: T, name: str | None, reduction: Reduction, among: ProcessSet) -> T:
         """In place and blocking, by the shortest way."""
         staged = self.contiguous(tensor)
-        session().allreduce([self.describe(staged)], _label("allreduce", name, among), reduction, True)
+        engine().allreduce([self.describe(staged)], _label("allreduce", name, among), reduction, True)
         return self._deliver(tensor, staged)
 
     def start_allreduce(
@@ -137,29 +137,27 @@ class Calls(ABC, Generic[T]):
         """In place."""
         tensors = list(tensors)
         staged = [*map(self.contiguous, tensors)]
-        pending = session().allreduce(self._describe_all(staged), request.label("allreduce"), reduction, wait)
+        pending = engine().allreduce(self._describe_all(staged), request.label("allreduce"), reduction, wait)
         return self._started(pending, staged[0], lambda _: tuple(map(self._deliver, tensors, staged)))
 
     def start_broadcast(self, tensor: T, request: Request, root_rank: int, wait: bool = False) -> Started[T]:
         """In place."""
         staged = self.contiguous(tensor)
-        pending = session().broadcast(
-            [self.describe_any(staged)], request.label("broadcast"), root_rank, wait
-        )
+        pending = engine().broadcast([self.describe_any(staged)], request.label("broadcast"), root_rank, wait)
         return self._started(pending, staged, lambda _: self._deliver(tensor, staged))
 
     def start_allgather(
         self, tensors: Sequence[T], request: Request, wait: bool = False
     ) -> Started[tuple[T, ...]]:
         staged = [*map(self.contiguous, tensors)]
-        pending = session().allgather(self._describe_all(staged), request.label("allgather"), wait)
+        pending = engine().allgather(self._describe_all(staged), request.label("allgather"), wait)
         return self._started(pending, staged[0], lambda results: tuple(map(self.wrap, staged, results)))
 
     def start_reducescatter(
         self, tensors: Sequence[T], request: Request, reduction: Reduction, wait: bool = False
     ) -> Started[tuple[T, ...]]:
         copies = [*map(self.copy, tensors)]
-        pending = session().reducescatter(
+        pending = engine().reducescatter(
             self._describe_all(copies), request.label("reducescatter"), reduction, wait
         )
 
@@ -175,7 +173,7 @@ class Calls(ABC, Generic[T]):
         is_list = isinstance(counts, Sequence) and all(isinstance(count, int) for count in counts)
         if not (counts is None or is_list):
             raise ValueError(f"splits must be a list of integers or a 1-D integer tensor, not {splits!r}.")
-        pending = session().alltoall([self.describe(staged)], request.label("alltoall"), counts, wait)
+        pending = engine().alltoall([self.describe(staged)], request.label("alltoall"), counts, wait)
         return self._started(
             pending,
             staged,

@@ -6,7 +6,14 @@ import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
-from horovod.common._basics import current_session, enter_next_epoch, rank, size
+from horovod.common._basics import (
+    current_engine,
+    current_session,
+    enter_next_membership,
+    is_elastic,
+    rank,
+    size,
+)
 from horovod.common._checkpoints.keeper import Keeper
 from horovod.common._checkpoints.settings import Settings
 from horovod.common._commits import last_commit
@@ -37,7 +44,7 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
     @functools.wraps(func)
     def resilient(state: S, *args: P.args, **kwargs: P.kwargs) -> T:
         keeper = _keeper_for(state)
-        loop = _train_through_changes if current_session().is_elastic() else _train_until_dismissed
+        loop = _train_through_changes if is_elastic() else _train_until_dismissed
         is_interrupted = False
         try:
             return loop(state, keeper, lambda: func(state, *args, **kwargs))
@@ -69,13 +76,13 @@ def _catch_up(state: State, keeper: Keeper | None, needs_sync: bool) -> None:
     global _launch
     resized = keeper is not None and rank() == 0 and keeper.resume(_launch) not in (None, size())
     reading = odometer.read() if rank() == 0 else Reading()
-    any_needs_sync, any_resized, _launch, *numbers = current_session().largest(
+    any_needs_sync, any_resized, _launch, *numbers = current_engine().allreduce_max(
         "elastic.sync", [needs_sync, resized, _launch if rank() == 0 else 0, *reading]
     )
     if any_resized:
         state.on_reset()
     if any_needs_sync:
-        state._commit_follows_sync = keeper is not None or current_session().is_elastic()
+        state._commit_follows_sync = keeper is not None or is_elastic()
         try:
             state.sync()
         finally:
@@ -121,7 +128,7 @@ def _train_through_changes(state: State, keeper: Keeper | None, train: Callable[
     while True:
         if changed:
             try:
-                enter_next_epoch(synced)
+                enter_next_membership(synced)
             except HorovodInternalError:
                 # Only the last check failed here, and a rank that passed it has finished the job.
                 if results:

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from typing import Any
 
-from horovod.common._basics import session
+from horovod.common._basics import engine
 from horovod.common._calls import Started
 from horovod.common.process_sets import ProcessSet, _label, global_process_set
 
@@ -71,7 +71,7 @@ def synchronize(handle: int) -> Any:
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Wait until every rank has called this."""
-    session().barrier(_label("barrier", None, process_set)[1])
+    engine().barrier(_label("barrier", None, process_set)[1])
 
 
 def join(device: int = -1) -> int:
@@ -79,4 +79,4 @@ def join(device: int = -1) -> int:
 
     The zeros are in host memory, so `device` does not matter.
     """
-    return session().join()
+    return engine().join()

@@ -6,7 +6,7 @@ import pickle
 from typing import Any
 
 from horovod._roundel import DATA_TYPES
-from horovod.common._basics import rank, session
+from horovod.common._basics import engine, rank
 from horovod.common._dlpack import Described, memory_of
 from horovod.common._reduce_ops import Max
 from horovod.common.process_sets import ProcessSet, _label, global_process_set
@@ -36,11 +36,11 @@ def broadcast_object(
 
     def broadcast(data: bytearray, part: str) -> bytearray:
         label = _label("broadcast", None if name is None else f"{name}.{part}", process_set)
-        session().broadcast([_describe(data)], label, root_rank, True)
+        engine().broadcast([_describe(data)], label, root_rank, True)
         return data
 
     # A process that has come to join knows its rank only once it is admitted.
-    session()
+    engine()
     is_root = rank() == root_rank
     data = bytearray(dumps(obj) if is_root else b"")
     length = int.from_bytes(broadcast(bytearray(len(data).to_bytes(8, "little")), "sz"), "little")
@@ -50,7 +50,7 @@ def broadcast_object(
 
 def allgather_among(obj: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
     label = _label("allgather", None if name is None else f"{name}.t", process_set)
-    (gathered,) = session().allgather([_describe(bytearray(dumps(obj)))], label, True)
+    (gathered,) = engine().allgather([_describe(bytearray(dumps(obj)))], label, True)
     everyone, edges = memoryview(memory_of(gathered)), itertools.accumulate(gathered.rows, initial=0)
     return [pickle.loads(everyone[start:end]) for start, end in itertools.pairwise(edges)]
 
@@ -61,11 +61,11 @@ def allgather_among_present(obj: Any, name: str, process_set: ProcessSet) -> dic
     position = process_set.ranks.index(rank())
     lengths[position] = len(data)
     label = _label("allreduce", name, process_set)
-    lengths = session().largest(f"allreduce.{name}.lengths", lengths, label[1])
+    lengths = engine().allreduce_max(f"allreduce.{name}.lengths", lengths, label[1])
     edges = [*itertools.accumulate(lengths, initial=0)]
     everyone = bytearray(edges[-1])
     everyone[edges[position] : edges[position + 1]] = data
-    session().allreduce([_describe(everyone)], label, (Max, 1.0, 1.0), True)
+    engine().allreduce([_describe(everyone)], label, (Max, 1.0, 1.0), True)
     spans = zip(process_set.ranks, itertools.pairwise(edges), strict=True)
     return {member: pickle.loads(everyone[start:end]) for member, (start, end) in spans if end > start}
 

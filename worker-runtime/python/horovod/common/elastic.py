@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from horovod.common._basics import current_session
+from horovod.common._basics import current_engine, current_session
 from horovod.common._checkpoint_file import TensorCodec
 from horovod.common._commits import last_commit
 from horovod.common._odometer import odometer
@@ -55,24 +55,26 @@ class State:
         So once all ranks have answered, the state is sound, and may replace the last commit.
         """
         session = current_session()
-        session.settle()
+        current_engine().synchronize()
         if session.is_admitted():
-            session.largest("elastic.commit", [0])
+            current_engine().allreduce_max("elastic.commit", [0])
         self._commit_locally()
 
     def _commit_locally(self) -> None:
         # A collective that fails after it was handed back must not spoil the last good commit.
-        current_session().settle()
+        current_engine().synchronize()
         with last_commit.replaced():
             self.save()
 
     def check_host_updates(self) -> None:
         """A collective. Raise `HostsUpdatedInterrupt` on all ranks if the membership has changed."""
         session = current_session()
-        session.settle()
+        current_engine().synchronize()
         must_stop = session.is_dismissed()
         if session.is_elastic() and session.is_admitted():
-            must_stop = session.largest("elastic.check", [must_stop or session.is_outdated()]) != [0]
+            must_stop = current_engine().allreduce_max(
+                "elastic.check", [must_stop or session.is_outdated()]
+            ) != [0]
         if must_stop:
             # A rank that does need the state says so itself, once it is in the new membership.
             raise HostsUpdatedInterrupt(skip_sync=True)

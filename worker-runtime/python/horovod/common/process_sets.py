@@ -50,10 +50,10 @@ class ProcessSet:
         return _basics.rank() in self.ranks
 
     def _register(self) -> None:
-        if _basics.current_session().is_elastic():
+        if _basics.is_elastic():
             raise ValueError("An elastic job has no process sets, because its ranks change.")
         for index, ranks in enumerate([self.ranks] if self.mpi_comm is None else self._parts()):
-            number = _basics.session().add_process_set(ranks)
+            number = _basics.engine().add_process_set(ranks)
             if index == 0 or _basics.rank() in ranks:
                 self._ranks, self._registration = ranks, (number, _basics.engine_number())
         _registered.add(self)
@@ -65,7 +65,7 @@ class ProcessSet:
             raise ValueError("A process set's communicator must be part of the job, as mpirun started it.")
         firsts = [-1] * len(ours)
         firsts[_basics.rank()] = min(theirs, default=-1)
-        firsts = _basics.session().largest("process_set.parts", firsts)
+        firsts = _basics.engine().allreduce_max("process_set.parts", firsts)
         if max(firsts) < 0:
             raise ValueError("A process set's communicator is MPI.COMM_NULL on every rank.")
         return [
@@ -112,7 +112,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """Retire a set, on every rank. Returns False for the global set, or one that is not registered."""
     if not process_set.process_set_id:
         return False
-    _basics.session().remove_process_set(process_set.process_set_id)
+    _basics.engine().remove_process_set(process_set.process_set_id)
     process_set._registration = None, 0
     return True
 

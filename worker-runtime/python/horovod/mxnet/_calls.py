@@ -6,7 +6,7 @@ from typing import Any
 
 import mxnet
 from horovod._roundel import Gathered
-from horovod.common._basics import current_session
+from horovod.common._basics import current_engine
 from horovod.common._calls import Calls, Started
 from horovod.common._dlpack import Described, describe_capsule
 from horovod.common.exceptions import HorovodInternalError
@@ -82,7 +82,7 @@ class _NDArrayCalls(Calls[NDArray]):
     def _started(self, pending: Any, first: NDArray, finish: Any) -> Started[Any]:
         def finish_on_host(outcome: object) -> Any:
             # MXNet's streams are its own, so a result is handed over only once the GPU has made it.
-            current_session().settle()
+            current_engine().synchronize()
             return finish(outcome)
 
         return super()._started(pending, first, finish_on_host)

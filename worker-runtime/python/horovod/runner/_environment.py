@@ -62,7 +62,7 @@ def current() -> Launch:
     in_step = "SLURM_STEP_NUM_TASKS" in names and number("SLURM_STEP_ID", 0) < _SPECIAL_STEPS
     if "TORCHELASTIC_RUN_ID" in names:
         return _read(*torch)
-    if "ROUNDEL_TICKET" in names:
+    if "ROUNDEL_AGENT_TOKEN" in names:
         return Launch(Launcher.AGENT, number("HOROVOD_RANK", 0), number("HOROVOD_SIZE", 1), False)
     if "OMPI_COMM_WORLD_SIZE" in names:
         return _read(

@@ -38,7 +38,7 @@ class _Courier(NamedTuple):
 
 
 class Entry(NamedTuple):
-    place: _roundel.Place | None
+    place: _roundel.Bootstrapped | None
     """None if an agent has this process's seat, or it is alone."""
     ranks: list[int]
     """The launcher's ranks that take part, in the new order. It is empty if all do."""
@@ -144,7 +144,7 @@ def _by_agreement(launch: Launch, members: list[int]) -> _Courier:
     return _Courier(ports, secret, lambda *_: None, lambda: (hosts, ports, secret), advice)
 
 
-def _meet(who: tuple[int, int, bool], courier: _Courier) -> _roundel.Place:
+def _meet(who: tuple[int, int, bool], courier: _Courier) -> _roundel.Bootstrapped:
     seconds = _environment.start_timeout()
     if who[0] == 0:
         return _roundel.hold_meeting(who, (courier.ports, courier.secret), courier.send, seconds)

@@ -74,7 +74,7 @@ def prepare(sources: Sequence[Any], process_set: ProcessSet) -> None:
     settle(new)
     is_function = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
     # A rank that joins traces alone, and the state gives it the weights.
-    if not is_function or _basics.current_session().is_elastic():
+    if not is_function or _basics.is_elastic():
         return
     graph = tf.compat.v1.get_default_graph()
     while graph.outer_graph.building_function:

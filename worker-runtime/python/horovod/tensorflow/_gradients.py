@@ -27,7 +27,7 @@ Groups = int | list[list[Any]] | None
 
 def is_alone() -> bool:
     """Whether the job has one rank, and will never have more."""
-    return _basics.size() == 1 and not _basics.current_session().is_elastic()
+    return _basics.size() == 1 and not _basics.is_elastic()
 
 
 def _checked_groups(groups: Groups, num_groups: int) -> Groups:

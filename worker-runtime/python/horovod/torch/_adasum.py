@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from horovod.common._basics import session
+from horovod.common._basics import engine
 from horovod.common._calls import Request
 from horovod.common._collectives import compressed
 from horovod.torch._calls import calls
@@ -16,12 +16,12 @@ from horovod.torch._wrapping import Wrapping
 def combined_step(wrapping: Wrapping) -> Iterator[None]:
     transport, named = wrapping.transport, {each.name: each.parameter for each in wrapping.gradients.values()}
     # A rank that has called `join` meanwhile may be the only one that has not compared.
-    is_new = wrapping.compared_in is not session()
-    if session().largest(
+    is_new = wrapping.compared_in is not engine()
+    if engine().allreduce_max(
         "DistributedOptimizer.is_new", [is_new], transport.process_set.process_set_id or 0
     ) != [0]:
         require_same_model(named, transport.process_set)
-        wrapping.compared_in = session()
+        wrapping.compared_in = engine()
     parameters = [each.detach() for each in named.values() if each.requires_grad]
     before = [parameter.clone() for parameter in parameters]
     yield

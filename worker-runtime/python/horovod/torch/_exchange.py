@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from horovod.common._basics import current_session, rank
+from horovod.common._basics import current_engine, rank
 from horovod.common._calls import wait_for_all
 from horovod.common._objects import allgather_among_present
 from horovod.common._reduce_ops import Average
@@ -26,7 +26,7 @@ class Exchanges:
     """
 
     def __init__(self, process_set: ProcessSet, wrappings: Callable[[], list[Wrapping]]) -> None:
-        self.session = current_session()
+        self.engine = current_engine()
         self.plan = BucketPlan()
         self.in_flight: dict[Bucket, Wait] = {}
         self._process_set, self._wrappings = process_set, wrappings
@@ -76,7 +76,7 @@ class Exchanges:
                     tuple(self.plan.numbers.get(each, -1) for each in wrapping.gradients.values())
                 ),
                 values=wrapping.checksum_of_values(),
-                is_new_model=wrapping.compared_in is not self.session,
+                is_new_model=wrapping.compared_in is not self.engine,
                 scales=scales_of(shares) if shares and activity is Activity.STEP else None,
             )
             statuses = self._run(mine, shares, wrapping)
@@ -200,7 +200,7 @@ class Exchanges:
         if differ or any(status.is_new_model for status in statuses.values()):
             parameters = {each.name: each.parameter for each in stepping.gradients.values()}
             require_same_model(parameters, self._process_set)
-            stepping.compared_in = self.session
+            stepping.compared_in = self.engine
         if differ:
             raise _MismatchError(
                 "The ranks are stepping different optimizers. Step all of them, in one order."

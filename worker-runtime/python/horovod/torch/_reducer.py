@@ -110,14 +110,14 @@ class Reducer:
 
     def _connection(self) -> Exchanges | None:
         """None where there is nobody to reduce with, as on a worker that has yet to join."""
-        session = _basics._session
-        if self._exchanges is not None and self._exchanges.session is not session:
+        engine = _basics._engine
+        if self._exchanges is not None and self._exchanges.engine is not engine:
             self.abandon_pass()
             self._exchanges = None
             self._unraised.clear()
-        if session is None or self._process_set.process_set_id is None:
+        if engine is None or self._process_set.process_set_id is None:
             return None
-        if self._exchanges is None and session.is_admitted():
+        if self._exchanges is None and engine.is_admitted():
             self._exchanges = Exchanges(self._process_set, lambda: self._wrappings)
         return self._exchanges
 
@@ -195,7 +195,7 @@ class Reducer:
             except BaseException as error:
                 self._pass = current
                 self.abandon_pass()
-                if type(error) is HorovodInternalError and not _basics.current_session().is_elastic():
+                if type(error) is HorovodInternalError and not _basics.is_elastic():
                     error.args = (f"{error} {NO_SYNC_ADVICE}",)
                 raise
 
@@ -226,7 +226,7 @@ class Reducer:
     def settle(self, wrapping: Wrapping, activity: Activity) -> None:
         """Make the optimizer's gradients final, on this rank and on those that make further passes."""
         # A process that has come to join is admitted here.
-        _basics.session()
+        _basics.engine()
         _label("DistributedOptimizer", None, self._process_set)
         self.finish_pass()
         if any(each.transport != wrapping.transport for each in wrapping.gradients.values()):

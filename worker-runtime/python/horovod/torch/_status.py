@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from horovod.common._basics import rank, session
+from horovod.common._basics import engine, rank
 from horovod.common._deadlocks import GRADIENT_EXCHANGE
 from horovod.common._objects import allgather_among_present
 from horovod.common.exceptions import _MismatchError
@@ -92,7 +92,7 @@ def exchange(mine: Status, process_set: ProcessSet) -> Statuses:
     digest = mine.digest()
     # Neither is below 0, which is what a rank that has joined gives.
     bounds = [digest, _DIGESTS - digest]
-    if session().largest(GRADIENT_EXCHANGE, bounds, _label("", None, process_set)[1]) == bounds:
+    if engine().allreduce_max(GRADIENT_EXCHANGE, bounds, _label("", None, process_set)[1]) == bounds:
         return {rank(): mine}
     return allgather_among_present(mine, "DistributedOptimizer.status", process_set)
 

@@ -57,7 +57,7 @@ def allreduce_(
     # For a small tensor, the usual way's calls in Python would take longer than the allreduce.
     if (
         not _is_compiling()
-        and (session := _basics._session) is not None
+        and (engine := _basics._engine) is not None
         and type(tensor) is _Tensor
         and average is None
         and process_set is global_process_set
@@ -66,7 +66,7 @@ def allreduce_(
         and tensor.is_contiguous()
         and (dtype := _DTYPE_INDEXES.get(tensor.dtype)) is not None
         and (name is None or type(name) is str)
-        and session.express(
+        and engine.try_small_allreduce(
             tensor.data_ptr(), dtype, tensor.shape, name, op or 0, prescale_factor, postscale_factor
         )
     ):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from horovod.common._basics import current_session, is_initialized, size
+from horovod.common._basics import is_elastic, is_initialized, size
 from horovod.common._odometer import odometer
 from horovod.common._reduce_ops import Adasum, Average, Max, Min, Product, Sum
 from horovod.common.exceptions import HorovodInternalError, _IncurableError
@@ -168,7 +168,7 @@ def _class_for(optimizer: torch.optim.Optimizer, front: type[_Distributed]) -> t
 
 def _wrap(optimizer: Any, wrapping: Wrapping) -> _Distributed:
     transport = wrapping.transport
-    has_peers = transport.process_set.included() and (size() > 1 or current_session().is_elastic())
+    has_peers = transport.process_set.included() and (size() > 1 or is_elastic())
     is_adasum = transport.op == Adasum and has_peers
     was_wrapped = isinstance(optimizer, _Distributed)
     if was_wrapped and isinstance(optimizer, _AdasumDistributed) != is_adasum:

@@ -27,15 +27,15 @@ fn code(dtype: DataType) -> c_int {
 }
 
 /// A counted reference to a tensor in host memory.
-pub(super) struct Held {
+pub(super) struct BelowMinimum {
     tensor: Object,
     pub(super) layout: Layout,
 }
 
 // SAFETY: TensorFlow counts references atomically, and binds no tensor to a thread.
-unsafe impl Send for Held {}
+unsafe impl Send for BelowMinimum {}
 
-impl HostMemory for Held {
+impl HostMemory for BelowMinimum {
     fn bytes(&mut self) -> &mut [u8] {
         match self.layout.bytes() {
             0 => &mut [],
@@ -46,15 +46,15 @@ impl HostMemory for Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for BelowMinimum {
     fn drop(&mut self) {
         // SAFETY: this is the only owner of the reference.
         unsafe { (api().TF_DeleteTensor)(self.tensor) }
     }
 }
 
-impl From<Held> for Tensor {
-    fn from(held: Held) -> Self {
+impl From<BelowMinimum> for Tensor {
+    fn from(held: BelowMinimum) -> Self {
         Self { layout: held.layout.clone(), buffer: Buffer::Host(Box::new(held)) }
     }
 }
@@ -87,7 +87,7 @@ impl Context {
         unsafe { ((api().TF_GetFrameId)(self.0), (api().TF_GetIterId)(self.0)) }
     }
 
-    pub(super) fn input(self, index: usize) -> Result<Held> {
+    pub(super) fn input(self, index: usize) -> Result<BelowMinimum> {
         let (api, mut tensor) = (api(), null_mut());
         // SAFETY: the context is live, and TensorFlow checks the index. Then the tensor is live too.
         let (found, shape) = unsafe {
@@ -95,14 +95,14 @@ impl Context {
             let shape = (0..(api.TF_NumDims)(tensor)).map(|axis| (api.TF_Dim)(tensor, axis) as usize);
             ((api.TF_TensorType)(tensor), shape.collect())
         };
-        let mut held = Held { tensor, layout: Layout { dtype: DataType::Bool, shape } };
+        let mut held = BelowMinimum { tensor, layout: Layout { dtype: DataType::Bool, shape } };
         let dtype = DataType::ALL.into_iter().find(|dtype| code(*dtype) == found);
         held.layout.dtype = dtype.ok_or_else(|| Failure::invalid("This data type is not supported."))?;
         Ok(held)
     }
 
     /// Output `index`, with the values of that input. It takes the input's memory if nothing else has it.
-    pub(super) fn output_from_input(self, index: usize) -> Result<Held> {
+    pub(super) fn output_from_input(self, index: usize) -> Result<BelowMinimum> {
         let layout = self.input(index)?.layout.clone();
         let (extents, slot, mut forwarded) = (extents(&layout), index as c_int, -1);
         // SAFETY: the context is live, and each pointer has as many elements as is said.
@@ -111,7 +111,7 @@ impl Context {
             let forward = api().TF_ForwardInputOrAllocateOutput;
             forward(self.0, &raw const slot, 1, slot, shape, axes, &raw mut forwarded, status)
         })?;
-        let mut output = Held { tensor, layout };
+        let mut output = BelowMinimum { tensor, layout };
         if forwarded < 0 {
             output.bytes().copy_from_slice(self.input(index)?.bytes());
         }
@@ -127,7 +127,7 @@ impl Context {
             let allocate = api().TF_AllocateOutput;
             allocate(self.0, index as c_int, code(layout.dtype), shape, axes, layout.bytes(), status)
         })?;
-        Held { tensor, layout }.bytes().copy_from_slice(bytes);
+        BelowMinimum { tensor, layout }.bytes().copy_from_slice(bytes);
         Ok(())
     }
 

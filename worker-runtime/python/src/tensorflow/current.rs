@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use roundel_engine::Session;
+use roundel_session::Session;
 
 use super::status::{Failure, Result};
 
@@ -14,7 +14,7 @@ static ADMITTING: Mutex<()> = Mutex::new(());
 
 /// Has TensorFlow's kernels use `session` from now on.
 #[pyfunction]
-pub(crate) fn use_in_kernels(session: Option<&Bound<'_, crate::session::Session>>) {
+pub(crate) fn use_in_kernels(session: Option<&Bound<'_, crate::engine::Engine>>) {
     let session = session.map_or_else(Weak::new, |session| Arc::downgrade(&session.get().0));
     *CURRENT.lock() = (session, std::process::id());
 }

@@ -1,6 +1,8 @@
 //! What agents and their scripts do.
 
-use roundel_rendezvous::{Directive, Exit, Host, Order, Pace, Progress, Rank, Report, Role, Roster};
+use roundel_membership::{
+    Directive, ElasticStatus, Exit, Host, Membership, Order, Rank, Report, Role, Throughput,
+};
 
 use super::*;
 
@@ -47,16 +49,18 @@ impl Agent {
 
     pub(super) fn exit(&mut self, code: i32, cause: ExitCause) {
         if let Some(process) = self.process() {
-            process.exit = Some(Exit { code, reason: None, cause, at: Moment(0), last_lines: String::new() });
+            process.exit =
+                Some(Exit { code, reason: None, cause, at: Timestamp(0), last_lines: String::new() });
         }
     }
 
-    fn progress(&self) -> Option<Progress> {
+    fn progress(&self) -> Option<ElasticStatus> {
         self.report.processes.first().filter(|process| process.exit.is_none() && !self.cut_off)?.progress
     }
 
-    pub(super) fn trains_in(&self, ledger: &Ledger) -> bool {
-        let training = Progress { epoch: ledger.epoch, activity: Activity::Training, synced: true };
+    pub(super) fn trains_in(&self, ledger: &MembershipState) -> bool {
+        let training =
+            ElasticStatus { membership_id: ledger.membership_id, activity: Activity::Training, synced: true };
         (self.report.attempt, self.report.is_busy(), self.report.leaving) == (ledger.attempt, true, false)
             && self.progress() == ledger.is_elastic().then_some(training)
     }
@@ -70,33 +74,33 @@ impl Simulation {
     /// What the agent and its script would do next.
     pub(super) fn work(&mut self, id: &WorkerId) {
         let Agent { report, directive, .. } = &self.agents[id];
-        let Some(Order::Run { attempt, life, roster, finishing }) =
+        let Some(Order::Run { attempt, incarnation: life, membership, finishing }) =
             directive.clone().map(|directive| directive.order)
         else {
             return self.stop(id);
         };
-        if (attempt, life) != (report.attempt, report.life) {
+        if (attempt, life) != (report.attempt, report.incarnation) {
             if report.leaving || report.is_busy() {
                 return self.stop(id);
             }
-            if life == 0 && roster.position == 0 {
+            if life == 0 && membership.position == 0 {
                 self.check(!(self.gentle && self.unsaved), "the last copy of the state was destroyed");
             }
             self.starts += 1;
-            let saves_on_stop = self.kind == Kind::FixedSize && roster.position == 0;
+            let saves_on_stop = self.kind == Kind::FixedSize && membership.position == 0;
             let report = &mut self.agent(id).report;
             report.attempt = attempt;
-            report.life = life;
+            report.incarnation = life;
             report.processes =
-                vec![Process { rank: Rank(roster.position as u32), saves_on_stop, ..Process::default() }];
+                vec![Process { rank: Rank(membership.position as u32), saves_on_stop, ..Process::default() }];
             if life > 0 && self.weather.crashes_newcomers {
                 self.agent(id).exit(1, ExitCause::Own);
             }
         } else if report.is_busy() {
             match self.kind {
-                Kind::Elastic => self.run_elastically(id, &roster, finishing),
+                Kind::Elastic => self.run_elastically(id, &membership, finishing),
                 Kind::FixedSize if report.leaving => self.stop(id),
-                Kind::FixedSize => self.run_at_fixed_size(id, &roster),
+                Kind::FixedSize => self.run_at_fixed_size(id, &membership),
             }
         }
     }
@@ -114,12 +118,12 @@ impl Simulation {
 
     fn use_the_store(&mut self, id: &WorkerId) -> bool {
         let (problem, now) = (self.weather.breaks_the_store.then(|| "It is down.".into()), self.observed.now);
-        let saves = &mut self.agent(id).report.processes[0].saves;
-        if saves.problem != problem || saves.tried_at.0 == 0 {
-            saves.problem = problem;
-            saves.tried_at = now;
+        let checkpoints = &mut self.agent(id).report.processes[0].checkpoints;
+        if checkpoints.problem != problem || checkpoints.tried_at.0 == 0 {
+            checkpoints.problem = problem;
+            checkpoints.tried_at = now;
         }
-        saves.problem.is_none()
+        checkpoints.problem.is_none()
     }
 
     fn finish(&mut self, id: &WorkerId) {
@@ -129,35 +133,40 @@ impl Simulation {
         }
     }
 
-    fn run_at_fixed_size(&mut self, id: &WorkerId, roster: &Roster) {
-        if roster.position == 0 {
+    fn run_at_fixed_size(&mut self, id: &WorkerId, membership: &Membership) {
+        if membership.position == 0 {
             self.unsaved = true;
-            self.agent(id).report.processes[0].pace =
-                Some(Pace { epoch: roster.epoch, step: 1, ..Pace::default() });
+            self.agent(id).report.processes[0].throughput = Some(Throughput {
+                membership_id: membership.membership_id,
+                step: 1,
+                ..Throughput::default()
+            });
             if self.calm || self.below(4) == 0 {
                 self.use_the_store(id);
             }
         }
-        let mut peers = self.memberships.get(&roster.epoch).into_iter().flatten();
+        let mut peers = self.memberships.get(&membership.membership_id).into_iter().flatten();
         if self.ending {
             self.finish(id);
-        } else if roster.position > 0 && peers.any(|peer| !self.agents.contains_key(peer)) {
+        } else if membership.position > 0 && peers.any(|peer| !self.agents.contains_key(peer)) {
             self.agent(id).exit(1, ExitCause::PeerLost);
         }
     }
 
-    fn run_elastically(&mut self, id: &WorkerId, roster: &Roster, finishing: bool) {
-        let (agent, role) = (&self.agents[id], roster.elastic.unwrap().role);
-        let (attempt, life) = (agent.report.attempt.0, agent.report.life);
-        let mut progress = agent.progress().unwrap_or(Progress {
-            epoch: Epoch(0),
+    fn run_elastically(&mut self, id: &WorkerId, membership: &Membership, finishing: bool) {
+        let (agent, role) = (&self.agents[id], membership.elastic.unwrap().role);
+        let (attempt, life) = (agent.report.attempt.0, agent.report.incarnation);
+        let mut progress = agent.progress().unwrap_or(ElasticStatus {
+            membership_id: MembershipId(0),
             activity: Activity::Waiting,
             synced: false,
         });
-        let company = self.memberships.get(&progress.epoch).into_iter().flatten();
+        let company = self.memberships.get(&progress.membership_id).into_iter().flatten();
         let peers: Vec<_> = company.map(|peer| self.agents.get(peer).and_then(Agent::progress)).collect();
         let together = peers.iter().all(|peer| {
-            peer.is_some_and(|peer| peer.epoch == progress.epoch && peer.activity != Activity::Waiting)
+            peer.is_some_and(|peer| {
+                peer.membership_id == progress.membership_id && peer.activity != Activity::Waiting
+            })
         });
         let has_returned = self.returned.contains(&attempt);
         match progress.activity {
@@ -165,11 +174,13 @@ impl Simulation {
             Activity::Training if has_returned => progress.activity = Activity::Left,
             Activity::Waiting if role == Role::Leaver => return self.agent(id).exit(0, ExitCause::Own),
             _ if finishing || has_returned => return self.agent(id).exit(1, ExitCause::PeerLost),
-            Activity::Waiting if role == Role::Member && roster.epoch > progress.epoch => {
-                progress.epoch = roster.epoch;
+            Activity::Waiting
+                if role == Role::Member && membership.membership_id > progress.membership_id =>
+            {
+                progress.membership_id = membership.membership_id;
                 progress.activity = Activity::Connecting;
             }
-            _ if roster.epoch > progress.epoch => progress.activity = Activity::Waiting,
+            _ if membership.membership_id > progress.membership_id => progress.activity = Activity::Waiting,
             Activity::Connecting if together => {
                 self.check(
                     peers[0].unwrap().synced || life == 0,
@@ -185,7 +196,7 @@ impl Simulation {
                     self.ending && peers.iter().flatten().all(|peer| peer.activity == Activity::Training);
                 // The last check for news is a collective, so no rank returns from an epoch that is over.
                 if is_last_step
-                    && self.announced.epoch == progress.epoch
+                    && self.announced.membership_id == progress.membership_id
                     && self.announced.stage == Stage::Running
                 {
                     self.returned.push(attempt);

@@ -28,8 +28,8 @@ fn the_fewest_workers_that_explain_the_silence_are_dropped() {
         simulation.settle();
         let members = simulation.announced.members.clone();
         for &(accuser, accused) in reports {
-            let heard = simulation.observed.heard.get_mut(&members[accuser].worker).unwrap();
-            Arc::make_mut(&mut heard.report)
+            let last_report = simulation.observed.last_report.get_mut(&members[accuser].worker).unwrap();
+            Arc::make_mut(&mut last_report.report)
                 .silent
                 .push(Silence { peer: members[accused].host.heartbeat_address(), overdue: true });
         }
@@ -49,7 +49,7 @@ fn a_node_that_goes_before_its_notice_is_used_ends_the_old_epoch_at_once() {
         simulation.exchange(&doomed);
         simulation.reconcile();
         assert_eq!(
-            (simulation.announced.epoch.0, simulation.announced.elastic.sound_since.0),
+            (simulation.announced.membership_id.0, simulation.announced.elastic.min_valid_id.0),
             (2, sound_since)
         );
     }

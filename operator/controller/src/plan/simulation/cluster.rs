@@ -1,7 +1,7 @@
 //! Pods, their scheduler and their kubelets.
 
 use k8s_openapi::api::core::v1::{PodSchedulingGate, PodSpec};
-use roundel_rendezvous::Host;
+use roundel_membership::Host;
 use serde_json::Value;
 
 use super::*;
@@ -66,7 +66,7 @@ impl Simulation {
         let id = WorkerId(name.into());
         match self.pods.get_mut(name).zip(self.agents.get_mut(&id)) {
             Some((pod, agent)) => {
-                Arc::make_mut(pod).metadata.deletion_timestamp = Some(clock::time(Moment(0)));
+                Arc::make_mut(pod).metadata.deletion_timestamp = Some(clock::time(Timestamp(0)));
                 agent.report.leaving = true;
             }
             None => self.remove(&id),

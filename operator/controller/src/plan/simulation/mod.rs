@@ -9,7 +9,7 @@ mod schedules;
 
 use agents::Agent;
 use roundel_api::{Gang, GangState, Phase};
-use roundel_rendezvous::{Activity, Epoch, ExitCause, Silence};
+use roundel_membership::{Activity, ExitCause, MembershipId, Silence};
 use serde_json::json;
 
 use super::*;
@@ -69,15 +69,15 @@ struct Simulation {
     /// The operator's copy of the job, and its version.
     cached: (HorovodJob, u64),
     /// A leader that has been replaced, and does not know it yet.
-    deposed: Option<((HorovodJob, u64), Observed, Ledger)>,
-    announced: Ledger,
+    deposed: Option<((HorovodJob, u64), Observed, MembershipState)>,
+    announced: MembershipState,
     pods: BTreeMap<String, Arc<Pod>>,
     agents: BTreeMap<WorkerId, Agent>,
     observed: Observed,
     made: u16,
     /// How often an agent has started its process.
     starts: u32,
-    memberships: HashMap<Epoch, Vec<WorkerId>>,
+    memberships: HashMap<MembershipId, Vec<WorkerId>>,
     /// The faults that are the program's own.
     own_faults: u32,
     /// There is work that only running processes have.
@@ -118,10 +118,10 @@ impl Simulation {
             cached: (job.clone(), 0),
             deposed: None,
             job,
-            announced: Ledger::default(),
+            announced: MembershipState::default(),
             pods: BTreeMap::new(),
             agents: BTreeMap::new(),
-            observed: Observed { now: Moment(1_000_000), ..Observed::default() },
+            observed: Observed { now: Timestamp(1_000_000), ..Observed::default() },
             made: 0,
             starts: 0,
             memberships: HashMap::new(),
@@ -172,7 +172,10 @@ impl Simulation {
             return false;
         };
         let is_heard = |(id, agent): (&WorkerId, &Agent)| {
-            self.observed.heard.get(id).is_some_and(|heard| *heard.report == agent.report_of_all_slots())
+            self.observed
+                .last_report
+                .get(id)
+                .is_some_and(|last_report| *last_report.report == agent.report_of_all_slots())
         };
         let is_listed = |id: &WorkerId| status.pods.iter().any(|entry| entry.name == id.0);
         status.phase == Phase::Complete

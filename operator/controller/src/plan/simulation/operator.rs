@@ -2,7 +2,7 @@
 
 use std::mem::replace;
 
-use roundel_rendezvous::EpochKey;
+use roundel_membership::MembershipKey;
 
 use super::*;
 
@@ -32,7 +32,8 @@ impl Simulation {
         if plan.ledger.stage == Stage::Running {
             let members: Vec<_> = plan.ledger.members.iter().map(|member| member.worker.clone()).collect();
             self.check(members.len() <= MAX_REPLICAS as usize, "an epoch has too many workers");
-            let is_unique = *self.memberships.entry(plan.ledger.epoch).or_insert(members.clone()) == members;
+            let is_unique =
+                *self.memberships.entry(plan.ledger.membership_id).or_insert(members.clone()) == members;
             self.check(is_unique, "an epoch has two memberships");
         }
         plan.create.iter().for_each(|worker| self.create(&worker.name, plan.blueprint.as_ref().unwrap()));
@@ -80,15 +81,15 @@ impl Simulation {
     }
 
     pub(super) fn notice_hang_ups(&mut self) {
-        for (id, heard) in &mut self.observed.heard {
-            heard.connected &= self.agents.contains_key(id);
+        for (id, last_report) in &mut self.observed.last_report {
+            last_report.connected &= self.agents.contains_key(id);
         }
     }
 
     /// The leader restarts, or loses its Lease and is slow to notice.
     pub(super) fn change_leader(&mut self, lingers: bool) {
         self.deposed = lingers.then(|| (self.cached.clone(), self.observed.clone(), self.announced.clone()));
-        self.observed.heard.clear();
+        self.observed.last_report.clear();
         self.observed.listening_since = self.observed.now;
     }
 
@@ -126,17 +127,21 @@ impl Simulation {
             .collect();
         let agent = self.agents.get_mut(id).unwrap();
         if agent.cut_off {
-            self.observed.heard.entry(id.clone()).and_modify(|heard| heard.connected = false);
+            self.observed
+                .last_report
+                .entry(id.clone())
+                .and_modify(|last_report| last_report.connected = false);
             return;
         }
         if directed && agent.directive.as_ref().is_none_or(|known| known.revision < self.announced.revision) {
-            agent.directive = Some(self.announced.directive(id, &EpochKey(Vec::new())));
+            agent.directive = Some(self.announced.directive(id, &MembershipKey(Vec::new())));
         }
         if reported {
             agent.report.silent = silent;
-            self.observed
-                .heard
-                .insert(id.clone(), Heard { report: Arc::new(agent.report_of_all_slots()), connected: true });
+            self.observed.last_report.insert(
+                id.clone(),
+                LastReport { report: Arc::new(agent.report_of_all_slots()), connected: true },
+            );
         }
     }
 }

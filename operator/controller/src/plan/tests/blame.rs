@@ -9,7 +9,7 @@ fn terminate(world: &mut World, name: &str, mut final_status: Value) {
     world.report(name).leaving = true;
     world.turn();
     world.exit(name, 143, ExitCause::Stopped, "");
-    world.observed.heard.get_mut(&WorkerId(name.into())).unwrap().connected = false;
+    world.observed.last_report.get_mut(&WorkerId(name.into())).unwrap().connected = false;
     world.edit_named(name, |pod| pod["status"]["containerStatuses"] = containers.clone());
     let known = world.status().incidents.clone();
     for _ in 0..4 {
@@ -132,9 +132,9 @@ fn work_that_each_restart_throws_away_expires_no_failure() {
 
 /// Every rank gives its epoch up. Returns the seconds until the next.
 fn reset(world: &mut World) -> u64 {
-    let (start, epoch) = (world.observed.now, world.ledger().epoch);
+    let (start, epoch) = (world.observed.now, world.ledger().membership_id);
     (0..2).for_each(|index| world.progress(&world.name(index), Activity::Waiting, true));
-    while world.ledger().epoch == epoch && world.status().phase == Phase::Running {
+    while world.ledger().membership_id == epoch && world.status().phase == Phase::Running {
         world.observed.now = world.turn().unwrap();
     }
     start.until(world.observed.now).as_secs()
@@ -170,7 +170,7 @@ fn a_silent_member_of_a_fixed_size_job_is_dropped_without_a_wait_and_counts_agai
     for restarts in 1..=3 {
         let (start, silent) = (world.observed.now, world.name(2));
         world.edit_pod(2, |pod| pod["spec"]["nodeName"] = json!("bad"));
-        world.observed.heard.remove(&WorkerId(silent.clone()));
+        world.observed.last_report.remove(&WorkerId(silent.clone()));
         (0..2).for_each(|accuser| accuse(&mut world, accuser, 2));
         world.settle();
         world.assert_state(Phase::Running, restarts, 0);
@@ -188,7 +188,7 @@ fn the_silence_of_a_member_that_reaches_the_operator_or_has_finished_or_crashed_
     world.settle();
     world.exit(&world.name(1), 0, ExitCause::Own, "");
     world.settle();
-    world.observed.heard.remove(&WorkerId(world.name(1)));
+    world.observed.last_report.remove(&WorkerId(world.name(1)));
     world.settle();
     world.assert_state(Phase::Running, 0, 0);
     accuse(&mut world, 0, 2);

@@ -25,9 +25,9 @@ fn a_job_whose_first_checkpoint_fails_is_not_ready_until_one_is_saved() {
     world.job.spec.checkpoint = serde_json::from_value(json!({"url": "s3://bucket"})).unwrap();
     world.settle();
     for (problem, tried_at) in [(Some("Access is denied."), 1), (None, 2)] {
-        let saves = &mut world.report(&world.name(0)).processes[0].saves;
-        saves.problem = problem.map(Into::into);
-        saves.tried_at = Moment(tried_at);
+        let checkpoints = &mut world.report(&world.name(0)).processes[0].checkpoints;
+        checkpoints.problem = problem.map(Into::into);
+        checkpoints.tried_at = Timestamp(tried_at);
         world.settle();
         match problem {
             Some(problem) => world.assert_says("CheckpointFailed", problem),
@@ -91,9 +91,9 @@ fn an_earlier_run_gets_one_event_and_the_saved_step_reaches_the_workers() {
     let mut world = World::new(1, 0);
     world.job.spec.checkpoint = serde_json::from_value(json!({"url": "s3://bucket"})).unwrap();
     world.settle();
-    world.report(&world.name(0)).processes[0].saves.earlier_run = Some("It has saved step 643.".into());
+    world.report(&world.name(0)).processes[0].checkpoints.earlier_run = Some("It has saved step 643.".into());
     world.settle();
-    world.report(&world.name(0)).processes[0].saves.saved = Some((12, Moment(1)));
+    world.report(&world.name(0)).processes[0].checkpoints.saved = Some((12, Timestamp(1)));
     world.settle();
     let told = world.events.iter().filter(|event| *event == "EarlierRunFound: It has saved step 643.");
     assert_eq!((told.count(), world.ledger().saved_step), (1, Some(12)));

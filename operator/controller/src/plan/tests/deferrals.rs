@@ -23,9 +23,9 @@ fn rank_0(world: &mut World) -> &mut Process {
 
 fn report_store(world: &mut World, problem: Option<&str>) {
     let now = world.observed.now;
-    let saves = &mut rank_0(world).saves;
-    saves.problem = problem.map(Into::into);
-    saves.tried_at = now;
+    let checkpoints = &mut rank_0(world).checkpoints;
+    checkpoints.problem = problem.map(Into::into);
+    checkpoints.tried_at = now;
     world.settle();
 }
 
@@ -38,17 +38,17 @@ fn an_edit_that_adds_moves_or_removes_the_checkpoints_waits_for_an_order_to_disc
     let (here, there) = (Some("s3://here"), Some("s3://there"));
     for (before, after) in [(None, here), (here, there), (here, None)] {
         let mut world = training(before);
-        rank_0(&mut world).saves.saved = before.map(|_| (40, Moment(5)));
+        rank_0(&mut world).checkpoints.saved = before.map(|_| (40, Timestamp(5)));
         set_checkpoint(&mut world, after);
         world.settle();
         world.assert_says("ChangeDeferred", "suspend the job and resume it");
         assert_eq!((world.created.len(), world.ledger().saved_step), (2, None));
 
         // A new leader has yet to hear what rank 0 holds.
-        let heard = std::mem::take(&mut world.observed.heard);
+        let last_report = std::mem::take(&mut world.observed.last_report);
         world.observed.listening_since = world.observed.now;
         assert_eq!(world.plan().ledger, world.ledger());
-        world.observed.heard = heard;
+        world.observed.last_report = last_report;
 
         world.job.spec.suspend = true;
         world.settle();
@@ -100,10 +100,10 @@ fn rank_0_keeps_its_pod_and_holds_up_the_restart_for_as_long_as_it_saves() {
     report_store(&mut world, Some("The disk is full."));
     world.assert_says("CheckpointFailed", "Rank 0 stays");
     assert_eq!(world.observed.pods.keys().collect::<Vec<_>>(), [&holder]);
-    let heard = std::mem::take(&mut world.observed.heard);
+    let last_report = std::mem::take(&mut world.observed.last_report);
     world.observed.listening_since = world.observed.now;
     assert_eq!(world.plan().delete, [""; 0]);
-    world.observed.heard = heard;
+    world.observed.last_report = last_report;
     world.job.spec.suspend = false;
     world.settle();
     world.assert_state(Phase::Restarting, 0, 0);
@@ -135,7 +135,7 @@ fn a_deletion_says_how_many_steps_it_costs() {
     let note = |world: &World| deletion_event(world.status()).and_then(|event| event.note);
     assert!(note(&world).unwrap().contains("with no checkpoint. That discards 40 steps"));
     for (saved, words) in [(30, Some("discards 10 steps")), (40, None)] {
-        rank_0(&mut world).saves.saved = Some((saved, Moment(saved)));
+        rank_0(&mut world).checkpoints.saved = Some((saved, Timestamp(saved)));
         world.turn();
         assert_eq!(note(&world).map(|note| note.contains(words.unwrap())), words.map(|_| true));
     }

@@ -8,8 +8,8 @@ use super::*;
 
 fn full_report() -> Value {
     let exit = json!({"code": 1, "reason": "x", "cause": "Own", "at": 5, "last_lines": "x"});
-    let saves = json!({"saved": [5, 4], "resumed": 3, "damage": "x", "problem": "y", "tried_at": 2});
-    let pace =
+    let checkpoints = json!({"saved": [5, 4], "resumed": 3, "damage": "x", "problem": "y", "tried_at": 2});
+    let throughput =
         json!({"epoch": 1, "step": 9, "training_milliseconds": 8, "steps_per_hour": 7, "rolled_back": 6});
     let progress = json!({"epoch": 1, "activity": "Training", "synced": true});
     let stall =
@@ -18,7 +18,7 @@ fn full_report() -> Value {
     json!({
         "host": {"address": "192.0.2.1", "ports": [1]}, "attempt": 1, "life": 0, "leaving": false,
         "silent": [{"peer": "192.0.2.1:1", "overdue": false}],
-        "processes": [{"rank": 0, "trouble": {"Absent": "y"}, "exit": exit, "progress": progress, "pace": pace, "saves": saves, "diagnosis": diagnosis}],
+        "processes": [{"rank": 0, "trouble": {"Absent": "y"}, "exit": exit, "progress": progress, "pace": throughput, "saves": checkpoints, "diagnosis": diagnosis}],
     })
 }
 

@@ -144,7 +144,7 @@ fn group(world: &World) -> String {
 /// Kueue preempts the second pod. Returns that pod's name.
 fn preempt(world: &mut World) -> String {
     let (name, end) = (world.name(1), clock::time(world.observed.now));
-    world.observed.heard.remove(&WorkerId(name.clone()));
+    world.observed.last_report.remove(&WorkerId(name.clone()));
     world.edit_pod(1, |pod| {
         pod["metadata"]["deletionTimestamp"] = json!(end);
         pod["status"]["conditions"] =
@@ -236,7 +236,7 @@ fn a_pod_that_never_ends_does_not_hold_its_replacement_to_its_zone() {
         world.job.spec.scheduling = serde_json::from_value(json!({"topologyKey": topology_key})).unwrap();
         world.settle();
         let (stuck, end) = (world.name(0), clock::time(world.observed.now));
-        world.observed.heard.clear();
+        world.observed.last_report.clear();
         world.edit_pod(0, |pod| pod["metadata"]["deletionTimestamp"] = json!(end));
         assert!(world.plan().unlabel.is_empty());
         world.settle();

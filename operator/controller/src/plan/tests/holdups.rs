@@ -25,10 +25,10 @@ fn a_stall_is_told_once_causes_no_further_writes_and_clears() {
 
     let (status, events) = (world.status().clone(), world.events.len());
     diagnose(&mut world, stalled(86_400));
-    let heard = std::mem::take(&mut world.observed.heard);
+    let last_report = std::mem::take(&mut world.observed.last_report);
     assert_eq!((&world.plan().status, world.status(), world.events.len()), (&status, &status, events));
 
-    world.observed.heard = heard;
+    world.observed.last_report = last_report;
     diagnose(&mut world, json!({}));
     assert_eq!(world.status(), &calm);
     assert!(world.events[events].starts_with("RanksInStep"));

@@ -75,7 +75,7 @@ fn a_pod_on_a_dead_node_holds_no_quota_whether_the_job_restarts_or_is_suspended(
     for suspend in [false, true] {
         let (mut kueue, mut world) = queued();
         let end = clock::time(world.observed.now);
-        world.observed.heard.remove(&WorkerId(world.name(1)));
+        world.observed.last_report.remove(&WorkerId(world.name(1)));
         world.edit_pod(1, |pod| pod["metadata"]["deletionTimestamp"] = json!(end));
         world.job.spec.suspend = suspend;
         (0..5).for_each(|_| _ = world.turn());

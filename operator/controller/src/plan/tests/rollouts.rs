@@ -44,7 +44,10 @@ impl Pool {
         });
         if image != "typo" {
             let report = Arc::new(Report::idle(Host { address: [192, 0, 2, 2].into(), ports: vec![1] }));
-            self.world.observed.heard.insert(WorkerId(name.into()), Heard { report, connected: true });
+            self.world
+                .observed
+                .last_report
+                .insert(WorkerId(name.into()), LastReport { report, connected: true });
         }
     }
 
@@ -159,8 +162,8 @@ fn an_edit_that_is_reverted_leaves_the_old_workers_in_place() {
     }
     assert_eq!((&pool.world.status().pods, pool.world.observed.pods.len()), (&roll, 2));
     assert_eq!(
-        (pool.world.ledger().epoch, pool.world.status().conditions[0].status.as_str()),
-        (Epoch(1), "True")
+        (pool.world.ledger().membership_id, pool.world.status().conditions[0].status.as_str()),
+        (MembershipId(1), "True")
     );
 }
 

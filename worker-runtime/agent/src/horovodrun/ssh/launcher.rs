@@ -9,7 +9,8 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use roundel_rendezvous::{Directive, Host, Order, Report, Uplink};
+use roundel_membership::{Directive, Host, Order, Report};
+use roundel_rendezvous::Connection;
 use tokio::io::AsyncWriteExt;
 use tokio::process::{ChildStdin, Command};
 use tokio::signal::unix::{SignalKind, signal};
@@ -56,12 +57,12 @@ impl Ssh {
         program: Program,
         host: String,
         slots: u16,
-    ) -> (impl Future<Output = io::Result<()>>, Uplink) {
+    ) -> (impl Future<Output = io::Result<()>>, Connection) {
         let (report, reports) =
             watch::channel(Report::idle(Host { address: Ipv4Addr::UNSPECIFIED.into(), ports: Vec::new() }));
         let (directives_sender, directives) = watch::channel(None);
         let work = async move { self.run(&program, &host, slots, report, directives).await };
-        (work, Uplink { reports, directives: directives_sender })
+        (work, Connection { reports, directives: directives_sender })
     }
 
     fn briefing(&self, program: &Program, host: &str, slots: u16) -> io::Result<Vec<u8>> {
@@ -209,7 +210,7 @@ fn listen(stdout: PipeReader, report: &watch::Sender<Report>, outlet: &dyn Outle
     let mut sinks = HashMap::new();
     while let Ok(message) = receive(&mut input) {
         match message {
-            Up::Pulse => {}
+            Up::Heartbeat => {}
             Up::Report(new) => _ = report.send_replace(new),
             Up::Output(source, count) => {
                 let Ok(bytes) = receive_bytes(&mut input, count) else { break };

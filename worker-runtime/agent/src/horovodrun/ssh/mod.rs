@@ -9,7 +9,7 @@ pub(crate) mod worker;
 use std::ffi::OsString;
 use std::io::{self, BufRead, Read};
 
-use roundel_rendezvous::{Directive, Report};
+use roundel_membership::{Directive, Report};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -45,7 +45,7 @@ enum Up {
     /// So many bytes follow.
     Output(Source, usize),
     /// Makes sshd notice when the launcher's machine is gone.
-    Pulse,
+    Heartbeat,
 }
 
 fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use roundel_rendezvous::{Directive, Order, Uplink, network};
+use roundel_membership::{Directive, Order};
+use roundel_rendezvous::{Connection, network};
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::{Briefing, Down, GREETING, Up, VERSION, encode, receive, receive_bytes};
@@ -60,8 +61,8 @@ struct Translation {
 
 impl Translation {
     fn apply(&self, mut directive: Directive) -> Directive {
-        if let (Order::Run { roster, .. }, Some(launcher)) = (&mut directive.order, self.launcher) {
-            for host in roster.hosts.iter_mut().filter(|host| host.address.is_loopback()) {
+        if let (Order::Run { membership, .. }, Some(launcher)) = (&mut directive.order, self.launcher) {
+            for host in membership.hosts.iter_mut().filter(|host| host.address.is_loopback()) {
                 let original = host.heartbeat_address();
                 host.address = launcher;
                 self.originals.lock().insert(host.heartbeat_address(), original);
@@ -106,7 +107,7 @@ pub(crate) async fn run() -> io::Result<u8> {
                         .for_each(|silence| silence.peer = translation.undo(silence.peer));
                     Up::Report(report)
                 }
-                Err(_) => Up::Pulse,
+                Err(_) => Up::Heartbeat,
             };
             tokio::task::spawn_blocking(move || send(&message, &[])).await??;
         }
@@ -119,7 +120,7 @@ pub(crate) async fn run() -> io::Result<u8> {
     }
 }
 
-fn obey(uplink: &Uplink, translation: &Translation) {
+fn obey(uplink: &Connection, translation: &Translation) {
     while let Ok(message) = receive(&mut io::stdin().lock()) {
         match message {
             Down::Directive(directive) => uplink.direct(translation.apply(directive)),

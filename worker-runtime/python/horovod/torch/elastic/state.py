@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from horovod.common._basics import current_session, rank
+from horovod.common._basics import is_elastic, rank
 from horovod.common._commits import last_commit
 from horovod.common.elastic import ObjectState, _unexported_save
 from horovod.common.exceptions import HostsUpdatedInterrupt
@@ -191,7 +191,7 @@ class TorchState(ObjectState):
         try:
             super().check_host_updates()
         except HostsUpdatedInterrupt:
-            if current_session().is_elastic():
+            if is_elastic():
                 self._reduce_shares()
             raise
 

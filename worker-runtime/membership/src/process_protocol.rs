@@ -1,0 +1,149 @@
+//! What a training process and its agent say to each other.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ConnectProblem, Diagnosis, ElasticStatus, Membership, Rank, Throughput};
+
+/// A process's place in its job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankAssignment {
+    /// The epoch's members.
+    pub membership: Membership,
+    /// The process's slot in its worker.
+    pub slot: usize,
+    /// How often this slot has called `init` before. Only equal counts meet.
+    pub session: u32,
+    /// Each rank's number in the roster, this process among them. It is empty if they are the same.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub order: Vec<usize>,
+}
+
+impl RankAssignment {
+    /// The process's rank.
+    pub fn rank(&self) -> Rank {
+        let listed = self.membership.ranks().take_while(|(_, host)| *host < self.membership.position).count()
+            + self.slot;
+        Rank(self.order.iter().position(|each| *each == listed).unwrap_or(listed) as u32)
+    }
+
+    /// Each rank's address, and the index of its host.
+    pub fn peers(&self) -> Vec<(SocketAddr, usize)> {
+        let listed: Vec<_> = self.membership.ranks().collect();
+        if self.order.is_empty() { listed } else { self.order.iter().map(|each| listed[*each]).collect() }
+    }
+
+    /// Whether each host's ranks follow one another.
+    pub fn is_in_blocks(&self) -> bool {
+        self.peers().is_sorted_by_key(|(_, host)| *host)
+    }
+
+    /// Its place in the job, in its worker, and among the workers that have its local rank.
+    pub fn topology(&self) -> Topology {
+        let (rank, mut sizes) = (self.rank().0 as usize, HashMap::new());
+        let count = |(_, host)| *sizes.entry(host).and_modify(|size| *size += 1).or_insert(1) - 1;
+        let local_ranks: Vec<usize> = self.peers().into_iter().map(count).collect();
+        let (local_rank, local_size) = (local_ranks[rank], sizes[&self.membership.position]);
+        let like_mine = |ranks: &[usize]| ranks.iter().filter(|each| **each == local_rank).count();
+        Topology {
+            rank,
+            size: local_ranks.len(),
+            local_rank,
+            local_size,
+            cross_rank: like_mine(&local_ranks[..rank]),
+            cross_size: like_mine(&local_ranks),
+            homogeneous: sizes.values().all(|size| *size == local_size),
+        }
+    }
+}
+
+/// What Horovod's calls of the same names return.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are Horovod's")]
+pub struct Topology {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: usize,
+    pub local_size: usize,
+    pub cross_rank: usize,
+    pub cross_size: usize,
+    pub homogeneous: bool,
+}
+
+/// From the agent to a seated process.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum AgentEvent {
+    /// Some rank has exited 0.
+    Finishing,
+    /// The membership has changed.
+    Reassigned(RankAssignment),
+    /// The worker is being taken away, and trains on until the membership lets it go.
+    TerminationNotice,
+    /// The process should exit at its next commit, once that is saved.
+    StopRequested,
+}
+
+/// From a seated process to its agent.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ProcessEvent {
+    /// If this process fails now, it was not the first.
+    PeerLost,
+    /// It is ending for lack of memory, on the host or on its GPU.
+    OutOfMemory,
+    /// What it is stuck on, or `None` when that has passed.
+    ConnectProblem(Option<ConnectProblem>),
+    /// Where it stands in an elastic job.
+    ElasticStatus(ElasticStatus),
+    /// Sent every second in an elastic job, by a thread that the script cannot hold up.
+    Heartbeat,
+    /// How far training has come.
+    Throughput(Throughput),
+    /// Whether it would rather be dismissed than signalled, because the job keeps checkpoints.
+    StopsAtCommit(bool),
+    /// It has saved the checkpoint of this step.
+    Saved(u64),
+    /// It has started from the checkpoint of this step, if any, and passed over this damage.
+    Resumed(Option<u64>, Option<String>),
+    /// It starts afresh, and this says what a job of the same name had saved.
+    EarlierRun(String),
+    /// Why it cannot use the store, or `None` if it can.
+    StoreProblem(Option<String>),
+    /// What it has found out about all ranks. The default withdraws that.
+    Diagnosis(Diagnosis),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Host, MembershipId, MembershipKey};
+
+    #[test]
+    fn cross_ranks_count_only_the_workers_that_have_the_slot() {
+        let hosts =
+            [1, 3, 2].map(|slots| Host { address: [127, 0, 0, 1].into(), ports: vec![0; slots] }).into();
+        let membership = Membership {
+            membership_id: MembershipId(1),
+            key: MembershipKey(Vec::new()),
+            hosts,
+            position: 2,
+            elastic: None,
+            checkpointed: false,
+            saved_step: None,
+        };
+        let expected = Topology {
+            rank: 5,
+            size: 6,
+            local_rank: 1,
+            local_size: 2,
+            cross_rank: 1,
+            cross_size: 2,
+            homogeneous: false,
+        };
+        assert_eq!(
+            RankAssignment { membership, slot: 1, session: 0, order: Vec::new() }.topology(),
+            expected
+        );
+    }
+}

@@ -1,0 +1,8 @@
+use std::time::SystemTime;
+
+use roundel_membership::Timestamp;
+
+/// Reads the wall clock.
+pub fn now() -> Timestamp {
+    SystemTime::now().into()
+}

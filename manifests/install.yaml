@@ -1,5 +1,28 @@
 # Generated from charts/roundel by `make crds`. Do not edit.
 ---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: roundel
+  labels:
+    app.kubernetes.io/name: roundel
+    app.kubernetes.io/instance: "roundel"
+    app.kubernetes.io/version: "0.1.0"
+  namespace: "roundel-system"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: roundel
+      app.kubernetes.io/instance: "roundel"
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8443}]
+    - ports: [{port: 8080}]
+      from:
+        - podSelector: {}
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

@@ -26,13 +26,15 @@ longestTurnSeconds: 3600
 # An ingress NetworkPolicy for each job keeps other pods from the ports that its template does not declare.
 # Workers that a NetworkPolicy of yours already selects get none.
 isolateJobs: true
+# An ingress NetworkPolicy keeps all but networkPolicy.metricsFrom from the operator's metrics, which name every job.
+isolateOperator: true
 
 # One policy for the operator, and one for each job. They allow what Roundel needs, and so deny the rest.
 networkPolicy:
   enabled: false
   # More egress rules for workers, such as to data and checkpoints. [{}] allows all.
   workerEgress: []
-  # The peers that may scrape the operator. Empty means all.
+  # The peers that may scrape the operator. Empty means the pods of its own namespace and of `monitoring`.
   metricsFrom: []
   # The nodes' CIDRs, if any job uses hostNetwork.
   hostNetworkWorkers: []

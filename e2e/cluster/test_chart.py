@@ -28,6 +28,21 @@ def test_the_chart_renders_the_same_bytes_each_time():
     assert len({run("helm", "template", str(CHART), everything) for _ in range(3)}) == 1
 
 
+def test_by_default_only_the_operators_namespace_and_monitoring_may_read_the_metrics():
+    def policy(*settings):
+        return by_identity(render(CHART, *RELEASE, *settings)).get(("NetworkPolicy", "roundel"))
+
+    monitoring = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    assert policy()["spec"]["policyTypes"] == ["Ingress"]
+    assert policy()["spec"]["ingress"] == [
+        {"ports": [{"port": 8443}]},
+        {"ports": [{"port": 8080}], "from": [{"podSelector": {}}, monitoring]},
+    ]
+    chosen = policy('--set-json=networkPolicy.metricsFrom=[{"namespaceSelector":{}}]')
+    assert chosen["spec"]["ingress"][1]["from"] == [{"namespaceSelector": {}}]
+    assert policy("--set=isolateOperator=false") is None
+
+
 def test_kustomize_installs_what_the_chart_does_and_takes_another_image(tmp_path):
     built = by_identity(list(yaml.safe_load_all(run("kubectl", "kustomize", str(REPOSITORY / "manifests")))))
     del built["Namespace", OPERATOR_NAMESPACE]

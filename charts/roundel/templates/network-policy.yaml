@@ -11,7 +11,8 @@
 {{- concat (list $operator (include "roundel.dnsRule" . | fromJson)) (.Values.networkPolicy.workerEgress | default list) | toJson }}
 {{- end }}
 
-{{- if dig "networkPolicy" "enabled" false .Values.AsMap }}
+{{- $strict := dig "networkPolicy" "enabled" false .Values.AsMap }}
+{{- if or $strict (dig "isolateOperator" true .Values.AsMap) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -20,9 +21,10 @@ spec:
   podSelector:
     matchLabels:
       {{- include "roundel.selector" . | nindent 6 }}
-  policyTypes: [Ingress, Egress]
+  policyTypes: [Ingress{{ if $strict }}, Egress{{ end }}]
   ingress:
     - ports: [{port: 8443}]
+      {{- if $strict }}
       from:
         - namespaceSelector: {}
           podSelector:
@@ -30,10 +32,17 @@ spec:
         {{- range .Values.networkPolicy.hostNetworkWorkers }}
         - ipBlock: {cidr: {{ quote . }}}
         {{- end }}
-    - ports: [{port: 8080}]
-      {{- with .Values.networkPolicy.metricsFrom }}
-      from: {{ toJson . }}
       {{- end }}
+    - ports: [{port: 8080}]
+      {{- with dig "networkPolicy" "metricsFrom" nil .Values.AsMap }}
+      from: {{ toJson . }}
+      {{- else }}
+      from:
+        - podSelector: {}
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      {{- end }}
+  {{- if $strict }}
   egress:
     - {{ include "roundel.dnsRule" . }}
     # No selector matches the API server.
@@ -41,4 +50,5 @@ spec:
         {{- range .Values.networkPolicy.apiServerPorts | default (list 443 6443) }}
         - port: {{ int . }}
         {{- end }}
+  {{- end }}
 {{- end }}

@@ -53,7 +53,7 @@ def with_pytorch(job: Manifest) -> Manifest:
     """The lab cannot pull an image, so there the workers borrow this machine's PyTorch and data."""
     trainer = pod_spec(job)["containers"][0]
     if not is_lab():
-        trainer["image"] = os.environ.get("PYTORCH_IMAGE", "pytorch/pytorch")
+        trainer["image"] = os.environ.get("PYTORCH_IMAGE", "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime")
         return job
     trainer["image"] = busybox_image()
     tools = Path(os.environ["ROUNDEL_TOOLS"])
@@ -71,7 +71,7 @@ def with_tensorflow(job: Manifest) -> Manifest:
     """On the lab, the workers borrow this machine's TensorFlow too."""
     trainer = pod_spec(job)["containers"][0]
     if not is_lab():
-        trainer["image"] = os.environ.get("TENSORFLOW_IMAGE", "tensorflow/tensorflow")
+        trainer["image"] = os.environ.get("TENSORFLOW_IMAGE", "tensorflow/tensorflow:2.22.0")
         return job
     folder = str(Path(os.environ["ROUNDEL_TOOLS"], "tensorflow"))
     mount(with_pytorch(job), {"name": "lab-tensorflow", "hostPath": {"path": folder}}, folder)

@@ -15,7 +15,7 @@ spec:
               labelSelector: {matchLabels: {roundel.dev/job: benchmark}}
       containers:
         - name: train
-          image: pytorch/pytorch
+          image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
           # With a limit on nvidia.com/gpu, it measures NCCL.
           command: [python, /code/measure.py]
           volumeMounts:

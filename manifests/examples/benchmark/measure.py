@@ -1,5 +1,6 @@
 """Measures this cluster's allreduce in a few seconds, and checks each result."""
 
+import os
 import statistics
 import time
 
@@ -7,8 +8,11 @@ import horovod.torch as hvd
 import torch
 
 hvd.init()
-device = torch.device("cuda", hvd.local_rank()) if torch.cuda.is_available() else torch.device("cpu")
-if device.type == "cuda":
+# PyTorch's image asks to see all GPUs, which can show a pod that has none of its own those of other jobs.
+sees_foreign_gpus = "ROUNDEL_JOB_UID" in os.environ and os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
+on_gpu = not sees_foreign_gpus and torch.cuda.is_available()
+device = torch.device("cuda", hvd.local_rank()) if on_gpu else torch.device("cpu")
+if on_gpu:
     torch.cuda.set_device(device)
 lines = [
     f"{hvd.size()} ranks on {hvd.cross_size()} workers, {device.type}",

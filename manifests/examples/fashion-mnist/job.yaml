@@ -8,7 +8,7 @@ spec:
     spec:
       containers:
         - name: train
-          image: pytorch/pytorch  # a stock image, with no Horovod in it
+          image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime  # a stock image, with no Horovod in it
           command: [python, /code/train.py, --data, /data, --model, /models/fashion-mnist.pt]
           resources:
             requests: {cpu: 500m, memory: 1Gi}

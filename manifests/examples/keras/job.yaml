@@ -8,7 +8,7 @@ spec:
     spec:
       containers:
         - name: train
-          image: tensorflow/tensorflow  # a stock image, with no Horovod in it
+          image: tensorflow/tensorflow:2.22.0  # a stock image, with no Horovod in it
           command: [python, /code/train.py]
           resources:
             requests: {cpu: 500m, memory: 1Gi}

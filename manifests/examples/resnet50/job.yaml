@@ -8,7 +8,7 @@ spec:
     spec:
       containers:
         - name: train
-          image: pytorch/pytorch
+          image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
           # On random images, which measures the cluster. Mount ImageNet and add --data to train.
           command: [python, /code/train.py]
           env:

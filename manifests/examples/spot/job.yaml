@@ -23,13 +23,13 @@ spec:
     spec:
       initContainers:
         - name: tensorboard  # the stock image lacks it
-          image: pytorch/pytorch
+          image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
           command: [python, -m, pip, install, --target, /packages, tensorboard]
           volumeMounts:
             - {name: packages, mountPath: /packages}
       containers:
         - name: train
-          image: pytorch/pytorch
+          image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
           command: [python, /code/train.py, --data, /data, --logs, /runs/$(ROUNDEL_RUN_ID)/logs]
           env:
             - {name: PYTHONPATH, value: /packages}

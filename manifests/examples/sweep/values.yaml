@@ -4,4 +4,4 @@ batchSizes: [32, 128]
 
 steps: 2000
 workers: 2
-image: pytorch/pytorch
+image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime

@@ -8,13 +8,13 @@ spec:
     spec:
       initContainers:
         - name: transformers  # the stock image lacks it
-          image: pytorch/pytorch
+          image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
           command: [python, -m, pip, install, --target, /packages, transformers]
           volumeMounts:
             - {name: packages, mountPath: /packages}
       containers:
         - name: train
-          image: pytorch/pytorch
+          image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
           # On the source of Python's own library. Mount a text of yours and add --text and --save.
           command: [python, /code/train.py, --model, openai-community/gpt2]
           env:

@@ -157,9 +157,10 @@ def test_under_srun_the_job_id_alone_lets_nobody_in(tmp_path):
     assert "others may read or change it" in tasks([0], 2)[0]
 
 
-def test_a_batch_script_is_one_rank():
+def test_a_batch_script_is_one_rank_and_says_so():
     batch = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "0"}
-    assert reports(under([], REPORT, **batch)[1]) == on_one_host(1)
+    output = under([], REPORT, **batch)[1]
+    assert reports(output) == on_one_host(1) and "runs alone, in a Slurm job of 8 tasks" in output
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,12 @@ def current() -> Launch:
     return Launch(Launcher.AGENT, 0, 1, True)
 
 
+def unused_slurm_tasks(launch: Launch) -> int:
+    """How many tasks of its allocation a batch script leaves idle, by running Python without a launcher."""
+    is_alone = launch.launcher is Launcher.AGENT and "ROUNDEL_AGENT_TOKEN" not in os.environ
+    return max(number("SLURM_NTASKS", 1) - 1, 0) if is_alone else 0
+
+
 def required(variable: str) -> str:
     if not os.environ.get(variable):
         raise ValueError(f"{variable} is not set, so the ranks cannot find each other.")

@@ -47,6 +47,8 @@ class Entry(NamedTuple):
 def enter(comm: object) -> Entry:
     launch = _environment.current()
     _mpi4py_guard.check(launch)
+    if unused := _environment.unused_slurm_tasks(launch):
+        _mpi.say(0, f"runs alone, in a Slurm job of {unused + 1} tasks. To use them all, start it with srun.")
     if _mpi.is_communicator(comm):
         return _enter_communicator(launch, comm)
     if launch.is_mpi and (launch.size > 1 or _mpi.is_installed()):
@@ -141,6 +143,9 @@ def _by_agreement(launch: Launch, members: list[int]) -> _Courier:
     secret = f"{host} {job} {members} {own}"
     advice = f" {KEY_ADVICE}" if launch.launcher is Launcher.SLURM else ""
     hosts = ["127.0.0.1" if launch.one_machine else host]
+    # A node's name need not resolve. A batch script's srun runs on the first node, and tells its address.
+    if launch.launcher is Launcher.SLURM and not launch.one_machine:
+        hosts += os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "").split()
     return _Courier(ports, secret, lambda *_: None, lambda: (hosts, ports, secret), advice)
 
 

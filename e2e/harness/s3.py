@@ -36,6 +36,10 @@ class S3:
         finally:
             connection.close()
 
+    def unfinished_parts(self) -> list[Path]:
+        """The parts of uploads that were neither completed nor aborted."""
+        return list((self._folder / ".minio.sys/multipart").glob("*/*/*/part.*"))
+
     @contextmanager
     def running(self) -> Iterator[None]:
         settings = {

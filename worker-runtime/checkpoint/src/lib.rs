@@ -7,6 +7,7 @@
 mod format;
 mod reader;
 mod store;
+mod upload;
 mod writer;
 
 pub use format::Header;

@@ -9,16 +9,18 @@ use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, ObjectStoreScheme, RetryConfig};
+use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, ObjectStoreScheme, RetryConfig};
 use tokio::runtime::Runtime;
 use url::Url;
 
+use crate::upload::{Bucket, MarkedUpload};
 use crate::{Error, Header, Reader, Result, Writer};
 
 /// The caller tries again later, and should hear of trouble soon.
 const RETRIES: usize = 3;
 const RETRY_FOR: Duration = Duration::from_secs(40);
 const LEASE: &str = "lease";
+const MARKER_SUFFIX: &str = ".upload";
 
 /// A checkpoint, as a listing shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,8 +37,18 @@ pub struct Store {
     pub(crate) objects: Arc<dyn ObjectStore>,
     pub(crate) runtime: Arc<Runtime>,
     root: Path,
-    /// Set if the store is a file system.
-    folder: Option<PathBuf>,
+    leftovers: Leftovers,
+}
+
+/// What a writer that is killed leaves behind.
+#[derive(Clone)]
+enum Leftovers {
+    /// A file `<name>#<number>` under this folder, which no listing shows.
+    Files(PathBuf),
+    /// The parts of an upload, and its marker.
+    Uploads(Arc<dyn Bucket>),
+    /// Blocks that the store deletes by itself.
+    Expiring,
 }
 
 impl Store {
@@ -57,22 +69,28 @@ impl Store {
         #[allow(deprecated, reason = "the other provider would put a second crypto library in the wheel")]
         let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
         let retry = RetryConfig { max_retries: RETRIES, retry_timeout: RETRY_FOR, ..RetryConfig::default() };
-        let objects: Arc<dyn ObjectStore> = match scheme {
-            ObjectStoreScheme::Local => Arc::new(LocalFileSystem::new().with_fsync(true)),
-            ObjectStoreScheme::AmazonS3 => {
-                Arc::new(AmazonS3Builder::from_env().with_url(url.as_str()).with_retry(retry).build()?)
+        let in_bucket =
+            |bucket: Arc<dyn Bucket>| (bucket.clone() as Arc<dyn ObjectStore>, Leftovers::Uploads(bucket));
+        let (objects, leftovers): (Arc<dyn ObjectStore>, _) = match scheme {
+            ObjectStoreScheme::Local => {
+                let folder = url.to_file_path().map_err(|()| unusable(&location))?;
+                (Arc::new(LocalFileSystem::new().with_fsync(true)), Leftovers::Files(folder))
             }
-            ObjectStoreScheme::GoogleCloudStorage => Arc::new(
+            ObjectStoreScheme::AmazonS3 => in_bucket(Arc::new(
+                AmazonS3Builder::from_env().with_url(url.as_str()).with_retry(retry).build()?,
+            )),
+            ObjectStoreScheme::GoogleCloudStorage => in_bucket(Arc::new(
                 GoogleCloudStorageBuilder::from_env().with_url(url.as_str()).with_retry(retry).build()?,
-            ),
+            )),
             ObjectStoreScheme::MicrosoftAzure => {
-                Arc::new(MicrosoftAzureBuilder::from_env().with_url(url.as_str()).with_retry(retry).build()?)
+                let container =
+                    MicrosoftAzureBuilder::from_env().with_url(url.as_str()).with_retry(retry).build()?;
+                (Arc::new(container), Leftovers::Expiring)
             }
             _ => return Err(unusable(&"use a path, or an s3://, gs:// or az:// URL")),
         };
         let runtime = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
-        let folder = url.to_file_path().ok().filter(|_| scheme == ObjectStoreScheme::Local);
-        Ok(Self { objects, runtime, root, folder })
+        Ok(Self { objects, runtime, root, leftovers })
     }
 
     fn run_path(&self, run: &str) -> Path {
@@ -133,8 +151,20 @@ impl Store {
 
     /// Begins a checkpoint, which replaces any of the same step once it is finished.
     pub fn write(&self, run: &str, header: &Header) -> Result<Writer> {
-        self.remove_unfinished(run, header.step);
-        Writer::start(self.clone(), &self.path(run, header.step), header)
+        let path = self.path(run, header.step);
+        let upload: Box<dyn MultipartUpload> = match &self.leftovers {
+            Leftovers::Files(folder) => {
+                remove_unfinished_files(&folder.join(run), header.step);
+                self.runtime.block_on(self.objects.put_multipart(&path))?
+            }
+            Leftovers::Uploads(bucket) => self.runtime.block_on(async {
+                self.abort_unfinished_uploads(&**bucket, run, header.step).await?;
+                let marker = self.run_path(run).join(file_name(header.step) + MARKER_SUFFIX);
+                MarkedUpload::start(bucket.clone(), path, marker).await.map(Box::new)
+            })?,
+            Leftovers::Expiring => self.runtime.block_on(self.objects.put_multipart(&path))?,
+        };
+        Writer::start(self.runtime.clone(), upload, header)
     }
 
     /// Opens a checkpoint.
@@ -153,14 +183,29 @@ impl Store {
         Ok(())
     }
 
-    /// A writer that is killed leaves `<name>#<number>` on a volume, and no listing shows it.
-    fn remove_unfinished(&self, run: &str, before_step: u64) {
-        let files = self.folder.iter().filter_map(|folder| folder.join(run).read_dir().ok()).flatten();
-        for file in files.flatten() {
-            let step = file.file_name().to_str().and_then(|name| step_of(name.split_once('#')?.0));
-            if step.is_some_and(|step| step < before_step) {
-                let _ = std::fs::remove_file(file.path());
+    /// Uploads of later steps are left alone, since this writer may be a dropped worker that goes on saving.
+    async fn abort_unfinished_uploads(
+        &self,
+        bucket: &dyn Bucket,
+        run: &str,
+        up_to_step: u64,
+    ) -> object_store::Result<()> {
+        for object in bucket.list_with_delimiter(Some(&self.run_path(run))).await?.objects {
+            let step = object.location.filename().and_then(|name| step_of(name.strip_suffix(MARKER_SUFFIX)?));
+            if let Some(step) = step.filter(|step| *step <= up_to_step) {
+                // Rights to abort may be missing, which must not stop a checkpoint.
+                let _ = MarkedUpload::abort_marked(bucket, &self.path(run, step), &object.location).await;
             }
+        }
+        Ok(())
+    }
+}
+
+fn remove_unfinished_files(run_folder: &std::path::Path, before_step: u64) {
+    for file in run_folder.read_dir().into_iter().flatten().flatten() {
+        let step = file.file_name().to_str().and_then(|name| step_of(name.split_once('#')?.0));
+        if step.is_some_and(|step| step < before_step) {
+            let _ = std::fs::remove_file(file.path());
         }
     }
 }

@@ -1,7 +1,9 @@
-use object_store::path::Path;
-use object_store::{ObjectStoreExt, WriteMultipart};
+use std::sync::Arc;
 
-use crate::{Error, Header, Result, Store};
+use object_store::{MultipartUpload, WriteMultipart};
+use tokio::runtime::Runtime;
+
+use crate::{Error, Header, Result};
 
 const SMALLEST_CHUNK: usize = 8 << 20;
 /// S3 takes 10,000.
@@ -10,19 +12,22 @@ const CHUNKS_AT_ONCE: usize = 4;
 
 /// A checkpoint on its way to the store. If it is dropped, nothing appears.
 pub struct Writer {
-    store: Store,
+    runtime: Arc<Runtime>,
     upload: Option<WriteMultipart>,
     checksum: crc32fast::Hasher,
     missing: u64,
 }
 
 impl Writer {
-    pub(crate) fn start(store: Store, path: &Path, header: &Header) -> Result<Self> {
+    pub(crate) fn start(
+        runtime: Arc<Runtime>,
+        upload: Box<dyn MultipartUpload>,
+        header: &Header,
+    ) -> Result<Self> {
         let (encoded, missing) = (header.encode()?, header.payload_bytes());
-        let upload = store.runtime.block_on(store.objects.put_multipart(path))?;
         let chunk = SMALLEST_CHUNK.max((missing / MOST_CHUNKS) as usize);
         let upload = Some(WriteMultipart::new_with_chunk_size(upload, chunk));
-        let mut writer = Self { store, upload, checksum: crc32fast::Hasher::new(), missing };
+        let mut writer = Self { runtime, upload, checksum: crc32fast::Hasher::new(), missing };
         writer.send(&encoded)?;
         Ok(writer)
     }
@@ -38,7 +43,7 @@ impl Writer {
 
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
         let Some(upload) = &mut self.upload else { return Ok(()) };
-        self.store.runtime.block_on(async {
+        self.runtime.block_on(async {
             upload.wait_for_capacity(CHUNKS_AT_ONCE).await?;
             upload.write(bytes);
             Ok(())
@@ -52,7 +57,7 @@ impl Writer {
         }
         self.send(&self.checksum.clone().finalize().to_le_bytes())?;
         if let Some(upload) = self.upload.take() {
-            self.store.runtime.block_on(upload.finish())?;
+            self.runtime.block_on(upload.finish())?;
         }
         Ok(())
     }
@@ -61,7 +66,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if let Some(upload) = self.upload.take() {
-            let _ = self.store.runtime.block_on(upload.abort());
+            let _ = self.runtime.block_on(upload.abort());
         }
     }
 }

@@ -4,6 +4,8 @@ import itertools
 import os
 import re
 import signal
+import textwrap
+import time
 from pathlib import Path
 
 import horovod.torch as hvd
@@ -127,6 +129,25 @@ def test_s3_takes_a_large_state_and_a_run_waits_while_it_is_down(launch, setting
     read_until(heir, "Waiting to start")
     with s3.running():
         assert "from step 2" in heir.communicate()[0]
+
+
+def test_the_next_checkpoint_aborts_the_upload_of_a_killed_writer(launch, settings, tmp_path, monkeypatch):
+    s3 = S3(tmp_path / "s3")
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value)
+    stored = settings(1, ROUNDEL_CHECKPOINT=f"s3://{BUCKET}", LARGE=30_000_000)
+    with s3.running():
+        killed = launch(1, "import os; print('process', os.getpid())\n" + textwrap.dedent(TRAINER), **stored)
+        process = int(next(line for line in killed.stdout if "process" in line).split()[-1])
+        while not s3.unfinished_parts():
+            assert killed.poll() is None
+            time.sleep(0.005)
+        os.kill(process, signal.SIGKILL)
+        killed.communicate()
+        assert s3.unfinished_parts()
+        assert launch(1, TRAINER, **stored).wait() == 0
+        assert not s3.unfinished_parts()
+        assert not list((tmp_path / "s3" / BUCKET).glob("one/*.upload"))
 
 
 def test_a_state_of_ones_own_is_saved_whole_or_not_at_all(run, settings, tmp_path):

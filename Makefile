@@ -9,24 +9,27 @@ CLUSTER_NEEDS := $(if $(CLUSTER),own-cluster-tools)
 TESTED_CRATES := --locked --workspace --exclude roundel-python
 SCRIPTS := .ci/run e2e/lab e2e/test-cluster e2e/tools $(wildcard e2e/lab.d/* packaging/*)
 
-.PHONY: help demo test lint test-rust test-python test-cluster test-long wheel image-root installed compiled-tests own-cluster-tools bench bench-elastic bench-scale storm crds format
+.PHONY: help demo test lint test-rust test-python test-cluster test-long test-upgrade wheel image-root installed compiled-tests own-cluster-tools bench bench-elastic bench-scale storm crds format
 .NOTPARALLEL:
 
 help: ## List these commands
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
 
+# The first run should be quick, and the demo measures no speed.
+demo: export ROUNDEL_BUILD ?= quick
 demo: $(CLUSTER_NEEDS) ## Train the examples on the lab cluster, drain a node under one, and clean up
 	@$(ON_CLUSTER) $(ROUNDEL_TOOLS)/venv/bin/python -u -m harness.demo
 
 test: lint test-cluster test-python test-rust ## Install what is needed, and run every check
 
-lint: ## Check formatting, lints and types
+lint: ## Check formatting, lints, types and the boundaries of crates and files
 	@e2e/tools python checks kubernetes
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	ruff format --check
 	ruff check
 	mypy
+	python -m structure
 	shellcheck --external-sources $(SCRIPTS)
 	helm lint --strict charts/roundel manifests/examples/sweep
 	$(ROUNDEL_TOOLS)/actionlint/bin/actionlint
@@ -37,7 +40,7 @@ test-rust: ## Test the Rust crates
 
 test-python: installed ## Test the wheel: every framework and launcher, installing and the benchmark
 	@e2e/tools data s3 nvidia checks peers older tensorflow
-	pytest --numprocesses 2 --dist worksteal worker-runtime/python/tests e2e/install e2e/gpu
+	pytest --numprocesses 2 --dist worksteal worker-runtime/python/tests e2e/install e2e/gpu e2e/test_structure.py
 
 test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	@e2e/tools integrations tensorflow
@@ -45,9 +48,14 @@ test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	$(ON_CLUSTER) e2e/test-cluster $(PYTEST)
 	$(if $(CLUSTER),,pytest e2e/test_lab.py)
 
-test-long: installed ## Run the tests that are too slow for CI: the newest PyTorch, and many more random loops
+test-long: test-upgrade installed ## Run the tests that are too slow for CI: a real upgrade, and the newest PyTorch
 	@e2e/tools newest
-	pytest e2e/long
+	pytest e2e/long --ignore e2e/long/cluster
+
+test-upgrade: export ROUNDEL_BUILD ?= quick
+test-upgrade:
+	@e2e/tools release
+	ROUNDEL_LAB_RELEASE=$(ROUNDEL_TOOLS)/release e2e/lab run pytest e2e/long/cluster
 
 bench-elastic: installed ## Measure recovery beside torchrun, and joins, commits and checkpoints
 	@e2e/tools s3
@@ -77,8 +85,13 @@ format: ## Format all code
 	ruff check --quiet --fix-only --select I,RUF022
 	ruff format
 
+ifeq ($(ROUNDEL_BUILD),quick)
+image-root:
+	packaging/build-quick-image-root
+else
 image-root: wheel
 	packaging/build-image-root
+endif
 
 installed: wheel
 	@e2e/tools python

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use crate::cluster::JobKey;
+use roundel_planner::JobKey;
 
 /// A page is in memory whole, before it is trimmed.
 const PAGE_SIZE: u32 = 100;

@@ -24,44 +24,19 @@ use crate::cache::{Cache, Cached, Change};
 use crate::leadership::Leader;
 use crate::line::Line;
 use crate::metrics::Metrics;
-use crate::objects::Installation;
-use crate::plan::{Observed, deletion_event};
 use crate::reconcile::{self, Memory};
-use crate::schedulers::kueue;
+use kube::api::Patch;
+use roundel_planner::objects::Installation;
+use roundel_planner::schedulers::kueue;
+use roundel_planner::{JobKey, Observed, deletion_event};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 /// One job that cannot be parsed must not end the watch of all.
 pub type GuardedJob = DeserializeGuard<HorovodJob>;
 
-/// A job that is made again under an old name is another job.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct JobKey {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-}
-
-impl JobKey {
-    pub fn of(job: &impl Resource) -> Self {
-        Self {
-            namespace: job.namespace().unwrap_or_default(),
-            name: job.name_any(),
-            uid: job.uid().unwrap_or_default(),
-        }
-    }
-
-    pub fn owning(object: &impl Resource) -> Option<Self> {
-        let owner = object
-            .owner_references()
-            .iter()
-            .find(|owner| owner.controller == Some(true) && owner.kind == HorovodJob::kind(&()))?;
-        Some(Self { namespace: object.namespace()?, name: owner.name.clone(), uid: owner.uid.clone() })
-    }
-
-    fn reference(&self) -> ObjectRef<GuardedJob> {
-        ObjectRef::new(&self.name).within(&self.namespace)
-    }
+fn reference(job: &JobKey) -> ObjectRef<GuardedJob> {
+    ObjectRef::new(&job.name).within(&job.namespace)
 }
 
 /// The jobs that should be reconciled.
@@ -101,7 +76,7 @@ impl Cluster {
         let cluster = Arc::new(Self {
             repeats: recorder(&client),
             registry: Arc::new(ConnectionRegistry::new(move |job: &JobKey| {
-                drop(on_report.unbounded_send(job.reference()))
+                drop(on_report.unbounded_send(reference(job)))
             })),
             leader: watch::Sender::default(),
             jobs: Cache::new(watches),
@@ -252,7 +227,7 @@ impl Cluster {
     }
 
     pub fn wake(&self, job: &JobKey) {
-        let _ = self.trigger.unbounded_send(job.reference());
+        let _ = self.trigger.unbounded_send(reference(job));
     }
 
     /// Deleted jobs are never reconciled, so what is left of them is seen to here.
@@ -268,7 +243,9 @@ impl Cluster {
             for pod in self.pods.store.state_filter(kueue::is_open) {
                 if let Some(job) = JobKey::owning(&*pod).filter(|job| !living.contains(job)) {
                     // The next sweep tries again.
-                    let _ = reconcile::patch_pods(self, &job, &[pod.name_any()], &kueue::closing()).await;
+                    let _ =
+                        reconcile::patch_pods(self, &job, &[pod.name_any()], &Patch::Merge(kueue::closing()))
+                            .await;
                 }
             }
         }

@@ -7,19 +7,12 @@ use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams};
 use kube::core::Request;
 use kube::{Api, Client};
 
-use crate::cluster::JobKey;
 use crate::creation::{self, FIELD_MANAGER, RETRY_AFTER};
-use crate::objects::Companion;
+use roundel_planner::objects::Companion;
+use roundel_planner::{JobKey, Problem};
 
 /// While pods wait for a node, their group is applied this often, in case somebody has deleted it.
 pub const RENEW_AFTER: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Problem {
-    /// The cluster lacks this CRD.
-    NotInstalled(String),
-    Rejected(String),
-}
 
 /// The last attempt to apply one companion.
 #[derive(Default)]

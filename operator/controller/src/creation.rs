@@ -12,8 +12,8 @@ use kube::{Client, Resource};
 use roundel_api::WorkerPod;
 use serde_json::Value;
 
-use crate::cluster::JobKey;
-use crate::objects::Blueprint;
+use roundel_planner::objects::Blueprint;
+use roundel_planner::{JobKey, Refusal};
 
 /// An object that was refused, or that never reached the cache, is sent again after this long.
 pub const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -22,19 +22,10 @@ pub const REQUESTS_AT_ONCE: usize = 16;
 /// A job that grows by thousands of pods still notices a failure in between.
 const MOST_PODS_PER_PASS: usize = 256;
 
-/// Why the API server turned a pod down.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal {
-    pub message: String,
-    pub is_over_quota: bool,
-}
-
-impl Refusal {
-    /// The API server has no reason or cause for a quota, only its own wording.
-    fn of(error: &kube::Error) -> Self {
-        let message = describe(error);
-        Self { is_over_quota: message.contains("exceeded quota"), message }
-    }
+/// The API server has no reason or cause for a quota, only its own wording.
+fn classify(error: &kube::Error) -> Refusal {
+    let message = describe(error);
+    Refusal { is_over_quota: message.contains("exceeded quota"), message }
 }
 
 #[derive(Default)]
@@ -75,7 +66,7 @@ impl Creations {
         let send = async |index: usize| match create::<Pod>(client, job, &blueprint.pod(unsent[index])).await
         {
             Err(kube::Error::Api(status)) if status.is_already_exists() => None,
-            outcome => outcome.err().map(|error| Refusal::of(&error)),
+            outcome => outcome.err().map(|error| classify(&error)),
         };
         let mut refusal = None;
         for batch in [0..unsent.len().min(1), unsent.len().min(1)..unsent.len()] {

@@ -10,10 +10,11 @@ use roundel_membership::WorkerId;
 use roundel_rendezvous::{Authenticator, Hello, Identity, Refusal};
 use tokio::sync::Semaphore;
 
-use crate::cluster::{Cluster, JobKey};
+use crate::cluster::Cluster;
 use crate::creation;
 use crate::leadership::Leader;
-use crate::objects::TOKEN_AUDIENCE;
+use roundel_planner::JobKey;
+use roundel_planner::objects::TOKEN_AUDIENCE;
 
 /// Each takes a connection to the API server. Callers beyond that wait their turn.
 const REVIEWS_AT_ONCE: usize = 16;

@@ -6,8 +6,9 @@ use std::collections::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 use roundel_api::{GangState, HorovodJob, HorovodJobStatus};
 
-use crate::cluster::{Cluster, JobKey};
-use crate::plan::{Claim, Observed, Plan};
+use crate::cluster::Cluster;
+use roundel_planner::JobKey;
+use roundel_planner::{Claim, Observed, Plan};
 
 #[derive(Default)]
 struct Gangs {

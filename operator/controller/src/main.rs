@@ -10,11 +10,8 @@ mod gate;
 mod leadership;
 mod line;
 mod metrics;
-mod objects;
 mod pacing;
-mod plan;
 mod reconcile;
-mod schedulers;
 mod web;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -34,7 +31,7 @@ use crate::authority::Authority;
 use crate::cluster::{Cluster, Triggers};
 use crate::gate::TokenGate;
 use crate::leadership::{Election, Leader};
-use crate::objects::Installation;
+use roundel_planner::objects::Installation;
 
 type Fatal = Box<dyn std::error::Error>;
 

@@ -9,8 +9,9 @@ use prometheus::{
 use roundel_api::{HorovodJob, HorovodJobStatus};
 use roundel_membership::{Counters, Diagnosis, WorkerId};
 
-use crate::cluster::{Cluster, JobKey};
+use crate::cluster::Cluster;
 use crate::leadership::Leader;
+use roundel_planner::JobKey;
 
 pub struct Metrics {
     pub reconcile_seconds: Histogram,

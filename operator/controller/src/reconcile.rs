@@ -7,19 +7,20 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::runtime::controller::{Action, Config, Controller};
-use kube::runtime::events::{Event, EventType, Recorder};
+use kube::runtime::events::{self, Recorder};
 use kube::{Api, Resource};
 use roundel_api::{HorovodJob, JOB_LABEL};
 use roundel_membership::MembershipKey;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, GuardedJob, JobKey, Triggers, recorder};
-use crate::companions::{self, Applied, Problem, RENEW_AFTER};
+use crate::cluster::{Cluster, GuardedJob, Triggers, recorder};
+use crate::companions::{self, Applied, RENEW_AFTER};
 use crate::creation::{self, Creations, REQUESTS_AT_ONCE, RETRY_AFTER};
-use crate::objects::{self, Companion};
 use crate::pacing::{self, Pacing, Write};
-use crate::plan::{Observed, Plan, event, plan};
-use crate::schedulers::kueue;
+use roundel_planner::JobKey;
+use roundel_planner::objects::{self, Companion};
+use roundel_planner::schedulers::kueue;
+use roundel_planner::{Event, EventType, Observed, Plan, Problem, event, plan};
 
 /// A job whose requests are slow, say for a webhook, holds up only one of these.
 const JOBS_AT_ONCE: u16 = 32;
@@ -203,7 +204,7 @@ async fn create(job: &HorovodJob, key: &JobKey, plan: &Plan, cluster: &Cluster, 
 }
 
 async fn change_pods(key: &JobKey, plan: &Plan, cluster: &Cluster) -> kube::Result<()> {
-    patch_pods(cluster, key, &plan.close, &kueue::closing()).await?;
+    patch_pods(cluster, key, &plan.close, &Patch::Merge(kueue::closing())).await?;
     let pods = &Api::<Pod>::namespaced(cluster.client.clone(), &key.namespace);
     each(&plan.delete, async |name| pods.delete(&name, &DeleteParams::default()).await.map(drop)).await?;
     // A deadline that has passed makes the kubelet stop the containers, but keeps the pod and its logs.
@@ -244,7 +245,18 @@ async fn delete(job: &HorovodJob, key: &JobKey, cluster: &Cluster) -> kube::Resu
 pub async fn publish(recorder: &Recorder, job: &(impl Resource<DynamicType = ()> + Sync), event: &Event) {
     let JobKey { namespace, name, .. } = JobKey::of(job);
     tracing::info!(namespace, job = name, reason = event.reason, note = event.note);
-    if let Err(error) = recorder.publish(event, &job.object_ref(&())).await {
+    let type_ = match event.type_ {
+        EventType::Normal => events::EventType::Normal,
+        EventType::Warning => events::EventType::Warning,
+    };
+    let event = events::Event {
+        type_,
+        reason: event.reason.clone(),
+        note: event.note.clone(),
+        action: "Reconcile".into(),
+        secondary: None,
+    };
+    if let Err(error) = recorder.publish(&event, &job.object_ref(&())).await {
         tracing::warn!(namespace, job = name, error = creation::describe(&error), "cannot record an Event");
     }
 }

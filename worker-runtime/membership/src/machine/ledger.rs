@@ -92,6 +92,26 @@ pub struct Member {
 }
 
 impl MembershipState {
+    /// Rises with every change.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// The current or last membership.
+    pub fn membership_id(&self) -> MembershipId {
+        self.membership_id
+    }
+
+    /// The current or last attempt.
+    pub fn attempt(&self) -> Attempt {
+        self.attempt
+    }
+
+    /// Where the job stands.
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
     /// What `worker` should be doing. `key` is the current epoch's.
     pub fn directive(&self, worker: &WorkerId, key: &MembershipKey) -> Directive {
         self.directive_after(self.members.iter().map(|member| member.host.clone()).collect(), worker, key)

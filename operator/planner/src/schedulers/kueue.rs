@@ -2,11 +2,10 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::Patch;
 use serde_json::{Value, json};
 
 use super::{Gang, Kind, SiteScheduler};
-use crate::cluster::JobKey;
+use crate::JobKey;
 use crate::objects;
 
 pub const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
@@ -59,6 +58,6 @@ pub fn is_open(pod: &Pod) -> bool {
 }
 
 /// Ends the pod's group once none of it runs. Deleting the Workload would too, but takes the logs along.
-pub fn closing() -> Patch<Value> {
-    Patch::Merge(json!({"metadata": {"annotations": {RETRIABLE: "false"}}}))
+pub fn closing() -> Value {
+    json!({"metadata": {"annotations": {RETRIABLE: "false"}}})
 }

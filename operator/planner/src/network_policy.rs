@@ -11,7 +11,7 @@ use roundel_api::{HorovodJob, WorkerPod};
 use serde_json::{Value, json};
 
 use super::Observed;
-use crate::cluster::JobKey;
+use crate::JobKey;
 use crate::objects::{Blueprint, Companion, Installation};
 
 /// `None` leaves the job with the policy that it has, if any.

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::event::{Event, EventType};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::runtime::events::{Event, EventType};
 use roundel_api::{HorovodJob, HorovodJobStatus, Incident, Loss, Scheduler};
 use roundel_membership::Timestamp;
 use roundel_membership::machine::WorkerHealth;

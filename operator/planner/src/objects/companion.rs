@@ -1,13 +1,13 @@
 //! The objects that a job may need beside its pods and its Service.
 
 use kube::ResourceExt;
-use kube::api::ApiResource;
+use kube::core::ApiResource;
 use kube::core::GroupVersionKind;
 use roundel_api::{HorovodJob, JOB_LABEL};
 use serde_json::{Value, json};
 
 use super::{owner_references, unique_name};
-use crate::cluster::JobKey;
+use crate::JobKey;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kind {

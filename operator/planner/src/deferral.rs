@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
+use crate::event::{Event, EventType};
 use k8s_openapi::api::core::v1::Pod;
-use kube::runtime::events::{Event, EventType};
 use roundel_api::{HorovodJob, HorovodJobStatus, Phase};
 use roundel_membership::machine::{MembershipState, Stage, StopCause};
 use roundel_membership::{Process, Timestamp};

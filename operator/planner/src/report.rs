@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
+use crate::event::{Event, EventType};
 use kube::ResourceExt;
-use kube::runtime::events::{Event, EventType};
 use roundel_api::{Condition, HorovodJob, HorovodJobStatus, Incident, JOB_LABEL, Phase};
 use roundel_membership::machine::{MembershipState, Stage, StopCause, Worker, WorkerHealth};
 
@@ -38,13 +38,7 @@ pub fn shortened(text: &str, bytes: usize) -> String {
 }
 
 pub fn event(type_: EventType, reason: &str, note: &str) -> Event {
-    Event {
-        type_,
-        reason: reason.into(),
-        note: Some(shortened(note, LONGEST_NOTE)),
-        action: "Reconcile".into(),
-        secondary: None,
-    }
+    Event { type_, reason: reason.into(), note: Some(shortened(note, LONGEST_NOTE)) }
 }
 
 /// Brings `status` up to date, and returns the Events for what has changed.

@@ -9,7 +9,7 @@ use roundel_membership::Timestamp;
 use serde_json::Value;
 
 use super::clock;
-use crate::cluster::JobKey;
+use crate::JobKey;
 use crate::schedulers::{self, kueue};
 
 /// Stands for all that pods claim through Dynamic Resource Allocation, whose kinds the template does not show.

@@ -1,6 +1,6 @@
 //! Ranks that the others wait for, from what rank 0 reports. No figure that changes gets into the status.
 
-use kube::runtime::events::{Event, EventType};
+use crate::event::{Event, EventType};
 use roundel_api::{Holdup, HorovodJob, HorovodJobStatus};
 use roundel_membership::machine::{Cause, Incident, MembershipState, Stage};
 use roundel_membership::{Diagnosis, MissingRank, Rank, Stall, WorkerId};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube::runtime::events::{Event, EventType};
+use crate::event::{Event, EventType};
 use roundel_api::{HorovodJobStatus, Phase, Progress};
 use roundel_membership::machine::{MembershipState, Stage, StopCause};
 use roundel_membership::{Throughput, Timestamp};

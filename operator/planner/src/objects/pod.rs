@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::edit::{append, default, mount, take_list, variable};
 use super::{Installation, avoided, checkpoint, devices, owner_references, placement};
-use crate::cluster::JobKey;
+use crate::JobKey;
 use crate::schedulers::{self, Gang};
 
 /// Names the container that trains. Admission may put others before it.

@@ -9,7 +9,7 @@ mod schedules;
 
 use agents::Agent;
 use roundel_api::{Gang, GangState, Phase};
-use roundel_membership::{Activity, ExitCause, MembershipId, Silence};
+use roundel_membership::{ExitCause, MembershipId, Silence};
 use serde_json::json;
 
 use super::*;

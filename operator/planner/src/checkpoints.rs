@@ -1,8 +1,8 @@
 //! The job's checkpoints, from what its processes report.
 
+use crate::event::{Event, EventType};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::runtime::events::{Event, EventType};
 use roundel_api::{CheckpointStatus, HorovodJob, HorovodJobStatus};
 use roundel_membership::Attempt;
 

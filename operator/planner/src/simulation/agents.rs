@@ -1,10 +1,12 @@
 //! What agents and their scripts do.
 
+use roundel_membership::machine::{MembershipState, Stage};
 use roundel_membership::{
-    Directive, ElasticStatus, Exit, Host, Membership, Order, Rank, Report, Role, Throughput,
+    Activity, Directive, ElasticStatus, Exit, ExitCause, Host, Membership, MembershipId, Order, Process,
+    Rank, Report, Role, Throughput, Timestamp, WorkerId,
 };
 
-use super::*;
+use super::{Kind, Simulation};
 
 pub(super) struct Agent {
     pub(super) report: Report,
@@ -58,11 +60,14 @@ impl Agent {
         self.report.processes.first().filter(|process| process.exit.is_none() && !self.cut_off)?.progress
     }
 
-    pub(super) fn trains_in(&self, ledger: &MembershipState) -> bool {
-        let training =
-            ElasticStatus { membership_id: ledger.membership_id, activity: Activity::Training, synced: true };
-        (self.report.attempt, self.report.is_busy(), self.report.leaving) == (ledger.attempt, true, false)
-            && self.progress() == ledger.is_elastic().then_some(training)
+    pub(super) fn trains_in(&self, state: &MembershipState) -> bool {
+        let training = ElasticStatus {
+            membership_id: state.membership_id(),
+            activity: Activity::Training,
+            synced: true,
+        };
+        (self.report.attempt, self.report.is_busy(), self.report.leaving) == (state.attempt(), true, false)
+            && self.progress() == state.is_elastic().then_some(training)
     }
 }
 
@@ -196,8 +201,8 @@ impl Simulation {
                     self.ending && peers.iter().flatten().all(|peer| peer.activity == Activity::Training);
                 // The last check for news is a collective, so no rank returns from an epoch that is over.
                 if is_last_step
-                    && self.announced.membership_id == progress.membership_id
-                    && self.announced.stage == Stage::Running
+                    && self.announced.membership_id() == progress.membership_id
+                    && self.announced.stage() == Stage::Running
                 {
                     self.returned.push(attempt);
                 }

@@ -12,9 +12,9 @@ use roundel_membership::machine::MembershipState;
 use super::diagnosis::Obstacle;
 use super::report::counted;
 use super::{Observed, pod_state};
-use crate::cluster::JobKey;
-use crate::companions::Problem;
+use crate::JobKey;
 use crate::objects::{self, Blueprint, Companion};
+use crate::rejection::Problem;
 use crate::schedulers::{self, Gang, SiteScheduler, kueue};
 
 /// A group lasts for as long as its pods are made from one spec, and any are wanted.

@@ -9,9 +9,9 @@ from harness import examples
 from harness.cluster import CommandFailed, Manifest, Namespace, is_lab, operator, scratch_namespace
 from harness.job import Job
 
-LEAST_ACCURACY = 88.0
+MIN_ACCURACY = 88.0
 # Another cluster may have gigabytes of image to pull.
-START_WITHIN = 1200
+START_TIMEOUT = 1200
 
 
 def show(namespace: Namespace, *arguments: str) -> None:
@@ -29,7 +29,7 @@ def await_start(job: Job) -> None:
             status["phase"] == "Running" and all(pod["status"]["phase"] == "Running" for pod in job.pods())
         )
 
-    job.until("Running", has_started, START_WITHIN)
+    job.until("Running", has_started, START_TIMEOUT)
 
 
 def start(namespace: Namespace, example: str) -> Job:
@@ -54,8 +54,8 @@ def follow_to_the_end(job: Job, pod: str) -> str:
     job.until_phase("Complete")
     show(job.namespace, "get", "hvd", job.name)
     accuracy = examples.final_accuracy(job)
-    if accuracy < LEAST_ACCURACY:
-        raise CommandFailed(f"The test accuracy is {accuracy}%, under {LEAST_ACCURACY}%.")
+    if accuracy < MIN_ACCURACY:
+        raise CommandFailed(f"The test accuracy is {accuracy}%, under {MIN_ACCURACY}%.")
     return f"reached {accuracy}% test accuracy, with the same weights on every rank"
 
 

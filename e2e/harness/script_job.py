@@ -12,7 +12,7 @@ from harness import manifests
 from harness.cluster import Manifest
 
 # kubectl apply copies an object into an annotation of at most 256 KiB.
-LARGEST_SCRIPT = 180 << 10
+MAX_SCRIPT_BYTES = 180 << 10
 
 
 def script_job(name: str, source: bytes, arguments: list[str], **spec: object) -> list[Manifest]:
@@ -35,8 +35,8 @@ def main() -> None:
         source = options.script.read_bytes()
     except OSError as error:
         parser.error(f"cannot read {options.script}: {error.strerror}")
-    if len(source) > LARGEST_SCRIPT:
-        parser.error(f"{options.script} is larger than {LARGEST_SCRIPT >> 10} KiB")
+    if len(source) > MAX_SCRIPT_BYTES:
+        parser.error(f"{options.script} is larger than {MAX_SCRIPT_BYTES >> 10} KiB")
     name = (
         re.sub(r"[^a-z0-9]+", "-", options.script.stem.lower()).lstrip("0123456789-")[:45].rstrip("-")
         or "train"

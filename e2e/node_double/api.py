@@ -14,7 +14,7 @@ import aiohttp
 Manifest = dict[str, Any]
 
 RETRY_SECONDS = 0.5
-LARGEST_OBJECT = 4 << 20
+MAX_OBJECT_BYTES = 4 << 20
 
 
 def now(precision: str = "seconds") -> str:
@@ -40,7 +40,7 @@ class Credentials(NamedTuple):
 class Api:
     def __init__(self, server: str, credentials: Credentials) -> None:
         connector = aiohttp.TCPConnector(ssl=credentials.tls(ssl.Purpose.SERVER_AUTH))
-        self._session = aiohttp.ClientSession(server, connector=connector, read_bufsize=LARGEST_OBJECT)
+        self._session = aiohttp.ClientSession(server, connector=connector, read_bufsize=MAX_OBJECT_BYTES)
 
     async def get(self, path: str) -> Manifest:
         return await self.send("GET", path)

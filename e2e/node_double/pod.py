@@ -18,7 +18,7 @@ from node_double.status import Status
 from node_double.volumes import Volumes
 from node_double.waiting import Changes
 
-LEAST_GRACE_SECONDS = 2
+MIN_GRACE_SECONDS = 2
 RETRY_SECONDS = 1
 RESTART_PAUSE_SECONDS = 10
 RENEWAL_SECONDS = 300
@@ -104,7 +104,7 @@ class Pod:
             self._changes.announce()
 
         seconds = self._spec["terminationGracePeriodSeconds"] if grace is None else grace
-        asyncio.get_running_loop().call_later(max(seconds, LEAST_GRACE_SECONDS), end_grace)
+        asyncio.get_running_loop().call_later(max(seconds, MIN_GRACE_SECONDS), end_grace)
         self._is_stopping = True
         self._changes.announce()
 

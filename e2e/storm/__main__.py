@@ -14,10 +14,10 @@ from harness.job import Job
 from storm import faults, usage
 from storm.plot import Sample, draw
 
-LONGEST_RUN = 3600
+RUN_TIMEOUT = 3600
 # The faults that a process meets before its usage counts, since its first recovery allocates.
 WARM_UP_FAULTS = 3
-MOST_GROWTH = usage.Usage(mebibytes=24, threads=2, descriptors=3)
+MAX_GROWTH = usage.Usage(mebibytes=24, threads=2, descriptors=3)
 
 
 def submit(namespace: Namespace, epochs: int) -> Job:
@@ -118,7 +118,7 @@ class Storm:
                         for part in (stretch[:third], stretch[-third:])
                     )
                     print(f"{process} {measure}: from {early:.4g} to {late:.4g}")
-                    if late - early > MOST_GROWTH[index]:
+                    if late - early > MAX_GROWTH[index]:
                         found.append(f"The {measure} of the {process} grew from {early:.0f} to {late:.0f}.")
         return found
 
@@ -134,7 +134,7 @@ def main() -> None:
         storm = Storm(submit(namespace, options.epochs), options.seed)
         threading.Thread(target=storm.watch, daemon=True).start()
         storm.rage(options.faults)
-        status = storm.job.until_phase("Complete", LONGEST_RUN)
+        status = storm.job.until_phase("Complete", RUN_TIMEOUT)
         stormy = examples.final_accuracy(storm.job)
     draw(storm.samples, storm.faults, options.plot)
     problems = storm.losses(status) + storm.leaks()
@@ -144,7 +144,7 @@ def main() -> None:
     print(f"In the storm: {stormy}% test accuracy. Restarts: {status['restarts']}. {status['progress']}")
     with scratch_namespace("roundel-calm") as namespace:
         job = submit(namespace, options.epochs)
-        status = job.until_phase("Complete", LONGEST_RUN)
+        status = job.until_phase("Complete", RUN_TIMEOUT)
         calm = examples.final_accuracy(job)
     print(f"In the calm: {calm}% test accuracy. {status['progress']}")
     if abs(calm - stormy) > 1:

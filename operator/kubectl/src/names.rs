@@ -1,6 +1,6 @@
 //! Names that the API server takes for a job.
 
-const LONGEST: usize = 45;
+const MAX_LENGTH: usize = 45;
 pub const RULE: &str =
     "A job's name has at most 45 lower-case letters, digits and hyphens, and starts with a letter.";
 
@@ -9,6 +9,6 @@ pub fn for_job(text: &str) -> String {
     let plain = text.to_ascii_lowercase().replace(|each: char| !each.is_ascii_alphanumeric(), "-");
     let plain = plain.trim_start_matches('-');
     let mut name = if plain.starts_with(char::is_alphabetic) { plain.into() } else { format!("job-{plain}") };
-    name.truncate(LONGEST);
+    name.truncate(MAX_LENGTH);
     name.trim_end_matches('-').into()
 }

@@ -1,5 +1,6 @@
 //! `convert`: Kubeflow MPIJobs into HorovodJobs, with no cluster.
 
+mod command_line;
 mod environment;
 mod expansion;
 mod fields;

@@ -3,12 +3,10 @@
 use roundel_api::HorovodJob;
 use serde_json::{Value, json};
 
-use super::Run;
 use super::code::{Code, FOLDER};
+use super::flags::{Run, SCHEDULERS};
 use crate::error::{Error, Result, refuse};
 use crate::names;
-
-pub const SCHEDULERS: [&str; 5] = ["Default", "Volcano", "KAI", "Coscheduling", "Kueue"];
 
 impl Run {
     pub(super) fn job_name(&self) -> Result<String> {
@@ -21,10 +19,10 @@ impl Run {
 
     pub(super) fn job(&self, name: &str, code: &Code, map_name: &str) -> Result<HorovodJob> {
         let replicas = self.replicas.or(self.min_replicas).unwrap_or(1);
-        let (least, most) = (self.min_replicas.unwrap_or(1), self.max_replicas.unwrap_or(u32::MAX));
-        if least > most {
-            refuse!("--min-replicas {least} is greater than --max-replicas {most}");
-        } else if !(least..=most).contains(&replicas) {
+        let (min, max) = (self.min_replicas.unwrap_or(1), self.max_replicas.unwrap_or(u32::MAX));
+        if min > max {
+            refuse!("--min-replicas {min} is greater than --max-replicas {max}");
+        } else if !(min..=max).contains(&replicas) {
             refuse!("--replicas {replicas} is not between --min-replicas and --max-replicas");
         } else if self.image.trim().is_empty() {
             refuse!("--image is empty");
@@ -90,30 +88,4 @@ fn without_blanks(value: Value) -> Value {
     let Value::Object(fields) = value else { return value };
     let fields = fields.into_iter().map(|(name, value)| (name, without_blanks(value)));
     fields.filter(|(_, value)| ![json!(null), json!({}), json!([])].contains(value)).collect()
-}
-
-pub fn variable(text: &str) -> std::result::Result<(String, String), String> {
-    match text.split_once('=') {
-        Some(("", _)) => Err("the name is missing".into()),
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None => std::env::var(text).map(|value| (text.into(), value)).map_err(|error| error.to_string()),
-    }
-}
-
-pub fn claim(text: &str) -> std::result::Result<(String, String), &'static str> {
-    let parts = text.split_once(':').filter(|(claim, path)| {
-        !claim.is_empty() && !claim.contains('/') && path.starts_with('/') && !path.contains(':')
-    });
-    parts
-        .map(|(claim, path)| (claim.into(), path.into()))
-        .ok_or("give a claim's name and an absolute path, such as datasets:/data")
-}
-
-/// The API server would take the job, and refuse only its pods.
-pub fn quantity(text: &str) -> std::result::Result<String, &'static str> {
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let units = ["", "m", "k", "M", "G", "T", "P", "Ki", "Mi", "Gi", "Ti", "Pi"];
-    let is_sound =
-        number.parse::<f64>().is_ok_and(|number| number > 0.0) && units.contains(&&text[number.len()..]);
-    is_sound.then(|| text.into()).ok_or("give a Kubernetes quantity, such as 4, 500m or 16Gi")
 }

@@ -1,89 +1,23 @@
 //! `run`: a local script as a job.
 
 mod code;
+mod flags;
 mod job;
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
 
-use clap::{Args, value_parser};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{DeleteParams, PostParams};
 use kube::{Resource, ResourceExt};
-use roundel_api::{HorovodJob, MOST_SLOTS};
+use roundel_api::HorovodJob;
 use serde_json::json;
 
 use self::code::Code;
+pub use self::flags::Run;
 use crate::cluster::{Cluster, Connection, ask};
 use crate::error::{Result, refuse};
-use crate::logs::{Logs, Reach};
+use crate::logs::Logs;
 use crate::{schema, terminal, yaml};
-
-#[derive(Args)]
-pub struct Run {
-    /// The script that each rank runs
-    script: PathBuf,
-    /// Arguments for the script
-    #[arg(last = true)]
-    arguments: Vec<String>,
-    /// The workers' image, such as pytorch/pytorch
-    #[arg(long)]
-    image: String,
-    /// The job's name [default: the script's]
-    #[arg(long)]
-    name: Option<String>,
-    /// How many workers [default: --min-replicas, or 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    replicas: Option<u32>,
-    /// The fewest workers to train on. This makes the job elastic
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    min_replicas: Option<u32>,
-    /// The most workers to train on
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    max_replicas: Option<u32>,
-    /// Processes in each worker [default: --gpus, or 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MOST_SLOTS)))]
-    slots_per_worker: Option<u32>,
-    /// NVIDIA GPUs for each worker
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=i64::from(MOST_SLOTS)))]
-    gpus: Option<u32>,
-    /// The CPU request of each worker, such as 4 or 500m
-    #[arg(long, value_name = "QUANTITY", value_parser = job::quantity)]
-    cpu: Option<String>,
-    /// The memory request and limit of each worker, such as 16Gi
-    #[arg(long, value_name = "QUANTITY", value_parser = job::quantity)]
-    memory: Option<String>,
-    /// Set a variable. A name alone takes its value from here. Repeatable
-    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = job::variable)]
-    env: Vec<(String, String)>,
-    /// Send a file or a folder along with the script. Repeatable
-    #[arg(long, value_name = "PATH")]
-    include: Vec<PathBuf>,
-    /// Mount a PersistentVolumeClaim. Repeatable
-    #[arg(long, value_name = "CLAIM:PATH", value_parser = job::claim)]
-    volume: Vec<(String, String)>,
-    /// What runs the script, such as "python3 -O" [default: python, or the #! line of other scripts]
-    #[arg(long, value_name = "COMMAND")]
-    interpreter: Option<String>,
-    /// How many failures are retried [default: 6]
-    #[arg(long, value_name = "N")]
-    backoff_limit: Option<u32>,
-    /// What places the job as a gang
-    #[arg(long, value_parser = job::SCHEDULERS, ignore_case = true)]
-    scheduler: Option<String>,
-    /// That scheduler's queue
-    #[arg(long, value_name = "NAME", requires = "scheduler")]
-    queue: Option<String>,
-    /// Print the manifests, and create nothing
-    #[arg(long, value_name = "MODE", value_parser = ["client"], conflicts_with = "follow")]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "client")]
-    dry_run: Option<String>,
-    /// Print the logs until the job ends, and exit 0 only if it completes
-    #[arg(short, long)]
-    follow: bool,
-    #[command(flatten)]
-    reach: Reach,
-}
 
 impl Run {
     pub async fn execute(&self, connection: &Connection) -> Result<()> {

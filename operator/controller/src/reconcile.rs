@@ -163,7 +163,7 @@ async fn store(
 async fn announce(job: &HorovodJob, key: &JobKey, plan: &Plan, cluster: &Cluster) {
     cluster.line.record(cluster, job, &plan.status);
     let epoch_key =
-        MembershipKey::derive(cluster.epoch_secret.as_bytes(), &key.uid, plan.ledger.membership_id);
+        MembershipKey::derive(cluster.epoch_secret.as_bytes(), &key.uid, plan.ledger.membership_id());
     cluster.registry.announce(key, plan.ledger.clone(), epoch_key);
     for event in &plan.events {
         // A recorder folds Events of one reason into the first, and each of these has its own note.

@@ -35,9 +35,9 @@ struct Holder<'a> {
 
 impl<'a> Holder<'a> {
     fn of(ledger: &MembershipState, observed: &'a Observed) -> Option<Self> {
-        let first = ledger.members.first().filter(|_| ledger.stage == Stage::Running)?;
+        let first = ledger.members().first().filter(|_| ledger.stage() == Stage::Running)?;
         let report = observed.last_report.get(&first.worker).map(|last_report| &last_report.report);
-        let report = report.filter(|report| report.attempt == ledger.attempt);
+        let report = report.filter(|report| report.attempt == ledger.attempt());
         let process = report.and_then(|report| report.processes.first());
         Some(Self { pod: observed.pods.get(&first.worker.0)?, process })
     }
@@ -70,12 +70,12 @@ pub fn find(
     observed: &Observed,
 ) -> Option<Deferral> {
     let holder = Holder::of(ledger, observed)?;
-    let adapts = ledger.elastic.active && job.spec.min_replicas.is_some();
+    let adapts = ledger.is_in_elastic_run() && job.spec.min_replicas.is_some();
     let wanted = job.spec.wanted_workers() as usize;
     // While successors join, an elastic job has more members than it wants.
-    let size = if adapts { status.pods.len().max(1) } else { ledger.members.len() };
+    let size = if adapts { status.pods.len().max(1) } else { ledger.members().len() };
     let is_outdated = blueprint.is_some_and(|blueprint| blueprint.outdates(holder.pod));
-    let is_resized = ![size, ledger.elastic.wanted_at_start].contains(&wanted);
+    let is_resized = ![size, ledger.initial_workers().unwrap_or(0)].contains(&wanted);
     if wanted > 0 && (adapts || !(is_outdated || is_resized)) {
         return None;
     }
@@ -89,7 +89,7 @@ pub fn find(
         Some(Deferral { job, keeps_pods: !adapts, obstacle, recheck_at })
     };
     let heard_by = observed.listening_since + REPORT_TIMEOUT;
-    if !observed.last_report.contains_key(&ledger.members[0].worker) && observed.now < heard_by {
+    if !observed.last_report.contains_key(&ledger.members()[0].worker) && observed.now < heard_by {
         return defer(None, Some(heard_by));
     }
     let process = holder.process.filter(|process| process.exit.is_none() && holder.has_work())?;
@@ -121,7 +121,7 @@ pub fn discard_event(
     after: &MembershipState,
     observed: &Observed,
 ) -> Option<Event> {
-    let is_stopped = matches!(after.stage, Stage::Stopping { cause: StopCause::Resize, .. });
+    let is_stopped = matches!(after.stage(), Stage::Stopping { cause: StopCause::Resize, .. });
     let holder = Holder::of(before, observed).filter(|_| is_stopped)?;
     let steps = status.progress.as_ref().map(|progress| progress.step).filter(|steps| *steps > 0)?;
     (!holder.keeps_checkpoints() || holder.saves_elsewhere(job))

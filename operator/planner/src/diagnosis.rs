@@ -35,7 +35,7 @@ pub fn diagnose(
     installation: &Installation,
     observed: &Observed,
 ) -> (Option<Obstacle>, Option<Timestamp>) {
-    if !matches!(ledger.stage, Stage::Gathering { .. } | Stage::Running) {
+    if !matches!(ledger.stage(), Stage::WaitingForWorkers { .. } | Stage::Running) {
         return (None, None);
     }
     let pods = || {
@@ -149,7 +149,7 @@ fn cut_off(ledger: &MembershipState, observed: &Observed) -> Option<Obstacle> {
     let current = observed
         .last_report
         .iter()
-        .filter(|(_, last_report)| last_report.connected && last_report.report.attempt == ledger.attempt);
+        .filter(|(_, last_report)| last_report.connected && last_report.report.attempt == ledger.attempt());
     let troubles = current.flat_map(|(pod, last_report)| {
         last_report
             .report

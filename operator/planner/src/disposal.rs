@@ -31,10 +31,9 @@ pub fn dispose(
     observed: &Observed,
 ) -> Disposal {
     let current: HashSet<_> = status.pods.iter().map(|entry| &entry.name).collect();
-    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker.0).collect();
+    let members: HashSet<_> = ledger.members().iter().map(|member| &member.worker.0).collect();
     // To delete a pod that has got SIGTERM would hide why it has.
-    let unexplained: HashSet<_> =
-        ledger.terminations.iter().map(|termination| &termination.worker.0).collect();
+    let unexplained: HashSet<_> = ledger.terminating().map(|worker| &worker.0).collect();
     let exit_by = status.completion_time.as_ref().map(|time| clock::moment(time.0) + EXIT_WITHIN);
     let mut disposal = Disposal::default();
     for (name, pod) in &observed.pods {
@@ -76,12 +75,17 @@ fn is_member_needed(
     observed: &Observed,
 ) -> bool {
     let has_checkpoints = status.checkpoint.is_some();
-    if matches!(ledger.stage, Stage::Stopping { .. }) {
+    if matches!(ledger.stage(), Stage::Stopping { .. }) {
         let id = WorkerId(pod.name_any());
         // A new leader has yet to hear whether rank 0 is saving.
-        let is_saving = observed.last_report.get(&id).map_or(ledger.members[0].worker == id, |last_report| {
-            last_report.report.processes.iter().any(|process| process.saves_on_stop && process.exit.is_none())
-        });
+        let is_saving =
+            observed.last_report.get(&id).map_or(ledger.members()[0].worker == id, |last_report| {
+                last_report
+                    .report
+                    .processes
+                    .iter()
+                    .any(|process| process.saves_on_stop && process.exit.is_none())
+            });
         return has_checkpoints && is_saving;
     }
     // Its node is going anyway, and SIGTERM makes it save every commit until then.

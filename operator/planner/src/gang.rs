@@ -85,7 +85,7 @@ pub fn advance(
     // Only then has the job been shown its rivals.
     let was_in_line = status.gang.as_ref().is_some_and(|gang| gang.state != GangState::Placed);
     let mut gang = status.gang.take().unwrap_or_default();
-    if ledger.stage.is_final() || count.least == 0 {
+    if ledger.stage().is_final() || count.least == 0 {
         return Placement::default();
     }
     if Pool::of(job).is_none() {
@@ -139,7 +139,7 @@ fn follow_pods(gang: &mut Gang, count: &Count, ledger: &MembershipState, observe
     let is_early = gang.time.as_ref().is_some_and(|until| observed.now < clock::moment(until.0));
     let had_turn = observed.has_turn || count.gated < count.pods;
     (gang.state, gang.time) = match gang.state {
-        _ if count.placed >= count.least || !ledger.members.is_empty() => (GangState::Placed, None),
+        _ if count.placed >= count.least || !ledger.members().is_empty() => (GangState::Placed, None),
         // A gang whose replacements find no room holds its other nodes no longer than a new one would.
         GangState::Placed if count.placed > 0 && count.unschedulable == 0 && observed.refusal.is_none() => {
             (GangState::Placed, None)

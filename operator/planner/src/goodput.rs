@@ -24,20 +24,20 @@ pub fn update(
     after: &MembershipState,
     observed: &Observed,
 ) -> Option<Event> {
-    if after.attempt.0 == 0 {
+    if after.attempt().0 == 0 {
         return None;
     }
     let (progress, now) = (status.progress.get_or_insert_default(), observed.now);
     let updated = progress.update_time.as_ref().map(|time| clock::moment(time.0));
     let may_update =
-        after.stage != Stage::Running || updated.is_none_or(|at| at + LEAST_BETWEEN_UPDATES <= now);
+        after.stage() != Stage::Running || updated.is_none_or(|at| at + LEAST_BETWEEN_UPDATES <= now);
     let throughput = observed
         .processes()
         .filter_map(|process| process.throughput)
         .max_by_key(|throughput| (throughput.membership_id, throughput.step));
     let notice = throughput
         .filter(|throughput| {
-            throughput.membership_id <= after.membership_id
+            throughput.membership_id <= after.membership_id()
                 && (throughput.membership_id.0, throughput.step) > (progress.epoch, progress.step)
         })
         .filter(|throughput| may_update || throughput.membership_id.0 > progress.epoch)
@@ -47,11 +47,11 @@ pub fn update(
     if matches!(status.phase, Phase::Paused | Phase::Suspended) {
         count_time(progress, now);
         (progress.update_time, progress.fault_time) = (None, None);
-    } else if progress.update_time.is_none() && after.stage == Stage::Running {
+    } else if progress.update_time.is_none() && after.stage() == Stage::Running {
         count_time(progress, now);
     }
-    if after.stage != Stage::Running
-        || after.elastic.held
+    if after.stage() != Stage::Running
+        || after.is_below_minimum()
         || standstill_at(progress).is_some_and(|at| at <= now)
     {
         progress.steps_per_second = 0.0;
@@ -99,9 +99,9 @@ fn take_in(
     progress.steps_per_second = rounded(rate);
     progress.training_seconds = (throughput.training_milliseconds / 1000).min(i32::MAX as u64) as u32;
     progress.goodput = rounded(kept / progress.elapsed_seconds.max(kept).max(0.001));
-    if throughput.membership_id < ledger.membership_id
-        || ledger.members.is_empty()
-        || matches!(ledger.stage, Stage::Stopping { .. })
+    if throughput.membership_id < ledger.membership_id()
+        || ledger.members().is_empty()
+        || matches!(ledger.stage(), Stage::Stopping { .. })
     {
         return None;
     }
@@ -127,17 +127,15 @@ fn follow_membership(
         progress.resizes += u32::from(![0, ranks].contains(&progress.ranks));
         progress.ranks = ranks;
     }
-    let is_stopping = |ledger: &MembershipState| matches!(ledger.stage, Stage::Stopping { cause, .. } if cause != StopCause::Resize);
-    if after.elastic.min_valid_id > before.elastic.min_valid_id
-        || (is_stopping(after) && !is_stopping(before))
-    {
+    let is_stopping = |ledger: &MembershipState| matches!(ledger.stage(), Stage::Stopping { cause, .. } if cause != StopCause::Resize);
+    if after.min_valid_id() > before.min_valid_id() || (is_stopping(after) && !is_stopping(before)) {
         progress.fault_time.get_or_insert(clock::micro_time(now));
     }
-    if after.membership_id != before.membership_id {
+    if after.membership_id() != before.membership_id() {
         let remaining: std::collections::HashSet<_> = after.everyone().map(|member| &member.worker).collect();
-        let new_leaver = after.elastic.leavers.last().filter(|last| !before.elastic.leavers.contains(last));
-        if after.attempt != before.attempt
-            || before.members.iter().any(|old| !remaining.contains(&old.worker))
+        let new_leaver = after.leavers().last().filter(|last| !before.leavers().contains(last));
+        if after.attempt() != before.attempt()
+            || before.members().iter().any(|old| !remaining.contains(&old.worker))
         {
             // Whatever is lost now is due to the member that went without notice.
             progress.leaving_pod = None;

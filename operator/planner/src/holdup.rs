@@ -19,12 +19,13 @@ fn diagnoses<'a>(
     ledger: &'a MembershipState,
     observed: &'a Observed,
 ) -> impl Iterator<Item = (&'a WorkerId, &'a Diagnosis)> {
-    let members = ledger.members.iter().filter(|_| matches!(ledger.stage, Stage::Running | Stage::Finishing));
+    let members =
+        ledger.members().iter().filter(|_| matches!(ledger.stage(), Stage::Running | Stage::Finishing));
     let reports =
         members.filter_map(|member| Some((member, &observed.last_report.get(&member.worker)?.report)));
     reports
         .filter(|(member, report)| {
-            (report.attempt, report.incarnation) == (ledger.attempt, member.incarnation)
+            (report.attempt, report.incarnation) == (ledger.attempt(), member.incarnation)
         })
         .flat_map(|(member, report)| {
             let running = report.processes.iter().filter(|process| process.exit.is_none());
@@ -52,9 +53,9 @@ impl Places<'_> {
     /// Ranks that hang cannot follow a change of membership, and then their numbers are of an older one.
     fn pod(&self, rank: Rank) -> Option<&str> {
         let mut slots =
-            self.ledger.members.iter().flat_map(|member| member.host.ports.iter().map(move |_| member));
+            self.ledger.members().iter().flat_map(|member| member.host.ports.iter().map(move |_| member));
         let member = slots.nth(rank.0 as usize)?;
-        (self.diagnosis.membership_id == self.ledger.membership_id).then_some(&member.worker.0)
+        (self.diagnosis.membership_id == self.ledger.membership_id()).then_some(&member.worker.0)
     }
 
     fn subject(&self, rank: Rank) -> String {
@@ -105,10 +106,10 @@ fn find(status: &HorovodJobStatus, ledger: &MembershipState, observed: &Observed
 }
 
 pub fn update(status: &mut HorovodJobStatus, ledger: &MembershipState, observed: &Observed) -> Option<Event> {
-    let is_running = matches!(ledger.stage, Stage::Running | Stage::Finishing);
+    let is_running = matches!(ledger.stage(), Stage::Running | Stage::Finishing);
     // An operator that has just started has heard nothing, which is no news.
     if is_running
-        && ledger.members.first().is_some_and(|first| !observed.last_report.contains_key(&first.worker))
+        && ledger.members().first().is_some_and(|first| !observed.last_report.contains_key(&first.worker))
     {
         return None;
     }

@@ -92,7 +92,7 @@ pub fn failure(
 
 /// Why a job that trains does not get the workers that it wants.
 pub fn failed_joins(status: &HorovodJobStatus, ledger: &MembershipState) -> Option<String> {
-    let times = Some(ledger.elastic.failed_joins).filter(|times| *times > 0)?;
+    let times = Some(ledger.failed_joins()).filter(|times| *times > 0)?;
     let last = status
         .incidents
         .iter()
@@ -100,7 +100,7 @@ pub fn failed_joins(status: &HorovodJobStatus, ledger: &MembershipState) -> Opti
     Some(format!(
         " New workers have failed to join {}, and are not started again before {}. {}",
         counted(times as usize, "time"),
-        clock::time(ledger.elastic.restart_at).0,
+        clock::time(ledger.backoff_until().unwrap_or_default()).0,
         with_output(last)
     ))
 }

@@ -1,80 +1,49 @@
 //! The state machine's ledger, as a job's status stores it.
 
-use std::time::Duration;
-
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use roundel_api::{self as api, HorovodJobStatus};
-use roundel_membership::machine::{
-    Elasticity, Member, MembershipState, Retries, Stage, StopCause, Termination,
-};
-use roundel_membership::{Attempt, Host, MembershipId, Rank, Timestamp, WorkerId};
+use roundel_membership::Timestamp;
+use roundel_membership::machine::{Member, MembershipState, Stage, StopCause};
+use serde_json::{Value, json};
 
 use super::{Observed, clock, pod_state};
 
 pub fn load(status: &HorovodJobStatus) -> MembershipState {
     let Some(stored) = &status.rendezvous else { return MembershipState::default() };
-    let moment = |time: &Option<MicroTime>| time.as_ref().map_or(Timestamp(0), |time| clock::moment(time.0));
-    let time = moment(&stored.time);
-    let member = |member: &api::Member| Member {
-        worker: WorkerId(member.pod.clone()),
-        host: Host { address: member.address, ports: member.ports.clone() },
-        incarnation: member.life.unwrap_or(0),
-        finished: member.finished,
+    let moment = |time: &Option<MicroTime>| time.as_ref().map(|time| clock::moment(time.0));
+    let members = |all: &[api::Member]| -> Value {
+        all.iter().map(|m| json!({"worker": m.pod, "host": {"address": m.address, "ports": m.ports}, "incarnation": m.life.unwrap_or(0), "finished": m.finished})).collect()
     };
-    let elastic = |stored: &api::Elasticity| Elasticity {
-        active: stored.active,
-        wanted_at_start: stored.wanted_at_start as usize,
-        joiners: stored.joiners.iter().map(member).collect(),
-        leavers: stored.leavers.iter().map(member).collect(),
-        held: stored.held,
-        min_valid_id: MembershipId(stored.sound_since),
-        blamed: MembershipId(stored.blamed),
-        changed_at: moment(&stored.change_time),
-        restart_at: moment(&stored.restart_time),
-        failed_joins: stored.failed_joins,
-        failed_join_revision: stored.failed_join_revision,
-        resets: stored.resets,
-        reset_step: stored.reset_step,
-    };
-    let retries = |stored: &api::Retries| Retries {
-        setbacks: stored.setbacks,
-        setback_until: moment(&stored.setback_time),
-        setback_work: Duration::from_secs(stored.setback_training_seconds.into()),
-        failure_marks: stored
-            .failure_training_seconds
-            .iter()
-            .map(|mark| Duration::from_secs((*mark).into()))
-            .collect(),
-        expired_failures: stored.expired_failures,
-    };
-    let termination = |stored: &api::Termination| Termination {
-        worker: WorkerId(stored.pod.clone()),
-        rank: stored.rank.map(Rank),
-        since: clock::moment(stored.time.0),
-    };
-    MembershipState {
-        revision: stored.revision,
-        membership_id: MembershipId(stored.epoch),
-        attempt: Attempt(stored.attempt),
-        failures: status.failures,
-        retries: stored.retries.as_ref().map(retries).unwrap_or_default(),
-        terminations: stored.terminations.iter().map(termination).collect(),
-        saved_step: status.checkpoint.as_ref().and_then(|known| known.step),
-        members: stored.members.iter().map(member).collect(),
-        elastic: stored.elastic.as_ref().map(elastic).unwrap_or_default(),
-        stage: match stored.stage {
-            api::Stage::Gathering => Stage::Gathering { not_before: time },
-            api::Stage::Running => Stage::Running,
-            api::Stage::Finishing => Stage::Finishing,
-            api::Stage::Stopping if stored.stalled => {
-                Stage::Stopping { since: time, cause: StopCause::Stall }
-            }
-            api::Stage::Stopping => Stage::Stopping { since: time, cause: StopCause::Fault },
-            api::Stage::Reshaping => Stage::Stopping { since: time, cause: StopCause::Resize },
-            api::Stage::Complete => Stage::Complete,
-            api::Stage::Failed => Stage::Failed,
+    let seconds = |seconds: u32| std::time::Duration::from_secs(seconds.into());
+    let (elastic, retries) = (stored.elastic.as_ref(), stored.retries.clone().unwrap_or_default());
+    let stopping = |cause: StopCause| json!({"Stopping": {"since": moment(&stored.time), "cause": cause}});
+    let state = json!({
+        "revision": stored.revision, "membership_id": stored.epoch, "attempt": stored.attempt,
+        "members": members(&stored.members),
+        "stage": match stored.stage {
+            api::Stage::Gathering => json!({"WaitingForWorkers": {"enough_since": elastic.and_then(|e| moment(&e.change_time))}}),
+            api::Stage::Stopping => stopping(if stored.stalled { StopCause::Stall } else { StopCause::Fault }),
+            api::Stage::Reshaping => stopping(StopCause::Resize),
+            api::Stage::Failed => json!({"Failed": {"cause": "BackoffLimitExceeded"}}),
+            other => json!(other),
         },
-    }
+        "elasticity": match elastic {
+            Some(e) if e.active => json!({"Entered": {
+                "initial_workers": e.wanted_at_start, "joiners": members(&e.joiners), "leavers": members(&e.leavers),
+                "quorum": if e.held { "BelowMinimum" } else { "Met" }, "min_valid_id": e.sound_since, "last_failure_id": e.blamed,
+                "changed_at": moment(&e.change_time), "resets": {"count": e.resets, "step": e.reset_step}}}),
+            Some(e) if e.wanted_at_start > 0 => json!({"NotEntered": {"initial_workers": e.wanted_at_start}}),
+            _ => json!("Fixed"),
+        },
+        "failures": {"counted": status.failures, "expired": retries.expired_failures,
+            "kept_work": retries.failure_training_seconds.iter().copied().map(seconds).collect::<Vec<_>>()},
+        "setbacks": moment(&retries.setback_time).map(|until| json!({"count": retries.setbacks, "until": until, "kept_work": seconds(retries.setback_training_seconds)})),
+        "failed_joins": elastic.filter(|e| e.failed_joins > 0).map(|e| json!({"count": e.failed_joins, "revision": e.failed_join_revision})),
+        "backoff_until": elastic.and_then(|e| moment(&e.restart_time)).max(moment(&stored.time).filter(|_| stored.stage == api::Stage::Gathering)),
+        "terminations": stored.terminations.iter().map(|t| json!({"worker": t.pod, "rank": t.rank, "since": clock::moment(t.time.0)})).collect::<Value>(),
+        "saved_step": status.checkpoint.as_ref().and_then(|known| known.step),
+    });
+    serde_json::from_value(state).expect("the fields have the state's types")
 }
 
 /// A member's node is on record, because it must be named after the pod has gone.
@@ -86,67 +55,73 @@ pub fn node_of(pod: &str, status: &HorovodJobStatus, observed: &Observed) -> Opt
 }
 
 pub fn store(ledger: &MembershipState, status: &mut HorovodJobStatus, observed: &Observed) {
-    let (stage, time) = match ledger.stage {
-        Stage::Gathering { not_before } => (api::Stage::Gathering, Some(not_before)),
+    let (stage, time) = match ledger.stage() {
+        Stage::WaitingForWorkers { .. } => (api::Stage::Gathering, ledger.backoff_until()),
         Stage::Running => (api::Stage::Running, None),
         Stage::Finishing => (api::Stage::Finishing, None),
         Stage::Stopping { since, cause: StopCause::Resize } => (api::Stage::Reshaping, Some(since)),
         Stage::Stopping { since, .. } => (api::Stage::Stopping, Some(since)),
         Stage::Complete => (api::Stage::Complete, None),
-        Stage::Failed => (api::Stage::Failed, None),
+        Stage::Failed { .. } => (api::Stage::Failed, None),
     };
-    let member = |Member { worker, host, incarnation: life, finished }: &Member| api::Member {
-        pod: worker.0.clone(),
-        node: node_of(&worker.0, status, observed),
-        address: host.address,
-        ports: host.ports.clone(),
-        life: Some(*life).filter(|life| *life > 0),
-        finished: *finished,
+    let members = |all: &[Member]| {
+        let member = |m: &Member| api::Member {
+            pod: m.worker.0.clone(),
+            node: node_of(&m.worker.0, status, observed),
+            address: m.host.address,
+            ports: m.host.ports.clone(),
+            life: Some(m.incarnation).filter(|life| *life > 0),
+            finished: m.finished,
+        };
+        all.iter().map(member).collect::<Vec<_>>()
     };
-    let members = ledger.members.iter().map(member).collect();
-    let micro_time = |moment: Timestamp| (moment.0 > 0).then(|| clock::micro_time(moment));
-    let elastic = Some(&ledger.elastic).filter(|elastic| **elastic != Elasticity::default()).map(|elastic| {
-        api::Elasticity {
-            active: elastic.active,
-            wanted_at_start: elastic.wanted_at_start as u32,
-            joiners: elastic.joiners.iter().map(member).collect(),
-            leavers: elastic.leavers.iter().map(member).collect(),
-            held: elastic.held,
-            sound_since: elastic.min_valid_id.0,
-            blamed: elastic.blamed.0,
-            change_time: micro_time(elastic.changed_at),
-            restart_time: micro_time(elastic.restart_at),
-            failed_joins: elastic.failed_joins,
-            failed_join_revision: elastic.failed_join_revision,
-            resets: elastic.resets,
-            reset_step: elastic.reset_step,
-        }
-    });
-    let retries = Some(&ledger.retries).filter(|retries| **retries != Retries::default());
-    let retries = retries.map(|retries| api::Retries {
-        setbacks: retries.setbacks,
-        setback_time: micro_time(retries.setback_until),
-        setback_training_seconds: retries.setback_work.as_secs() as u32,
-        failure_training_seconds: retries.failure_marks.iter().map(|mark| mark.as_secs() as u32).collect(),
-        expired_failures: retries.expired_failures,
-    });
-    let termination = |Termination { worker, rank, since }: &Termination| api::Termination {
-        pod: worker.0.clone(),
-        rank: rank.map(|rank| rank.0),
-        time: clock::micro_time(*since),
-    };
-    status.failures = ledger.failures;
-    status.restarts = ledger.attempt.0.saturating_sub(1);
-    status.rendezvous = Some(api::Rendezvous {
-        revision: ledger.revision,
-        epoch: ledger.membership_id.0,
-        attempt: ledger.attempt.0,
+    let state = json!(ledger);
+    let number = |value: &Value| value.as_u64().unwrap_or(0);
+    let micro_time = |value: &Value| value.as_u64().map(|at| clock::micro_time(Timestamp(at)));
+    let (run, setbacks) = (&state["elasticity"]["Entered"], &state["setbacks"]);
+    let list = |value: &Value| value.as_array().cloned().unwrap_or_default().into_iter();
+    let rendezvous = api::Rendezvous {
+        revision: ledger.revision(),
+        epoch: ledger.membership_id().0,
+        attempt: ledger.attempt().0,
         stage,
-        time: time.and_then(micro_time),
-        stalled: matches!(ledger.stage, Stage::Stopping { cause: StopCause::Stall, .. }),
-        members,
-        elastic,
-        retries,
-        terminations: ledger.terminations.iter().map(termination).collect(),
-    });
+        time: time.map(clock::micro_time),
+        stalled: matches!(ledger.stage(), Stage::Stopping { cause: StopCause::Stall, .. }),
+        members: members(ledger.members()),
+        elastic: Some(api::Elasticity {
+            active: ledger.is_in_elastic_run(),
+            wanted_at_start: ledger.initial_workers().unwrap_or(0) as u32,
+            joiners: members(ledger.joiners()),
+            leavers: members(ledger.leavers()),
+            held: ledger.is_below_minimum(),
+            sound_since: ledger.min_valid_id().0,
+            blamed: number(&run["last_failure_id"]) as u32,
+            change_time: micro_time(&run["changed_at"])
+                .or(micro_time(&state["stage"]["WaitingForWorkers"]["enough_since"])),
+            restart_time: ledger.backoff_until().map(clock::micro_time),
+            failed_joins: ledger.failed_joins(),
+            failed_join_revision: number(&state["failed_joins"]["revision"]),
+            resets: number(&run["resets"]["count"]) as u32,
+            reset_step: number(&run["resets"]["step"]).min(i64::MAX as u64),
+        }),
+        retries: Some(api::Retries {
+            setbacks: number(&setbacks["count"]) as u32,
+            setback_time: micro_time(&setbacks["until"]),
+            setback_training_seconds: number(&setbacks["kept_work"]["secs"]) as u32,
+            failure_training_seconds: list(&state["failures"]["kept_work"])
+                .map(|work| number(&work["secs"]) as u32)
+                .collect(),
+            expired_failures: ledger.expired_failures(),
+        }),
+        terminations: list(&state["terminations"])
+            .map(|t| api::Termination {
+                pod: t["worker"].as_str().unwrap_or_default().into(),
+                rank: t["rank"].as_u64().map(|rank| rank as u32),
+                time: clock::micro_time(Timestamp(number(&t["since"]))),
+            })
+            .collect(),
+    };
+    status.failures = ledger.failures();
+    status.restarts = ledger.attempt().0.saturating_sub(1);
+    status.rendezvous = Some(rendezvous);
 }

@@ -44,7 +44,7 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use report::Findings;
 pub use report::event;
 use roundel_api::{FailureAction, HorovodJob, HorovodJobStatus, WorkerPod};
-use roundel_membership::machine::{self, FailurePolicy, Inputs, MembershipState, Stage, Step, Worker};
+use roundel_membership::machine::{self, Inputs, MembershipState, Stage, Step, Worker};
 use roundel_membership::{LastReport, Process, Timestamp, WorkerId};
 
 use crate::objects::{Blueprint, Companion, Installation};
@@ -144,36 +144,34 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     let mut workers = roll::workers(job, &status.pods, &before, current, &avoidance, observed);
     let rollout = rollout::make_room(job, &mut status, &before, &mut workers, current, observed);
 
-    let mut step = decide_membership(job, &status, &before, &workers, observed);
     lifetime::start_clock(job, &mut status, observed.now);
     let deadline = lifetime::deadline(job, &status);
-    let timed_out = !step.ledger.stage.is_final() && deadline.is_some_and(|due| due <= observed.now);
-    if timed_out {
-        (step.ledger.stage, step.ledger.revision) = (Stage::Failed, before.revision + 1);
-    }
+    let abort = deadline.filter(|due| *due <= observed.now).map(|_| machine::AbortCause::DeadlineExceeded);
+    let step = decide_membership(job, &status, &before, &workers, abort, observed);
+    let timed_out = matches!(step.state.stage(), Stage::Failed { cause: machine::FailureCause::Aborted(_) });
     let incidents = step.incidents.iter().map(|incident| incidents::describe(incident, &status, observed));
     let incidents = incidents.collect();
     roll::renew(job, &mut status, &workers, &before, &step);
 
-    let finished = step.ledger.stage.is_final();
+    let finished = step.state.stage().is_final();
     if finished {
         (status.gang, status.pod_group, status.rollout) = (None, None, None);
     }
-    let may_create = blueprint.is_ok() && !placement.backing_off && wants_pods(&step.ledger, observed.now);
+    let may_create = blueprint.is_ok() && !placement.backing_off && wants_pods(&step.state, observed.now);
     let unobserved = status.pods.iter().filter(|pod| may_create && !pod.observed);
     let create = unobserved.take(pod_group::room(&status, observed)).cloned().collect();
 
     let (obstacle, recheck_at) =
-        diagnosis::diagnose(&status, &step.ledger, blueprint.as_ref().err(), installation, observed);
+        diagnosis::diagnose(&status, &step.state, blueprint.as_ref().err(), installation, observed);
     let obstacle = match obstacle {
         Some(found) if found.reason != "Unschedulable" => Some(found),
         vague => pod_group::obstacle(job, &status, observed).or(vague),
     };
-    let obstacle = placement.explain(obstacle).or(deferred.filter(|_| step.ledger.stage == Stage::Running));
+    let obstacle = placement.explain(obstacle).or(deferred.filter(|_| step.state.stage() == Stage::Running));
     let obstacle = obstacle.filter(|_| !finished);
     let fixed_size = pod_group::fixed_size(in_effect, &status);
     let findings = Findings {
-        ledger: &step.ledger,
+        ledger: &step.state,
         workers: &workers,
         incidents,
         obstacle,
@@ -182,11 +180,11 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         timed_out,
     };
     let mut events = report::update(job, &mut status, findings, observed);
-    events.extend(deferral::discard_event(job, &status, &before, &step.ledger, observed));
+    events.extend(deferral::discard_event(job, &status, &before, &step.state, observed));
     let awaits_message = lifetime::collect_message(&mut status, observed);
     let (job_expiry, pod_expiry) = (lifetime::job_expiry(job, &status), lifetime::pod_expiry(job, &status));
     let pods_expired = pod_expiry.is_some_and(|due| due <= observed.now);
-    let disposal = disposal::dispose(&status, &step.ledger, pods_expired, awaits_message, observed);
+    let disposal = disposal::dispose(&status, &step.state, pods_expired, awaits_message, observed);
     let avoidance_now = Avoidance::of(job, &status, observed);
     if !finished && !step.incidents.is_empty() {
         events.extend(avoidance_now.events_since(&avoidance));
@@ -205,14 +203,14 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
             .into_iter()
             .partition(|(_, due)| *due <= observed.now);
     let (dead_anchors, anchors): (Vec<_>, Vec<_>) =
-        topology::anchors(job, &step.ledger, observed).into_iter().partition(|(_, due)| *due <= observed.now);
+        topology::anchors(job, &step.state, observed).into_iter().partition(|(_, due)| *due <= observed.now);
     let still_to_come = [
         anchors.iter().map(|(_, due)| *due).min(),
         lingering.iter().map(|(_, due)| *due).min(),
         deadline,
         job_expiry,
         pod_expiry,
-        Some(step.ledger.elastic.restart_at),
+        step.state.backoff_until(),
         pod_group::stuck_at(&status, observed),
     ];
     let still_to_come = still_to_come.into_iter().flatten().filter(|due| observed.now < *due);
@@ -222,7 +220,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
     Plan {
         wake_at: deadlines.into_iter().flatten().chain(still_to_come).min(),
         // Whoever watches the job sees its end first.
-        delete_job: before.stage.is_final() && job_expiry.is_some_and(|due| due <= observed.now),
+        delete_job: before.stage().is_final() && job_expiry.is_some_and(|due| due <= observed.now),
         ungate: if finished { Vec::new() } else { placement.ungate },
         // Its first pods come first.
         create_service: !observed.has_service && !finished && !observed.pods.is_empty(),
@@ -241,7 +239,7 @@ pub fn plan(asked: &HorovodJob, observed: &Observed, installation: &Installation
         }),
         delete: disposal.delete,
         release: disposal.release,
-        ledger: step.ledger,
+        ledger: step.state,
         create,
         status,
         events,
@@ -254,7 +252,7 @@ fn runtime_image<'a>(
     ledger: &MembershipState,
     installation: &Installation,
 ) -> &'a str {
-    let kept = status.runtime_image.take().filter(|_| ledger.attempt.0 > 0);
+    let kept = status.runtime_image.take().filter(|_| ledger.attempt().0 > 0);
     status.runtime_image.insert(kept.unwrap_or_else(|| installation.runtime_image.clone()))
 }
 
@@ -263,22 +261,28 @@ fn decide_membership(
     status: &HorovodJobStatus,
     ledger: &MembershipState,
     workers: &[Worker],
+    abort: Option<machine::AbortCause>,
     observed: &Observed,
 ) -> Step {
     let stall = holdup::overdue(job, status, ledger, observed);
     let situation = Inputs {
         workers,
-        wanted: job.spec.wanted_workers() as usize,
-        least: job.spec.min_replicas.map(|least| least as usize),
-        least_ranks: 0,
-        most: job.spec.max_replicas.map_or(usize::MAX, |most| most as usize),
-        backoff_limit: job.spec.backoff_limit,
-        max_backoff: machine::MAX_BACKOFF,
-        weigh: &|exit_code| match job.spec.action_on(exit_code) {
-            FailureAction::Ignore => FailurePolicy::Free,
-            FailureAction::Count => FailurePolicy::Counted,
-            FailureAction::FailJob => FailurePolicy::Fatal,
+        size: machine::Size {
+            desired: machine::DesiredWorkers::Exactly(job.spec.wanted_workers() as usize),
+            min_workers: job.spec.min_replicas.map(|least| least as usize),
+            min_ranks: None,
+            max_workers: job.spec.max_replicas.map(|most| most as usize),
         },
+        restart_policy: machine::RestartPolicy::OnFailure {
+            backoff_limit: job.spec.backoff_limit,
+            action_on: &|exit_code| match job.spec.action_on(exit_code) {
+                FailureAction::Ignore => machine::FailureAction::Ignore,
+                FailureAction::Count => machine::FailureAction::Count,
+                FailureAction::FailJob => machine::FailureAction::FailJob,
+            },
+        },
+        saved_step: ledger.saved_step(),
+        abort,
         kept_work: goodput::kept_work(status),
         stall: stall.as_ref(),
         listening_since: observed.listening_since,
@@ -289,10 +293,9 @@ fn decide_membership(
 
 /// Not while the job backs off, and not once it is ending.
 fn wants_pods(ledger: &MembershipState, now: Timestamp) -> bool {
-    ledger.elastic.restart_at <= now
-        && match ledger.stage {
-            Stage::Gathering { not_before } => not_before <= now,
-            Stage::Running | Stage::Stopping { .. } => true,
-            Stage::Finishing | Stage::Complete | Stage::Failed => false,
+    ledger.backoff_until().is_none_or(|until| until <= now)
+        && match ledger.stage() {
+            Stage::WaitingForWorkers { .. } | Stage::Running | Stage::Stopping { .. } => true,
+            Stage::Finishing | Stage::Complete | Stage::Failed { .. } => false,
         }
 }

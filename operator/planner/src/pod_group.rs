@@ -27,13 +27,13 @@ pub fn advance(
     observed: &Observed,
 ) {
     let (scheduler, size) = (job.spec.scheduler(), job.spec.wanted_workers());
-    if size == 0 || ledger.stage.is_final() {
+    if size == 0 || ledger.stage().is_final() {
         status.pod_group = None;
         return;
     }
     let Some(blueprint) = blueprint else { return };
     // A new group waits in the queue again, which is worth it only if no state is lost.
-    if ledger.members.is_empty() && stuck_at(status, observed).is_some_and(|at| at <= observed.now) {
+    if ledger.members().is_empty() && stuck_at(status, observed).is_some_and(|at| at <= observed.now) {
         status.pod_group = None;
         status.pods.clear();
     }
@@ -60,7 +60,7 @@ pub fn assigned_queue(job: &HorovodJob, ledger: &MembershipState, observed: &Obs
         );
     }
     // To form a group replaces the pods, so a job that runs is left as it is.
-    let roll = status.pods.iter().filter(|_| ledger.members.is_empty());
+    let roll = status.pods.iter().filter(|_| ledger.members().is_empty());
     roll.filter_map(|entry| observed.pods.get(&entry.name))
         .find_map(|pod| kueue::queue_of_lone_pod(pod).cloned())
 }

@@ -53,12 +53,12 @@ pub fn update(
     let mut events = Vec::new();
     status.observed_generation = job.metadata.generation.unwrap_or_default();
     count(job, status, ledger, workers, observed);
-    if before.stage.is_final() {
+    if before.stage().is_final() {
         return events;
     }
     ledger::store(ledger, status, observed);
 
-    status.completion_time = ledger.stage.is_final().then(|| clock::time(observed.now));
+    status.completion_time = ledger.stage().is_final().then(|| clock::time(observed.now));
     status.phase = phase(job, ledger);
     for incident in incidents {
         events.push(event(EventType::Warning, &incident.reason, &with_last_line(&incident)));
@@ -68,7 +68,7 @@ pub fn update(
 
     status.run_id = objects::run_id(job);
     events.extend(goodput::update(status, &before, ledger, observed));
-    events.extend(checkpoints::update(job, status, ledger.attempt, observed));
+    events.extend(checkpoints::update(job, status, ledger.attempt(), observed));
     events.extend(holdup::update(status, ledger, observed));
 
     let (reason, message) = match job.spec.active_deadline_seconds.filter(|_| timed_out) {
@@ -78,15 +78,15 @@ pub fn update(
         ),
         None => progress(job, status, ledger, observed),
     };
-    if ledger.attempt != before.attempt {
+    if ledger.attempt() != before.attempt() {
         events.push(event(EventType::Normal, "Started", &message));
-    } else if ledger.membership_id != before.membership_id {
+    } else if ledger.membership_id() != before.membership_id() {
         events.extend(change_of_membership(&before, ledger));
     }
-    match ledger.stage {
+    match ledger.stage() {
         Stage::Complete => events.push(event(EventType::Normal, reason, &message)),
-        Stage::Failed if timed_out => events.push(event(EventType::Warning, reason, &message)),
-        Stage::Failed => {
+        Stage::Failed { .. } if timed_out => events.push(event(EventType::Warning, reason, &message)),
+        Stage::Failed { .. } => {
             let (_, note) = failure(job, status, |incident| incident.message.clone());
             events.push(event(EventType::Warning, reason, &note));
         }
@@ -98,8 +98,8 @@ pub fn update(
     let rollout = rollout.filter(|_| ledger.is_adapting());
     let healthy = unhindered
         && rollout.is_none()
-        && !ledger.elastic.held
-        && (ledger.members.is_empty() || ledger.stage.is_final() || !checkpoints::is_failing(status))
+        && !ledger.is_below_minimum()
+        && (ledger.members().is_empty() || ledger.stage().is_final() || !checkpoints::is_failing(status))
         && matches!(status.phase, Phase::Running | Phase::Complete | Phase::Paused | Phase::Suspended);
     let fixed_size = fixed_size.as_ref().map(|(reason, message)| (true, *reason, message.as_str()));
     let ignored = fixed_size
@@ -129,26 +129,26 @@ pub fn update(
 }
 
 fn change_of_membership(before: &MembershipState, after: &MembershipState) -> Option<Event> {
-    let (first, ranks) = (&after.members.first()?.worker, after.world_size());
-    let moved = before.members.first().is_some_and(|old| old.worker != *first);
+    let (first, ranks) = (&after.members().first()?.worker, after.world_size());
+    let moved = before.members().first().is_some_and(|old| old.worker != *first);
     let note = format!(
         "From {} to {} in epoch {}. Rank 0 is {} pod {first}.",
         before.world_size(),
         counted(ranks, "rank"),
-        after.membership_id,
+        after.membership_id(),
         if moved { "now" } else { "still" }
     );
     (moved || ranks != before.world_size()).then(|| event(EventType::Normal, "Resized", &note))
 }
 
 fn phase(job: &HorovodJob, ledger: &MembershipState) -> Phase {
-    match ledger.stage {
+    match ledger.stage() {
         Stage::Complete => Phase::Complete,
-        Stage::Failed => Phase::Failed,
+        Stage::Failed { .. } => Phase::Failed,
         Stage::Running | Stage::Finishing => Phase::Running,
         _ if job.spec.suspend => Phase::Suspended,
         _ if job.spec.wanted_workers() == 0 => Phase::Paused,
-        _ if ledger.attempt.0 == 0 => Phase::Pending,
+        _ if ledger.attempt().0 == 0 => Phase::Pending,
         _ => Phase::Restarting,
     }
 }
@@ -161,9 +161,9 @@ fn count(
     observed: &Observed,
 ) {
     // A member trains on while it is out of touch with the operator.
-    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker).collect();
+    let members: HashSet<_> = ledger.members().iter().map(|member| &member.worker).collect();
     let is_ready = |worker: &&Worker| {
-        let stays = matches!(worker.presence, WorkerHealth::Present | WorkerHealth::Superseded);
+        let stays = matches!(worker.health, WorkerHealth::Present | WorkerHealth::Superseded);
         worker.is_ready() || (stays && members.contains(&worker.id))
     };
     let live = status
@@ -171,7 +171,7 @@ fn count(
         .iter()
         .filter_map(|entry| observed.pods.get(&entry.name))
         .filter(|pod| !pod_state::has_ended(pod));
-    (status.replicas, status.ready_replicas) = if ledger.stage.is_final() {
+    (status.replicas, status.ready_replicas) = if ledger.stage().is_final() {
         (0, 0)
     } else {
         (live.count() as u32, (workers.iter().filter(is_ready).count() as u32).min(job.spec.wanted_workers()))
@@ -192,8 +192,8 @@ fn progress(
     let wanted = job.spec.wanted_workers();
     let problem = status.checkpoint.as_ref().and_then(|checkpoint| checkpoint.problem.as_ref());
     let problem = problem.map(|problem| format!(" {problem}")).unwrap_or_default();
-    match ledger.stage {
-        Stage::Complete => match ledger.members.iter().filter(|member| !member.finished).count() {
+    match ledger.stage() {
+        Stage::Complete => match ledger.members().iter().filter(|member| !member.finished).count() {
             0 => ("Completed", "Training finished.".into()),
             lost => (
                 "Completed",
@@ -203,16 +203,16 @@ fn progress(
                 ),
             ),
         },
-        Stage::Failed => failure(job, status, with_output),
-        Stage::Running if ledger.elastic.held => {
-            let left = counted(ledger.members.len(), "worker");
+        Stage::Failed { .. } => failure(job, status, with_output),
+        Stage::Running if ledger.is_below_minimum() => {
+            let left = counted(ledger.members().len(), "worker");
             ("TooFewWorkers", format!("Waiting with {left}, which is under minReplicas. The state is kept."))
         }
         Stage::Running => {
             let (ranks, workers) =
-                (counted(ledger.world_size(), "rank"), counted(ledger.members.len(), "worker"));
+                (counted(ledger.world_size(), "rank"), counted(ledger.members().len(), "worker"));
             let newcomers = failed_joins(status, ledger).unwrap_or_default();
-            let attempt = ledger.attempt;
+            let attempt = ledger.attempt();
             (
                 if checkpoints::is_failing(status) { checkpoints::FAILED } else { TRAINING },
                 format!("Training with {ranks} on {workers}, attempt {attempt}.{problem}{newcomers}"),
@@ -233,11 +233,16 @@ fn progress(
             };
             ("Stopping", format!("Stopping all ranks, because {why}."))
         }
-        Stage::Gathering { not_before } if observed.now < not_before => (
-            "BackingOff",
-            format!("Trying again at {}. {}", clock::time(not_before).0, last_incident(with_output)),
-        ),
-        Stage::Gathering { .. } => (
+        Stage::WaitingForWorkers { .. }
+            if let Some(not_before) = ledger.backoff_until()
+                && observed.now < not_before =>
+        {
+            (
+                "BackingOff",
+                format!("Trying again at {}. {}", clock::time(not_before).0, last_incident(with_output)),
+            )
+        }
+        Stage::WaitingForWorkers { .. } => (
             "WaitingForWorkers",
             format!(
                 "{} of {wanted} workers are ready.{}",
@@ -273,7 +278,7 @@ fn set_conditions(
     fixed_size: Option<Verdict<'_>>,
     observed: &Observed,
 ) {
-    let elastic = ledger.is_elastic().then_some(if ledger.elastic.active {
+    let elastic = ledger.is_elastic().then_some(if ledger.is_in_elastic_run() {
         (true, "InElasticRun", "Workers can come and go without a restart.")
     } else {
         (

@@ -28,7 +28,7 @@ pub fn workers(
     avoidance: &Avoidance,
     observed: &Observed,
 ) -> Vec<Worker> {
-    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker).collect();
+    let members: HashSet<_> = ledger.members().iter().map(|member| &member.worker).collect();
     let hands_over = rollout::is_possible(job, ledger);
     let worker = |name: &str, wanted: bool, seen_before: bool| {
         let id = WorkerId(name.into());
@@ -38,7 +38,7 @@ pub fn workers(
         let misplaced = pod.is_some_and(|pod| avoidance.rejects(pod, observed.now)) && !is_member;
         let is_signalled = observed.is_signalled(name);
         // A job that is not elastic gains nothing by leaving early.
-        let heeding = pod.filter(|_| ledger.elastic.active || is_signalled);
+        let heeding = pod.filter(|_| ledger.is_in_elastic_run() || is_signalled);
         let doom = heeding.and_then(|pod| observed.doomed_nodes.get(pod_state::node(pod)?));
         let drain = heeding.and_then(|pod| rollout::drain_taint(pod, observed));
         let notice = |taint: &String| WorkerHealth::Lost(Loss::Notice(taint.clone()));
@@ -61,16 +61,16 @@ pub fn workers(
         // A worker that is not heard is never admitted.
         let is_barred =
             pod.is_some_and(|pod| avoidance.bars(pod)) && ledger.everyone().all(|known| known.worker != id);
-        let mut worker = Worker { id, presence, last_report: last_report.filter(|_| !is_barred) };
+        let mut worker = Worker { id, health: presence, last_report: last_report.filter(|_| !is_barred) };
         // A newcomer that is still taking over the state has nothing to hand on.
-        if worker.presence == WorkerHealth::Superseded && worker.is_newcomer() {
-            worker.presence = WorkerHealth::Retired;
+        if worker.health == WorkerHealth::Superseded && worker.is_newcomer() {
+            worker.health = WorkerHealth::Retired;
         }
         worker
     };
     let listed: HashSet<_> = roll.iter().map(|entry| &entry.name).collect();
     let former = ledger.everyone().map(|member| &member.worker.0);
-    let former = former.chain(ledger.terminations.iter().map(|termination| &termination.worker.0));
+    let former = former.chain(ledger.terminating().map(|worker| &worker.0));
     let mut seen = HashSet::new();
     let former = former.filter(|name| seen.insert(*name));
     let former = former.filter(|name| !listed.contains(name) && observed.pods.contains_key(*name));
@@ -84,9 +84,9 @@ pub fn workers(
 /// then the highest ranks.
 fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &MembershipState, observed: &Observed) {
     let positions: HashMap<_, _> =
-        ledger.members.iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
+        ledger.members().iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
     let mut present: Vec<_> =
-        workers.iter_mut().filter(|worker| worker.presence == WorkerHealth::Present).collect();
+        workers.iter_mut().filter(|worker| worker.health == WorkerHealth::Present).collect();
     present.sort_by_key(|worker| {
         let node = observed.pods.get(&worker.id.0).and_then(|pod| pod_state::node(pod));
         let doomed = node.is_some_and(|node| {
@@ -94,7 +94,7 @@ fn retire_surplus(workers: &mut [Worker], wanted: usize, ledger: &MembershipStat
         });
         (node.is_none(), doomed, positions.get(&worker.id).copied().unwrap_or(usize::MAX))
     });
-    present.into_iter().skip(wanted).for_each(|worker| worker.presence = WorkerHealth::Retired);
+    present.into_iter().skip(wanted).for_each(|worker| worker.health = WorkerHealth::Retired);
 }
 
 /// Strikes off the pods that are of no more use, and names a pod for each index that lacks one.
@@ -105,11 +105,11 @@ pub fn renew(
     before: &MembershipState,
     step: &Step,
 ) {
-    if step.ledger.stage.is_final() || step.ledger.stage == Stage::Finishing {
+    if step.state.stage().is_final() || step.state.stage() == Stage::Finishing {
         return;
     }
     let members: HashSet<_> = before.everyone().map(|member| &member.worker).collect();
-    let is_spent = |worker: &&Worker| match worker.presence {
+    let is_spent = |worker: &&Worker| match worker.health {
         WorkerHealth::Present => step.dropped.contains(&worker.id),
         WorkerHealth::Retired
         | WorkerHealth::Superseded

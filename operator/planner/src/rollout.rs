@@ -38,9 +38,10 @@ pub fn reinstate(
     let Some(blueprint) = blueprint.filter(|_| is_possible(job, ledger) && status.pod_group.is_none()) else {
         return;
     };
-    let members: HashSet<_> = ledger.members.iter().map(|member| &member.worker.0).collect();
+    let members: HashSet<_> = ledger.members().iter().map(|member| &member.worker.0).collect();
     let listed: HashSet<_> = status.pods.iter().map(|entry| entry.name.clone()).collect();
-    for name in ledger.members.iter().map(|member| &member.worker.0).filter(|name| !listed.contains(*name)) {
+    for name in ledger.members().iter().map(|member| &member.worker.0).filter(|name| !listed.contains(*name))
+    {
         let Some((pod, index)) = observed.pods.get(name).zip(objects::pod_index(name)) else { continue };
         let is_sound = pod_state::presence(pod) == WorkerHealth::Present
             && !observed.is_signalled(name)
@@ -65,7 +66,7 @@ pub fn make_room(
     blueprint: Option<&Blueprint>,
     observed: &Observed,
 ) -> Option<String> {
-    let superseded = workers.iter().filter(|worker| worker.presence == WorkerHealth::Superseded).count();
+    let superseded = workers.iter().filter(|worker| worker.health == WorkerHealth::Superseded).count();
     let Some(blueprint) = blueprint.filter(|_| superseded > 0) else {
         status.rollout = None;
         return None;
@@ -76,9 +77,9 @@ pub fn make_room(
         return Some(format!("{note} Raise maxReplicas to 2, so that a successor can take over the state."));
     }
     let positions: HashMap<_, _> =
-        ledger.members.iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
+        ledger.members().iter().zip(0..).map(|(member, position)| (&member.worker, position)).collect();
     let is_successor = |worker: &&Worker| {
-        worker.presence == WorkerHealth::Present && positions.contains_key(&worker.id) && worker.holds_state()
+        worker.health == WorkerHealth::Present && positions.contains_key(&worker.id) && worker.holds_state()
     };
     let successors: HashSet<_> =
         workers.iter().filter(is_successor).map(|worker| worker.id.0.clone()).collect();
@@ -90,7 +91,7 @@ pub fn make_room(
 
     let least = job.spec.least_workers() as usize;
     let (needed, wished) = match status.pod_group.as_ref().map(|group| group.scheduler) {
-        _ if !successors.is_empty() => (1, (ledger.members.len() / WORKERS_PER_BATCH).max(1)),
+        _ if !successors.is_empty() => (1, (ledger.members().len() / WORKERS_PER_BATCH).max(1)),
         None => (1, 1),
         // A site's scheduler places no pod of a new group until it has room for the group's minimum.
         Some(Scheduler::Kueue) => (job.spec.wanted_workers() as usize, 0),
@@ -105,16 +106,16 @@ pub fn make_room(
     }
     // Room on a node that is being drained is of no use.
     let frees_room = |worker: &&mut Worker| {
-        worker.presence == WorkerHealth::Superseded
+        worker.health == WorkerHealth::Superseded
             && observed.pods.get(&worker.id.0).is_some_and(|pod| drain_taint(pod, observed).is_none())
     };
     // Who else holds the state is known only from reports.
     let is_known =
-        workers.iter().all(|worker| worker.presence != WorkerHealth::Superseded || worker.holds_state());
+        workers.iter().all(|worker| worker.health != WorkerHealth::Superseded || worker.holds_state());
     let mut outdated: Vec<_> = workers.iter_mut().filter(frees_room).filter(|_| is_known).collect();
     outdated.sort_by_key(|worker| positions.get(&worker.id).copied());
     for worker in outdated.into_iter().rev().take(wished.min(spare)) {
-        worker.presence = WorkerHealth::Retired;
+        worker.health = WorkerHealth::Retired;
         let awaited_workers = successors.len() as u32 + 1;
         status.rollout = Some(Rollout { template_hash: blueprint.hash.clone(), awaited_workers });
     }
@@ -137,8 +138,8 @@ fn is_under_way(
 ) -> bool {
     let is_placed = |name| observed.pods.get(name).is_some_and(|pod| pod_state::node(pod).is_some());
     let mut grace_ends = observed.pods.values().filter_map(|pod| pod.metadata.deletion_timestamp.as_ref());
-    ledger.elastic.failed_joins > 0
-        || !ledger.elastic.leavers.is_empty()
+    ledger.failed_joins() > 0
+        || !ledger.leavers().is_empty()
         || grace_ends.any(|end| observed.now < clock::moment(end.0))
         || status.pods.iter().any(|entry| is_placed(&entry.name) && !successors.contains(&entry.name))
 }

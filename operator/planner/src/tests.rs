@@ -78,7 +78,7 @@ impl World {
         let epoch = if activity == Activity::Waiting && !synced {
             MembershipId(0)
         } else {
-            self.ledger().membership_id
+            self.ledger().membership_id()
         };
         self.report(name).processes[0].progress =
             Some(ElasticStatus { membership_id: epoch, activity, synced });

@@ -8,23 +8,27 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use roundel_membership::machine::{
-    Cause, FailurePolicy, Incident, Inputs, Loss, MAX_BACKOFF, MembershipState, STOP_TIMEOUT, Stage, Worker,
-    WorkerHealth, step,
+    AbortCause, Cause, DesiredWorkers, FailureAction, FailureCause, Incident, Inputs, Loss, MembershipState,
+    RestartPolicy, STOP_TIMEOUT, Size, Stage, Worker, WorkerHealth, step,
 };
 use roundel_membership::{
     Attempt, Exit, ExitCause, Host, LastReport, MembershipId, MembershipKey, Order, Process, Rank, Report,
     Timestamp, WorkerId,
 };
 
-/// Workers of one slot each, and a host that replaces those that are gone.
+const OVER_THE_LIMIT: Stage = Stage::Failed { cause: FailureCause::BackoffLimitExceeded };
+
+/// Workers of one slot each, and a driver that replaces those that are gone.
 #[derive(Default)]
 struct World {
-    ledger: MembershipState,
+    state: MembershipState,
     workers: Vec<Worker>,
     deaf: Vec<WorkerId>,
     made: u16,
-    wanted: usize,
+    desired: usize,
     backoff_limit: u32,
+    never_restarts: bool,
+    abort: Option<AbortCause>,
     listening_since: Timestamp,
     now: Timestamp,
     incidents: Vec<Incident>,
@@ -32,10 +36,10 @@ struct World {
 }
 
 impl World {
-    fn running(wanted: usize, backoff_limit: u32) -> Self {
-        let mut world = Self { wanted, backoff_limit, ..Self::default() };
+    fn running(desired: usize, backoff_limit: u32) -> Self {
+        let mut world = Self { desired, backoff_limit, ..Self::default() };
         world.settle();
-        assert_eq!(world.ledger.stage, Stage::Running);
+        assert_eq!(world.state.stage(), Stage::Running);
         world
     }
 
@@ -58,50 +62,58 @@ impl World {
 
     /// One decision and the agents' answers to it. Returns when to decide again.
     fn turn(&mut self) -> Option<Timestamp> {
-        let Self { wanted, backoff_limit, listening_since, now, .. } = *self;
+        let Self { desired, backoff_limit, listening_since, now, .. } = *self;
         let step = step(
-            &self.ledger,
+            &self.state,
             &Inputs {
                 workers: &self.workers,
-                wanted,
-                least: None,
-                least_ranks: 0,
-                weigh: &|_| FailurePolicy::Counted,
-                most: usize::MAX,
-                backoff_limit,
-                max_backoff: MAX_BACKOFF,
+                size: Size {
+                    desired: DesiredWorkers::Exactly(desired),
+                    min_workers: None,
+                    min_ranks: None,
+                    max_workers: None,
+                },
+                restart_policy: if self.never_restarts {
+                    RestartPolicy::Never
+                } else {
+                    RestartPolicy::OnFailure { backoff_limit, action_on: &|_| FailureAction::Count }
+                },
+                saved_step: None,
+                abort: self.abort,
                 kept_work: Duration::ZERO,
                 stall: None,
                 listening_since,
                 now,
             },
         );
-        let changed = step.ledger != self.ledger;
-        assert!(!(changed && self.ledger.stage.is_final()), "finished is final");
-        self.ledger = step.ledger;
+        let changed = step.state != self.state;
+        assert!(!(changed && self.state.stage().is_final()), "finished is final");
+        self.state = serde_json::from_value(serde_json::json!(step.state)).unwrap();
         self.incidents.extend(step.incidents);
-        if self.ledger.stage == Stage::Running {
-            let members: Vec<_> = self.ledger.members.iter().map(|member| member.worker.clone()).collect();
+        if self.state.stage() == Stage::Running {
+            let members: Vec<_> = self.state.members().iter().map(|member| member.worker.clone()).collect();
             assert_eq!(
-                *self.memberships.entry(self.ledger.membership_id).or_insert(members.clone()),
+                *self.memberships.entry(self.state.membership_id()).or_insert(members.clone()),
                 members
             );
         }
         let before = self.made;
-        if matches!(self.ledger.stage, Stage::Gathering { .. }) {
+        if matches!(self.state.stage(), Stage::WaitingForWorkers { .. }) {
             let leaving = |worker: &Worker| {
                 worker.last_report.as_ref().is_some_and(|last_report| last_report.report.leaving)
             };
             self.workers.retain(|worker| {
-                worker.presence == WorkerHealth::Present
+                worker.health == WorkerHealth::Present
                     && !leaving(worker)
                     && !step.dropped.contains(&worker.id)
             });
-            while self.workers.len() < self.wanted {
+            while self.workers.len() < self.desired {
                 self.add_worker();
             }
         }
-        (0..self.workers.len()).for_each(|index| self.obey(index));
+        for index in 0..self.workers.len() {
+            self.obey(index);
+        }
         if changed || self.made > before { Some(self.now) } else { step.wake_at }
     }
 
@@ -111,14 +123,14 @@ impl World {
         let last_report = Some(LastReport { report, connected: true });
         self.workers.push(Worker {
             id: WorkerId(format!("w{}", self.made)),
-            presence: WorkerHealth::Present,
+            health: WorkerHealth::Present,
             last_report,
         });
     }
 
     fn obey(&mut self, index: usize) {
         let id = self.workers[index].id.clone();
-        match self.ledger.directive(&id, &MembershipKey(Vec::new())).order {
+        match self.state.directive(&id, &MembershipKey(Vec::new())).order {
             _ if self.deaf.contains(&id) => {}
             Order::Run { attempt, membership, .. } if self.report(index).attempt < attempt => {
                 self.report(index).attempt = attempt;
@@ -148,12 +160,12 @@ impl World {
 }
 
 #[test]
-fn no_epoch_forms_until_the_whole_gang_is_there() {
-    let mut world = World { wanted: 3, ..World::default() };
+fn no_membership_forms_until_the_whole_gang_is_there() {
+    let mut world = World { desired: 3, ..World::default() };
     world.turn();
     world.workers[2].last_report.as_mut().unwrap().connected = false;
     world.settle();
-    assert_eq!(world.ledger, MembershipState::default());
+    assert_eq!(world.state, MembershipState::default());
 }
 
 #[test]
@@ -166,7 +178,7 @@ fn the_first_failure_is_blamed_even_if_its_peers_are_heard_first() {
     assert_eq!(world.blamed(), []);
     world.exit(2, 7, ExitCause::Own);
     world.settle();
-    assert_eq!((world.ledger.stage, world.blamed()), (Stage::Failed, vec![(Some(2), Some(7))]));
+    assert_eq!((world.state.stage(), world.blamed()), (OVER_THE_LIMIT, vec![(Some(2), Some(7))]));
 }
 
 #[test]
@@ -179,7 +191,7 @@ fn a_limit_of_two_gives_three_attempts_with_a_doubling_backoff() {
         failed_at.until(world.now).as_secs()
     });
     assert_eq!(waits, [1, 2, 0]);
-    assert_eq!((world.ledger.stage, world.ledger.attempt, world.made), (Stage::Failed, Attempt(3), 2));
+    assert_eq!((world.state.stage(), world.state.attempt(), world.made), (OVER_THE_LIMIT, Attempt(3), 2));
 }
 
 #[test]
@@ -189,7 +201,7 @@ fn a_deleted_worker_restarts_the_gang_once_and_costs_no_retry() {
     world.exit(0, 1, ExitCause::Own);
     world.settle();
     assert_eq!(
-        (world.ledger.stage, world.ledger.attempt, world.ledger.failures),
+        (world.state.stage(), world.state.attempt(), world.state.failures()),
         (Stage::Running, Attempt(2), 0)
     );
     assert_eq!(world.blamed(), [(Some(1), None)]);
@@ -201,22 +213,22 @@ fn a_member_that_never_answers_is_dropped_in_bounded_time() {
     world.silence(2);
     world.exit(0, 1, ExitCause::PeerLost);
     world.settle();
-    assert_eq!((world.ledger.stage, world.blamed()), (Stage::Running, vec![(Some(2), None)]));
+    assert_eq!((world.state.stage(), world.blamed()), (Stage::Running, vec![(Some(2), None)]));
     assert_eq!(Timestamp(0).until(world.now).as_secs(), STOP_TIMEOUT.as_secs());
 }
 
 #[test]
-fn silence_toward_the_host_alone_drops_nobody() {
+fn silence_toward_the_driver_alone_drops_nobody() {
     let mut world = World::running(2, 0);
-    let before = world.ledger.clone();
+    let before = world.state.clone();
     world.silence(0);
     world.now = world.now + Duration::from_secs(86_400);
     world.settle();
-    assert_eq!(world.ledger, before);
+    assert_eq!(world.state, before);
 }
 
 #[test]
-fn a_host_that_has_just_started_gives_agents_time_to_reconnect() {
+fn a_driver_that_has_just_started_gives_agents_time_to_reconnect() {
     let mut world = World::running(2, 0);
     world.exit(0, 3, ExitCause::Own);
     world.turn();
@@ -234,10 +246,10 @@ fn rank_0_may_go_on_after_the_others_have_finished_and_gone() {
     world.settle();
     world.workers.truncate(1);
     world.settle();
-    assert_eq!(world.ledger.stage, Stage::Finishing);
+    assert_eq!(world.state.stage(), Stage::Finishing);
     world.exit(0, 0, ExitCause::Own);
     world.settle();
-    assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Complete, Attempt(1)));
+    assert_eq!((world.state.stage(), world.state.attempt()), (Stage::Complete, Attempt(1)));
 }
 
 #[test]
@@ -248,7 +260,7 @@ fn a_rank_that_is_lost_while_it_still_works_restarts_the_job_although_the_others
     world.settle();
     world.workers.truncate(2);
     world.settle();
-    assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Running, Attempt(2)));
+    assert_eq!((world.state.stage(), world.state.attempt()), (Stage::Running, Attempt(2)));
     assert_eq!(world.blamed(), [(Some(2), None)]);
 }
 
@@ -257,9 +269,9 @@ fn losing_rank_0_while_it_saves_restarts_the_job() {
     let mut world = World::running(2, 0);
     world.exit(1, 0, ExitCause::Own);
     world.settle();
-    world.workers[0].presence = WorkerHealth::Lost(Loss::Deleted);
+    world.workers[0].health = WorkerHealth::Lost(Loss::Deleted);
     world.settle();
-    assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Running, Attempt(2)));
+    assert_eq!((world.state.stage(), world.state.attempt()), (Stage::Running, Attempt(2)));
 }
 
 #[test]
@@ -268,21 +280,42 @@ fn an_exit_0_from_a_disrupted_worker_is_not_success() {
     world.report(0).leaving = true;
     world.exit(0, 0, ExitCause::Own);
     world.settle();
-    assert_eq!((world.ledger.stage, world.ledger.attempt), (Stage::Running, Attempt(2)));
+    assert_eq!((world.state.stage(), world.state.attempt()), (Stage::Running, Attempt(2)));
 }
 
 #[test]
 fn a_growing_job_trains_on_until_the_new_worker_is_ready() {
     let mut world = World::running(2, 0);
-    world.wanted = 3;
+    world.desired = 3;
     world.settle();
-    assert_eq!(world.ledger.membership_id, MembershipId(1));
+    assert_eq!(world.state.membership_id(), MembershipId(1));
     world.add_worker();
     world.settle();
     assert_eq!(
-        (world.ledger.membership_id, world.ledger.world_size(), world.blamed()),
+        (world.state.membership_id(), world.state.world_size(), world.blamed()),
         (MembershipId(2), 3, vec![])
     );
+}
+
+#[test]
+fn an_abort_fails_a_running_job_for_good_and_blames_nobody() {
+    let mut world = World::running(2, 3);
+    let revision = world.state.revision();
+    world.abort = Some(AbortCause::DeadlineExceeded);
+    world.settle();
+    let cause = FailureCause::Aborted(AbortCause::DeadlineExceeded);
+    assert_eq!((world.state.stage(), world.state.revision()), (Stage::Failed { cause }, revision + 1));
+    assert_eq!(world.blamed(), []);
+}
+
+#[test]
+fn a_job_that_is_never_restarted_fails_once_the_root_cause_is_known() {
+    let mut world = World { never_restarts: true, ..World::running(2, 0) };
+    world.exit(0, 1, ExitCause::PeerLost);
+    world.exit(1, 7, ExitCause::Own);
+    world.settle();
+    assert_eq!(world.state.stage(), Stage::Failed { cause: FailureCause::NeverRestarted });
+    assert_eq!(world.blamed(), [(Some(1), Some(7))]);
 }
 
 proptest! {
@@ -290,11 +323,11 @@ proptest! {
 
     #[test]
     fn after_any_faults_the_job_settles_and_only_failures_are_counted(
-        wanted in 1..5_usize,
+        desired in 1..5_usize,
         backoff_limit in 0..4_u32,
         faults in prop::collection::vec((0..8, any::<prop::sample::Index>(), 0..3), 0..20),
     ) {
-        let mut world = World::running(wanted, backoff_limit);
+        let mut world = World::running(desired, backoff_limit);
         let mut failures_caused = 0;
         for (fault, victim, turns) in faults {
             if !world.workers.is_empty() {
@@ -306,21 +339,23 @@ proptest! {
                     }
                     2 => world.exit(index, 0, ExitCause::Own),
                     3 => drop(world.workers.remove(index)),
-                    4 => world.workers[index].presence = WorkerHealth::Lost(Loss::Deleted),
+                    4 => world.workers[index].health = WorkerHealth::Lost(Loss::Deleted),
                     5 => world.report(index).leaving = true,
                     6 => world.deaf.push(world.workers[index].id.clone()),
                     _ => world.now = world.now + Duration::from_secs(20),
                 }
             }
-            (0..turns).for_each(|_| { world.turn(); });
+            for _ in 0..turns {
+                world.turn();
+            }
         }
         world.deaf.clear();
-        (0..world.workers.len()).for_each(|index| world.obey(index));
+        for index in 0..world.workers.len() { world.obey(index); }
         world.settle();
-        (0..world.workers.len()).for_each(|index| world.exit(index, 0, ExitCause::Own));
+        for index in 0..world.workers.len() { world.exit(index, 0, ExitCause::Own); }
         world.settle();
         let counted = world.blamed().iter().filter(|(_, code)| code.is_some()).count() as u32;
-        prop_assert!(counted == world.ledger.failures && counted <= failures_caused);
-        prop_assert_eq!(world.ledger.stage, if counted > backoff_limit { Stage::Failed } else { Stage::Complete });
+        prop_assert!(counted == world.state.failures() && counted <= failures_caused);
+        prop_assert_eq!(world.state.stage(), if counted > backoff_limit { OVER_THE_LIMIT } else { Stage::Complete });
     }
 }

@@ -2,8 +2,10 @@
 
 use roundel_membership::machine::MembershipState;
 use roundel_membership::{MembershipKey, WorkerId};
+use serde_json::{Value, json};
 
-const HOSTS: &str = r#""hosts":["#;
+/// The keys that lead from an encoded directive to its list of hosts.
+const PATH_TO_HOSTS: [&str; 4] = ["order", "Run", "roster", "hosts"];
 
 pub(crate) struct Announcement {
     pub(crate) ledger: MembershipState,
@@ -13,28 +15,49 @@ pub(crate) struct Announcement {
 }
 
 impl Announcement {
-    pub(crate) fn new(ledger: MembershipState, key: MembershipKey) -> Self {
-        let hosts = ledger.members.iter().map(|member| serde_json::json!(member.host).to_string());
-        Self { members: hosts.collect::<Vec<_>>().join(","), ledger, key }
+    pub(crate) fn new(state: MembershipState, key: MembershipKey) -> Self {
+        let hosts = state.members().iter().map(|member| json!(member.host).to_string());
+        Self { members: hosts.collect::<Vec<_>>().join(","), ledger: state, key }
     }
 
     /// The line of `worker`'s directive: what comes before the shared part, that part, and the rest.
+    /// The shared part is borrowed, because a copy for each connection would take n² bytes.
     pub(crate) fn line(&self, worker: &WorkerId) -> serde_json::Result<(String, &str, String)> {
-        let mut head =
-            serde_json::to_string(&self.ledger.directive_after(Vec::new(), worker, &self.key))? + "\n";
-        let Some(start) = head.find(HOSTS) else { return Ok((head, "", String::new())) };
-        let mut tail = head.split_off(start + HOSTS.len());
-        if !(tail.starts_with(']') || self.members.is_empty()) {
-            tail.insert(0, ',');
+        let directive = serde_json::to_value(self.ledger.directive_after(Vec::new(), worker, &self.key))?;
+        let Some((head, own_hosts)) = open_up_to_hosts(&directive) else {
+            return Ok((format!("{directive}\n"), "", String::new()));
+        };
+        let mut tail = String::new();
+        for host in own_hosts {
+            if !(self.members.is_empty() && tail.is_empty()) {
+                tail.push(',');
+            }
+            tail += &host.to_string();
         }
-        Ok((head, &self.members, tail))
+        Ok((head, &self.members, format!("{tail}]{}\n", "}".repeat(PATH_TO_HOSTS.len()))))
     }
+}
+
+/// Encodes `directive` with its hosts last, as far as the bracket that opens them. Returns that text
+/// and the hosts, or `None` for an order that has no hosts.
+fn open_up_to_hosts(directive: &Value) -> Option<(String, &[Value])> {
+    let mut text = String::new();
+    let mut value = directive;
+    for last in PATH_TO_HOSTS {
+        text.push('{');
+        for (key, field) in value.as_object()?.iter().filter(|(key, _)| *key != last) {
+            text += &format!("{}:{field},", json!(key));
+        }
+        text += &format!("{}:", json!(last));
+        value = value.get(last)?;
+    }
+    Some((text + "[", value.as_array()?))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use roundel_membership::machine::{Member, Stage};
+    use roundel_membership::machine::Member;
     use roundel_membership::{Directive, Host};
 
     #[test]
@@ -46,13 +69,11 @@ mod tests {
             finished: false,
         };
         for size in 0..3 {
-            let mut ledger = MembershipState {
-                stage: Stage::Running,
-                members: (0..size).map(member).collect(),
-                ..MembershipState::default()
-            };
-            ledger.elastic.joiners.push(member(3));
-            let announcement = Announcement::new(ledger, MembershipKey(vec![7]));
+            let members: Vec<_> = (0..size).map(member).collect();
+            let elasticity = json!({"Entered": {"joiners": [member(3)]}});
+            let state = json!({"stage": "Running", "members": members, "elasticity": elasticity});
+            let announcement =
+                Announcement::new(serde_json::from_value(state).unwrap(), MembershipKey(vec![7]));
             for worker in (0..5).map(|n| member(n).worker) {
                 let (head, shared, tail) = announcement.line(&worker).unwrap();
                 let sent: Directive = serde_json::from_str(&(head + shared + &tail)).unwrap();

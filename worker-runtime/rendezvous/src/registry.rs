@@ -49,7 +49,7 @@ impl<Job: Clone + Eq + Hash> ConnectionRegistry<Job> {
     /// Tells the job's agents, now and whenever they connect. Store the ledger first.
     pub fn announce(&self, job: &Job, ledger: MembershipState, key: MembershipKey) {
         self.rooms.lock().entry(job.clone()).or_default().announcement.send_if_modified(|current| {
-            let newer = current.as_ref().is_none_or(|current| current.ledger.revision < ledger.revision);
+            let newer = current.as_ref().is_none_or(|current| current.ledger.revision() < ledger.revision());
             if newer {
                 *current = Some(Arc::new(Announcement::new(ledger, key)));
             }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use roundel_membership::machine::{MembershipState, Stage};
+use roundel_membership::machine::{FailureCause, Stage};
 use roundel_membership::{Directive, Host, MembershipKey, Order, Report, WorkerId};
 use roundel_rendezvous::{
     Authenticator, Client, Connection, ConnectionRegistry, Hello, Identity, Refusal, SERVER_NAME, Server,
@@ -78,7 +78,7 @@ fn agent(address: &str, authority: &str, job: &str) -> Agent {
 fn announce(hosted: &Hosted, revision: u64, stage: Stage) {
     hosted.registry.announce(
         &(),
-        MembershipState { revision, stage, ..MembershipState::default() },
+        serde_json::from_value(serde_json::json!({"revision": revision, "stage": stage})).unwrap(),
         MembershipKey(Vec::new()),
     );
 }
@@ -95,7 +95,7 @@ async fn a_new_server_hears_the_whole_state_again_and_cannot_undo_a_newer_direct
     first.task.await.unwrap_err();
 
     let mut second = host(&first.address, &pems, None).await;
-    announce(&second, 4, Stage::Failed);
+    announce(&second, 4, Stage::Failed { cause: FailureCause::BackoffLimitExceeded });
     second.changes.recv().await.unwrap();
     assert!(second.registry.last_report(&(), |_| true)[&WorkerId("w".into())].report.leaving);
     announce(&second, 6, Stage::Complete);

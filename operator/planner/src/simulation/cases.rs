@@ -26,7 +26,7 @@ fn the_fewest_workers_that_explain_the_silence_are_dropped() {
     ] {
         let mut simulation = Simulation::new(0, Kind::Elastic);
         simulation.settle();
-        let members = simulation.announced.members.clone();
+        let members = simulation.announced.members().to_vec();
         for &(accuser, accused) in reports {
             let last_report = simulation.observed.last_report.get_mut(&members[accuser].worker).unwrap();
             Arc::make_mut(&mut last_report.report)
@@ -34,7 +34,7 @@ fn the_fewest_workers_that_explain_the_silence_are_dropped() {
                 .push(Silence { peer: members[accused].host.heartbeat_address(), overdue: true });
         }
         simulation.reconcile();
-        assert_eq!(simulation.announced.members, survivors.map(|position| members[position].clone()));
+        assert_eq!(simulation.announced.members(), survivors.map(|position| members[position].clone()));
     }
 }
 
@@ -42,14 +42,14 @@ fn the_fewest_workers_that_explain_the_silence_are_dropped() {
 fn a_node_that_goes_before_its_notice_is_used_ends_the_old_epoch_at_once() {
     let mut simulation = Simulation::new(0, Kind::Elastic);
     simulation.settle();
-    let doomed = simulation.announced.members[1].worker.clone();
+    let doomed = simulation.announced.members()[1].worker.clone();
     simulation.delete(&doomed.0);
     for (cut_off, sound_since) in [(false, 0), (true, 2)] {
         simulation.agents.get_mut(&doomed).unwrap().cut_off = cut_off;
         simulation.exchange(&doomed);
         simulation.reconcile();
         assert_eq!(
-            (simulation.announced.membership_id.0, simulation.announced.elastic.min_valid_id.0),
+            (simulation.announced.membership_id().0, simulation.announced.min_valid_id().0),
             (2, sound_since)
         );
     }

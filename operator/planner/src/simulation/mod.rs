@@ -184,9 +184,9 @@ impl Simulation {
                 && self.agents.iter().all(is_heard)
                 && self.agents.keys().all(is_listed)
                 && status.conditions[0].status == "True"
-                && self.announced.terminations.is_empty()
+                && self.announced.terminating().next().is_none()
                 && status.phase == if wanted == 0 { Phase::Paused } else { Phase::Running }
-                && (self.announced.members.len(), self.agents.len()) == (wanted, wanted)
+                && (self.announced.members().len(), self.agents.len()) == (wanted, wanted)
                 && self.agents.values().all(|agent| agent.trains_in(&self.announced)))
     }
 
@@ -199,14 +199,11 @@ impl Simulation {
                 return;
             }
             // Skip a long back-off.
-            if let Stage::Gathering { not_before } = self.announced.stage {
-                self.observed.now = self.observed.now.max(not_before);
-            }
             let gang = self.job.status.as_ref().and_then(|status| status.gang.as_ref());
             if let Some(Gang { state: GangState::BackingOff, time: Some(until), .. }) = gang {
                 self.observed.now = self.observed.now.max(clock::moment(until.0));
             }
-            self.observed.now = self.observed.now.max(self.announced.elastic.restart_at);
+            self.observed.now = self.observed.now.max(self.announced.backoff_until().unwrap_or_default());
         }
         let reports: Vec<_> = self.agents.iter().map(|(id, agent)| (id, &agent.report)).collect();
         self.check(false, &format!("the job never settled, with {reports:?}"));

@@ -29,11 +29,11 @@ impl Simulation {
                 return;
             }
         }
-        if plan.ledger.stage == Stage::Running {
-            let members: Vec<_> = plan.ledger.members.iter().map(|member| member.worker.clone()).collect();
+        if plan.ledger.stage() == Stage::Running {
+            let members: Vec<_> = plan.ledger.members().iter().map(|member| member.worker.clone()).collect();
             self.check(members.len() <= MAX_REPLICAS as usize, "an epoch has too many workers");
             let is_unique =
-                *self.memberships.entry(plan.ledger.membership_id).or_insert(members.clone()) == members;
+                *self.memberships.entry(plan.ledger.membership_id()).or_insert(members.clone()) == members;
             self.check(is_unique, "an epoch has two memberships");
         }
         plan.create.iter().for_each(|worker| self.create(&worker.name, plan.blueprint.as_ref().unwrap()));
@@ -133,7 +133,8 @@ impl Simulation {
                 .and_modify(|last_report| last_report.connected = false);
             return;
         }
-        if directed && agent.directive.as_ref().is_none_or(|known| known.revision < self.announced.revision) {
+        if directed && agent.directive.as_ref().is_none_or(|known| known.revision < self.announced.revision())
+        {
             agent.directive = Some(self.announced.directive(id, &MembershipKey(Vec::new())));
         }
         if reported {

@@ -107,10 +107,10 @@ impl Simulation {
         self.ending = true;
         self.storm(TURNS_WITH_FAULTS / 3);
         let ledger = ledger::load(self.status());
-        for (position, member) in ledger.members.iter().enumerate() {
+        for (position, member) in ledger.members().iter().enumerate() {
             let is_recorded = self.status().incidents.iter().any(|incident| incident.pod == member.worker.0);
-            let is_forgiven = position > 0 && is_recorded && self.returned.contains(&ledger.attempt.0);
-            let has_finished = self.finished.contains(&(member.worker.clone(), ledger.attempt.0));
+            let is_forgiven = position > 0 && is_recorded && self.returned.contains(&ledger.attempt().0);
+            let has_finished = self.finished.contains(&(member.worker.clone(), ledger.attempt().0));
             self.check(has_finished || is_forgiven, "the job is Complete with a rank unfinished");
         }
     }

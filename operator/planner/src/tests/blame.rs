@@ -114,7 +114,7 @@ fn failures_expire_after_ten_minutes_of_kept_work() {
         world.settle();
     }
     world.assert_state(Phase::Running, 7, 2);
-    assert_eq!(world.ledger().retries.expired_failures, 5);
+    assert_eq!(world.ledger().expired_failures(), 5);
 }
 
 #[test]
@@ -132,9 +132,9 @@ fn work_that_each_restart_throws_away_expires_no_failure() {
 
 /// Every rank gives its epoch up. Returns the seconds until the next.
 fn reset(world: &mut World) -> u64 {
-    let (start, epoch) = (world.observed.now, world.ledger().membership_id);
+    let (start, epoch) = (world.observed.now, world.ledger().membership_id());
     (0..2).for_each(|index| world.progress(&world.name(index), Activity::Waiting, true));
-    while world.ledger().membership_id == epoch && world.status().phase == Phase::Running {
+    while world.ledger().membership_id() == epoch && world.status().phase == Phase::Running {
         world.observed.now = world.turn().unwrap();
     }
     start.until(world.observed.now).as_secs()
@@ -160,7 +160,7 @@ fn resets_between_which_the_job_gets_further_are_free() {
 
 /// Worker `accuser` has had no answer from `accused`.
 fn accuse(world: &mut World, accuser: usize, accused: usize) {
-    let peer = world.ledger().members[accused].host.heartbeat_address();
+    let peer = world.ledger().members()[accused].host.heartbeat_address();
     world.report(&world.name(accuser)).silent.push(Silence { peer, overdue: true });
 }
 

@@ -96,5 +96,5 @@ fn an_earlier_run_gets_one_event_and_the_saved_step_reaches_the_workers() {
     world.report(&world.name(0)).processes[0].checkpoints.saved = Some((12, Timestamp(1)));
     world.settle();
     let told = world.events.iter().filter(|event| *event == "EarlierRunFound: It has saved step 643.");
-    assert_eq!((told.count(), world.ledger().saved_step), (1, Some(12)));
+    assert_eq!((told.count(), world.ledger().saved_step()), (1, Some(12)));
 }

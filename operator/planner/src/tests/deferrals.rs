@@ -17,7 +17,7 @@ fn training(url: Option<&str>) -> World {
 }
 
 fn rank_0(world: &mut World) -> &mut Process {
-    let name = world.ledger().members[0].worker.0.clone();
+    let name = world.ledger().members()[0].worker.0.clone();
     &mut world.report(&name).processes[0]
 }
 
@@ -42,7 +42,7 @@ fn an_edit_that_adds_moves_or_removes_the_checkpoints_waits_for_an_order_to_disc
         set_checkpoint(&mut world, after);
         world.settle();
         world.assert_says("ChangeDeferred", "suspend the job and resume it");
-        assert_eq!((world.created.len(), world.ledger().saved_step), (2, None));
+        assert_eq!((world.created.len(), world.ledger().saved_step()), (2, None));
 
         // A new leader has yet to hear what rank 0 holds.
         let last_report = std::mem::take(&mut world.observed.last_report);
@@ -82,11 +82,11 @@ fn a_job_whose_checkpoints_fail_is_neither_suspended_nor_edited_until_one_is_sav
         world.settle();
         world.assert_says("ChangeDeferred", "The disk is full.");
         assert_eq!(
-            (world.ledger().stage, world.observed.pods.len(), world.created.len()),
+            (world.ledger().stage(), world.observed.pods.len(), world.created.len()),
             (Stage::Running, 2, 2)
         );
         report_store(&mut world, None);
-        assert!(matches!(world.ledger().stage, Stage::Stopping { .. }) && discards(&world).is_empty());
+        assert!(matches!(world.ledger().stage(), Stage::Stopping { .. }) && discards(&world).is_empty());
     }
 }
 

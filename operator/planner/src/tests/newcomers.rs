@@ -14,7 +14,7 @@ fn admit(world: &mut World, name: &str) {
     world.progress(name, Activity::Waiting, false);
     world.settle();
     world.progress(name, Activity::Training, false);
-    assert!(world.ledger().members.iter().any(|member| member.worker.0 == name));
+    assert!(world.ledger().members().iter().any(|member| member.worker.0 == name));
 }
 
 #[test]

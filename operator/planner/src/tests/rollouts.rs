@@ -26,7 +26,7 @@ impl Pool {
 
     /// The image of each member.
     fn images(&self) -> Vec<String> {
-        self.world.ledger().members.iter().map(|member| self.image(&member.worker.0)).collect()
+        self.world.ledger().members().iter().map(|member| self.image(&member.worker.0)).collect()
     }
 
     fn schedule(&mut self, name: &str) {
@@ -61,11 +61,11 @@ impl Pool {
                 self.schedule(name);
             }
             let ledger = self.world.ledger();
-            for WorkerId(name) in ledger.elastic.joiners.iter().map(|joiner| &joiner.worker) {
+            for WorkerId(name) in ledger.joiners().iter().map(|joiner| &joiner.worker) {
                 self.world.progress(name, Activity::Waiting, false);
             }
             let mut holders = 0;
-            for WorkerId(name) in ledger.members.iter().map(|member| &member.worker) {
+            for WorkerId(name) in ledger.members().iter().map(|member| &member.worker) {
                 assert!(pods.contains_key(name), "the member {name} was deleted");
                 if self.image(name) == "misfit" {
                     self.world.exit(name, 1, ExitCause::Own, "the state does not fit");
@@ -75,7 +75,7 @@ impl Pool {
                 }
             }
             self.fewest = self.fewest.min(holders);
-            assert!(ledger.members.len() <= self.world.job.spec.max_replicas.unwrap_or(u32::MAX) as usize);
+            assert!(ledger.members().len() <= self.world.job.spec.max_replicas.unwrap_or(u32::MAX) as usize);
         }
         self.world.assert_state(Phase::Running, 0, 0);
     }
@@ -162,7 +162,7 @@ fn an_edit_that_is_reverted_leaves_the_old_workers_in_place() {
     }
     assert_eq!((&pool.world.status().pods, pool.world.observed.pods.len()), (&roll, 2));
     assert_eq!(
-        (pool.world.ledger().membership_id, pool.world.status().conditions[0].status.as_str()),
+        (pool.world.ledger().membership_id(), pool.world.status().conditions[0].status.as_str()),
         (MembershipId(1), "True")
     );
 }

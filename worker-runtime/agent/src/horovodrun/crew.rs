@@ -218,7 +218,7 @@ impl Crew {
     pub(super) fn workers(&self) -> Vec<Worker> {
         let worker = |hand: &Hand| Worker {
             id: hand.id.clone(),
-            presence: if hand.retired { WorkerHealth::Retired } else { WorkerHealth::Present },
+            health: if hand.retired { WorkerHealth::Retired } else { WorkerHealth::Present },
             last_report: Some(LastReport {
                 report: Arc::new(hand.uplink.reports.borrow().clone()),
                 connected: true,

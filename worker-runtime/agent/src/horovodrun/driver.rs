@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use roundel_membership::machine::{
-    self, Cause, FailurePolicy, Incident, Inputs, MIN_BACKOFF, MembershipState, Stage, StopCause,
-    WorkerHealth,
+    self, AbortCause, Cause, DesiredWorkers, FailureCause, Incident, Inputs, MembershipState, RestartPolicy,
+    Size, Stage,
 };
 use roundel_membership::{MembershipKey, Timestamp};
 use roundel_rendezvous::local;
@@ -28,7 +28,7 @@ const RUN_ID_VARIABLE: &str = "ROUNDEL_RUN_ID";
 struct Driver {
     options: Arc<Options>,
     crew: Crew,
-    ledger: MembershipState,
+    state: MembershipState,
     secret: String,
     /// Since when the job has had too few processes.
     short_since: Option<Timestamp>,
@@ -36,8 +36,20 @@ struct Driver {
     futile_resets: u32,
     last_failure: Option<Incident>,
     last_loss: Option<String>,
-    /// Why the job has failed, if no process is to blame.
-    verdict: Option<String>,
+    /// Why the launcher ends the job, once it does.
+    abort: Option<Abort>,
+}
+
+/// Why the launcher ends a job that the state machine would go on with.
+enum Abort {
+    /// No host is left, or one that the job cannot do without has gone. The last failure or loss says why.
+    NoWorkers,
+    /// A host of a job that is not elastic could not be started. The text says which, and why.
+    CannotStart(String),
+    /// The job has had too few slots for so many seconds.
+    ElasticTimeout(u64),
+    /// The membership has changed more often than this.
+    ResetLimit(u32),
 }
 
 fn program(options: &Options) -> io::Result<Program> {
@@ -87,20 +99,20 @@ pub(super) async fn run(options: Options, remote_command: Vec<String>) -> io::Re
     let options = Arc::new(options);
     let mut driver = Driver {
         crew: Crew::new(program, options.clone(), ssh),
-        ledger: MembershipState::default(),
+        state: MembershipState::default(),
         secret: local::secret()?,
         short_since: None,
         futile_resets: 0,
         last_failure: None,
         last_loss: None,
-        verdict: None,
+        abort: None,
         options,
     };
     // Each supervisor hears these too, and passes them on.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let signalled = loop {
         let wake_at = driver.decide(&offers.borrow_and_update())?;
-        if driver.ledger.stage.is_final() {
+        if driver.state.stage().is_final() {
             break None;
         }
         tokio::select! {
@@ -113,18 +125,34 @@ pub(super) async fn run(options: Options, remote_command: Vec<String>) -> io::Re
         }
     };
     driver.crew.disband().await?;
-    match (signalled, driver.verdict, driver.last_failure) {
-        (Some(signal), ..) => Ok(Ending::Signalled(signal).exit_code()),
-        _ if driver.ledger.stage == Stage::Complete => Ok(0),
-        (None, None, Some(Incident { rank, cause, .. })) => {
+    match signalled {
+        Some(signal) => Ok(Ending::Signalled(signal).exit_code()),
+        None if driver.state.stage() == Stage::Complete => Ok(0),
+        None => Err(io::Error::other(explain_failure(driver.abort, driver.last_failure, driver.last_loss))),
+    }
+}
+
+fn explain_failure(
+    abort: Option<Abort>,
+    last_failure: Option<Incident>,
+    last_loss: Option<String>,
+) -> String {
+    match (abort, last_failure) {
+        (Some(Abort::CannotStart(loss)), _) => loss,
+        (Some(Abort::ElasticTimeout(seconds)), _) => {
+            format!("too few slots for {seconds} s, which is the --elastic-timeout")
+        }
+        (Some(Abort::ResetLimit(limit)), _) => {
+            format!("the membership has changed more often than the --reset-limit of {limit}")
+        }
+        (_, Some(Incident { cause: cause @ Cause::ResetLoop(_), .. })) => format!("a rank {cause}"),
+        (_, Some(Incident { rank, cause, .. })) => {
             let who = rank.map_or_else(|| "A new process".into(), |rank| format!("Rank {rank}"));
-            Err(io::Error::other(format!(
+            format!(
                 "Horovod detected that one or more processes exited with non-zero status. {who} failed first: it {cause}."
-            )))
+            )
         }
-        (None, verdict, _) => {
-            Err(io::Error::other(verdict.or(driver.last_loss).unwrap_or_else(|| "the job has failed".into())))
-        }
+        (_, None) => last_loss.unwrap_or_else(|| "the job has failed".into()),
     }
 }
 
@@ -132,16 +160,20 @@ impl Driver {
     /// Steps the state machine until it rests. Returns when to do so again.
     fn decide(&mut self, offers: &[Offer]) -> io::Result<Option<Timestamp>> {
         loop {
-            let (now, revision) = (roundel_rendezvous::now(), self.ledger.revision);
+            let (now, revision) = (roundel_rendezvous::now(), self.state.revision());
             self.count_losses(now);
-            self.crew.follow(offers, &self.ledger, now)?;
+            self.crew.follow(offers, &self.state, now)?;
             let wake_at = self.step(now);
             let give_up_at = self.enforce_limits(offers, now);
+            if self.abort.is_some() && !self.state.stage().is_final() {
+                // The next step fails the job, so no worker may be told to enter this membership.
+                self.step(now);
+            }
             self.crew.direct(
-                &self.ledger,
-                &MembershipKey::derive(self.secret.as_bytes(), "local", self.ledger.membership_id),
+                &self.state,
+                &MembershipKey::derive(self.secret.as_bytes(), "local", self.state.membership_id()),
             );
-            if self.ledger.revision == revision || self.ledger.stage.is_final() {
+            if self.state.revision() == revision || self.state.stage().is_final() {
                 return Ok([wake_at, give_up_at, self.crew.next_pardon(now)].into_iter().flatten().min());
             }
         }
@@ -149,47 +181,46 @@ impl Driver {
 
     fn count_losses(&mut self, now: Timestamp) {
         while let Some((host, cause)) = self.crew.take_loss(now) {
-            let has_started = self.ledger.attempt.0 > 0;
+            let has_started = self.state.has_started();
             let loss = format!("{} {host}: {cause}.", if has_started { "lost" } else { "cannot start on" });
             if self.options.is_elastic() {
                 say(format_args!("horovodrun: going on without {host}: {cause}."));
             } else if !has_started {
-                self.fail(Some(loss.clone()));
+                self.abort = Some(Abort::CannotStart(loss.clone()));
             }
             self.last_loss = Some(loss);
         }
     }
 
     fn step(&mut self, now: Timestamp) -> Option<Timestamp> {
-        let (options, ledger, workers) = (&self.options, &self.ledger, self.crew.workers());
-        let present = workers.iter().filter(|worker| worker.presence == WorkerHealth::Present).count();
-        // A new host must not restart a script that has yet to reach `elastic.run`.
-        let is_loading = ledger.is_elastic() && !ledger.elastic.active;
-        let situation = Inputs {
-            workers: &workers,
-            wanted: if is_loading { ledger.elastic.wanted_at_start } else { present.max(1) },
-            least: options.is_elastic().then_some(1),
-            least_ranks: if ledger.attempt.0 == 0 { options.at_start() } else { options.least() }.into(),
-            most: usize::MAX,
-            backoff_limit: 0,
-            // Each host has a back-off of its own, so that a bad one holds up no other.
-            max_backoff: MIN_BACKOFF,
-            weigh: &|_| FailurePolicy::Free,
+        let options = &self.options;
+        let min_ranks = if self.state.has_started() { options.least() } else { options.at_start() };
+        let inputs = Inputs {
+            workers: &self.crew.workers(),
+            size: Size {
+                desired: DesiredWorkers::AllPresent,
+                min_workers: options.is_elastic().then_some(1),
+                min_ranks: Some(min_ranks.into()),
+                max_workers: None,
+            },
+            restart_policy: RestartPolicy::Never,
             kept_work: Duration::ZERO,
+            saved_step: None,
             stall: None,
+            abort: self.abort.as_ref().map(|_| AbortCause::LauncherFailed),
             listening_since: Timestamp(0),
             now,
         };
-        let step = machine::step(ledger, &situation);
-        // With nobody left to hand the state on, the job ends instead of starting again.
-        let has_failed = matches!(ledger.stage, Stage::Stopping { cause: StopCause::Fault, .. })
-            && step.ledger.stage != ledger.stage;
-        self.ledger = step.ledger;
-        step.dropped.iter().for_each(|worker| self.crew.give_up_on(worker));
+        let step = machine::step(&self.state, &inputs);
+        self.state = step.state;
+        let has_failed = self.state.stage() == Stage::Failed { cause: FailureCause::NeverRestarted };
+        for worker in &step.dropped {
+            self.crew.give_up_on(worker);
+        }
         for incident in step.incidents.into_iter().filter(Incident::is_failure) {
             match &incident.cause {
                 Cause::JoinFailure(_) => self.excuse(&incident, now),
-                Cause::ResetLoop(_) => self.verdict = Some(format!("a rank {}", incident.cause)),
+                Cause::ResetLoop(_) => self.last_failure = Some(incident),
                 cause => {
                     if let Some(host) = self.crew.ban(&incident.worker, now).filter(|_| !has_failed) {
                         say(format_args!("horovodrun: going on without {host}, where a process {cause}."));
@@ -197,9 +228,6 @@ impl Driver {
                     self.last_failure = Some(incident);
                 }
             }
-        }
-        if has_failed {
-            self.fail(None);
         }
         step.wake_at
     }
@@ -221,42 +249,36 @@ impl Driver {
     /// The changes of membership that `--reset-limit` limits. An admission counts once it has worked.
     fn resets(&self) -> u32 {
         let workers = self.crew.workers();
-        let mut newcomers = self.ledger.members.iter().filter(|member| member.incarnation > 0);
+        let mut newcomers = self.state.members().iter().filter(|member| member.incarnation > 0);
         let is_admitting = newcomers
             .any(|member| workers.iter().any(|worker| worker.id == member.worker && !worker.holds_state()));
-        self.ledger.membership_id.0.saturating_sub(1 + self.futile_resets + u32::from(is_admitting))
+        self.state.membership_id().0.saturating_sub(1 + self.futile_resets + u32::from(is_admitting))
     }
 
     /// Returns when the job will have waited too long for processes.
     fn enforce_limits(&mut self, offers: &[Offer], now: Timestamp) -> Option<Timestamp> {
         let Options { elastic_timeout, reset_limit, .. } = *self.options;
-        let is_waiting = self.ledger.elastic.held || matches!(self.ledger.stage, Stage::Gathering { .. });
+        let is_waiting =
+            self.state.is_below_minimum() || matches!(self.state.stage(), Stage::WaitingForWorkers { .. });
         if is_waiting && self.crew.has_banned_all(offers) {
-            self.fail(None);
+            self.abort.get_or_insert(Abort::NoWorkers);
             return None;
         }
         // Other hosts take a moment to answer, and have a time limit of their own for that.
         let is_short =
-            is_waiting && (self.ledger.attempt.0 > 0 || !self.crew.has_slots(self.options.at_start()));
+            is_waiting && (self.state.has_started() || !self.crew.has_slots(self.options.at_start()));
         if is_short && self.short_since.is_none() {
             say(format_args!("horovodrun: too few slots. Waiting up to {elastic_timeout} s for more hosts."));
         }
         self.short_since = is_short.then(|| self.short_since.unwrap_or(now));
         let give_up_at = self.short_since.map(|since| since + Duration::from_secs(elastic_timeout.into()));
         if give_up_at.is_some_and(|due| due <= now) {
-            self.fail(Some(format!("too few slots for {elastic_timeout} s, which is the --elastic-timeout")));
+            self.abort.get_or_insert(Abort::ElasticTimeout(elastic_timeout.into()));
         } else if let Some(limit) = reset_limit.filter(|limit| self.resets() > *limit) {
-            self.fail(Some(format!(
-                "the membership has changed more often than the --reset-limit of {limit}"
-            )));
+            self.abort.get_or_insert(Abort::ResetLimit(limit));
         } else if self.crew.has_lost_a_supervisor() {
-            self.fail(None);
+            self.abort.get_or_insert(Abort::NoWorkers);
         }
         give_up_at
-    }
-
-    fn fail(&mut self, verdict: Option<String>) {
-        (self.ledger.stage, self.verdict) = (Stage::Failed, verdict);
-        self.ledger.revision += 1;
     }
 }

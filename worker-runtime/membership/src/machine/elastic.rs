@@ -1,283 +1,265 @@
 //! Changes the membership of a job whose script is in `elastic.run`, while its processes go on.
 //!
 //! A new worker is first a *joiner*: its processes run, but nobody waits for them until they ask to
-//! be admitted. A worker that got notice becomes a *leaver*: it is in no new epoch, but trains on
+//! be admitted. A worker that got notice becomes a *leaver*: it is in no new membership, but trains on
 //! in its old one until the next commit. A *superseded* one stays a member until a successor has the state.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::ledger::ranks_of;
-use super::standing::Standing;
-use super::{Cause, Incident, Inputs, Loss, Member, Stage, Step, StopCause, Worker, blame, silence};
-use crate::{Activity, MembershipId, Timestamp};
+use super::incident::{Cause, Incident};
+use super::inputs::Worker;
+use super::loss::Loss;
+use super::member_status::MemberStatus;
+use super::state::{ElasticRun, Elasticity, Member, Quorum, Stage, StopCause};
+use super::transition::{JOIN_WINDOW, Transition};
+use super::{root_cause, silence};
+use crate::Activity;
 
-/// Workers that come within this time of each other cost one epoch.
-pub(super) const SETTLE: Duration = Duration::from_secs(10);
 /// How long an agent may be out of touch while the others need it.
-const CONTACT_WITHIN: Duration = Duration::from_secs(10);
+const CONTACT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What an elastic job remembers on top of its members. It starts afresh with each attempt.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Elasticity {
-    /// The script has entered `elastic.run`, so it can follow a change of membership.
-    pub active: bool,
-    /// How many workers were wanted when the attempt began. It is 0 if the job was not elastic.
-    pub wanted_at_start: usize,
-    /// Workers whose processes run, but which have not been admitted.
-    pub joiners: Vec<Member>,
-    /// Workers that train on in an older epoch until its next commit.
-    pub leavers: Vec<Member>,
-    /// The epoch has too few members, so they wait for the next.
-    pub held: bool,
-    /// Earlier epochs have lost a member, and must be left at once.
-    pub min_valid_id: MembershipId,
-    /// The last epoch with a counted failure. When a bug ends every rank, that is one failure.
-    pub blamed: MembershipId,
-    /// When a worker last came or went.
-    pub changed_at: Timestamp,
-    /// The end of the back-off, before which no joiner starts.
-    pub restart_at: Timestamp,
-    /// How often in a row newcomers have been started in vain.
-    pub failed_joins: u32,
-    /// The ledger's revision at the last of those. A worker with a higher life was started since.
-    pub failed_join_revision: u64,
-    /// How often in a row the members have given an epoch up, with no new step in between.
-    pub resets: u32,
-    /// The furthest step at any of those.
-    pub reset_step: u64,
+/// How everyone whose processes run fares.
+pub(super) struct Participants<'a> {
+    pub(super) members: &'a [MemberStatus<'a>],
+    pub(super) joiners: &'a [MemberStatus<'a>],
+    pub(super) leavers: &'a [MemberStatus<'a>],
 }
 
-/// The members, joiners and leavers as they stand.
-pub(super) struct Company<'a> {
-    pub(super) members: &'a [Standing<'a>],
-    pub(super) joiners: &'a [Standing<'a>],
-    pub(super) leavers: &'a [Standing<'a>],
-}
-
-/// Who would be in the next epoch.
-struct Lineup<'a> {
+/// Who would be in the next membership.
+struct NextMembership<'a> {
     members: Vec<Member>,
-    leaving: Vec<&'a Standing<'a>>,
-    /// A member that stays has given the current epoch up.
-    broke: bool,
+    leaving: Vec<&'a MemberStatus<'a>>,
+    /// A member that stays has given the current membership up.
+    is_reset: bool,
 }
 
-impl Step {
-    /// Returns `false` if the script cannot follow, so that the job must be handled as a whole.
-    pub(super) fn adapt(&mut self, situation: &Inputs<'_>, company: &Company<'_>) -> bool {
-        let Some(least) = situation.least.filter(|_| self.ledger.is_elastic()) else { return false };
-        let members = company.members;
-        self.ledger.elastic.active |= members.iter().any(Standing::holds_state);
-        let is_over = |member: &Standing<'_>| {
+impl Transition<'_> {
+    /// A script has entered `elastic.run` once one of its workers holds the state.
+    pub(super) fn notice_elastic_run(&mut self, members: &[MemberStatus<'_>]) {
+        if let Elasticity::NotEntered { initial_workers } = self.state.elasticity
+            && self.inputs.size.min_workers.is_some()
+            && members.iter().any(MemberStatus::holds_state)
+        {
+            self.state.elasticity =
+                Elasticity::Entered(ElasticRun { initial_workers, ..ElasticRun::default() });
+        }
+    }
+
+    /// `None` if the script cannot follow a change, so that the job must be handled as a whole.
+    pub(super) fn adaptable_run(&self, members: &[MemberStatus<'_>]) -> Option<ElasticRun> {
+        let is_over = |member: &MemberStatus<'_>| {
             (member.has_success() && !member.is_newcomer()) || member.any_is(Activity::Left)
         };
-        if !self.ledger.elastic.active || situation.wanted == 0 || members.iter().any(is_over) {
-            return false;
-        }
+        let can_adapt =
+            self.inputs.size.min_workers.is_some() && self.desired > 0 && !members.iter().any(is_over);
+        self.state.elastic_run().filter(|_| can_adapt).cloned()
+    }
+
+    pub(super) fn adapt(&mut self, mut run: ElasticRun, participants: &Participants<'_>) {
+        let members = participants.members;
         // Who holds the state is known only from reports.
-        if members.iter().any(Standing::is_unheard)
-            && !self.is_past(situation, situation.listening_since + CONTACT_WITHIN)
+        if members.iter().any(MemberStatus::is_unheard)
+            && !self.is_past(self.inputs.listening_since + CONTACT_TIMEOUT)
         {
-            return true;
+            return;
         }
-
-        let (gone, alive) = self.sort_out(situation, members);
+        let (gone, alive) = self.partition_gone(&run, members);
         if !alive.iter().any(|member| member.holds_state() || member.is_unheard()) {
-            // Nobody can hand the state on, so the job starts again.
+            // Nobody can hand the state on, so the attempt is over.
             self.dropped.clear();
-            self.ledger.stage = Stage::Stopping { since: situation.now, cause: StopCause::Fault };
-            return true;
+            self.state.stage = Stage::Stopping { since: self.inputs.now, cause: StopCause::Fault };
+            return;
         }
-        let known: HashSet<_> = self.ledger.everyone().map(|member| member.worker.clone()).collect();
-        let Lineup { members: next, leaving, broke } =
-            self.line_up(situation, alive, company, !gone.is_empty());
+        let next = self.choose_members(&mut run, alive, participants, !gone.is_empty());
+        let quorum = self.quorum(&next.members);
+        let has_same_members =
+            gone.is_empty() && next.leaving.is_empty() && next.members.len() == members.len();
 
-        let unstarted = situation
-            .workers
-            .iter()
-            .filter(|worker| !known.contains(&worker.id) && !self.is_deferred(worker));
-        let newcomer = company.joiners.iter().find_map(blame::of_newcomer);
-        let newcomer = newcomer.or_else(|| company.joiners.iter().find_map(Standing::incident_of_loss));
-        let newcomer = newcomer.map(|incident| Incident { rank: None, ..incident });
-        let newcomer = newcomer.or_else(|| blame::before_start(unstarted));
-        let held = next.len() < least.min(situation.wanted) || ranks_of(&next) < situation.least_ranks;
-        self.ledger.elastic.forget_failed_joins(members, situation.wanted);
-        self.blame_departures(situation, gone.iter().chain(&leaving).copied(), newcomer, held);
-        let same_company = gone.is_empty() && leaving.is_empty() && next.len() == members.len();
-        if broke && same_company && self.ledger.stage != Stage::Failed {
-            self.count_reset(situation, members);
+        self.forget_failed_joins(members);
+        let departed = gone.iter().chain(&next.leaving).copied();
+        self.blame_departures(&mut run, departed, participants.joiners, quorum);
+        if next.is_reset && has_same_members && !self.state.stage.is_final() {
+            self.count_reset(&mut run, members);
         }
-        if self.ledger.stage == Stage::Failed {
-            self.ledger.members.clear();
-            self.ledger.elastic = Elasticity::default();
-            return true;
+        if self.state.stage.is_final() {
+            return self.state.end_attempt();
         }
-        let leaver_vanished = self.ledger.elastic.keep_leavers(company.leavers, &leaving);
-        if broke || !same_company || self.ledger.elastic.held != held {
-            self.ledger.membership_id.0 += 1;
-            self.ledger.members = next;
-            (self.ledger.elastic.held, self.ledger.elastic.changed_at) = (held, situation.now);
+
+        let (left, training): (Vec<_>, Vec<_>) =
+            participants.leavers.iter().partition(|leaver| leaver.has_stopped());
+        run.leavers = training.iter().chain(&next.leaving).map(|leaver| leaver.member.clone()).collect();
+        if next.is_reset || !has_same_members || run.quorum != quorum {
+            self.state.membership_id.0 += 1;
+            self.state.members = next.members;
+            run.quorum = quorum;
+            run.changed_at = Some(self.inputs.now);
         }
-        if !gone.is_empty() || broke || leaver_vanished {
-            self.ledger.elastic.min_valid_id = self.ledger.membership_id;
+        // A leaver that has vanished may not have closed its links, so its peers would wait on them.
+        if !gone.is_empty() || next.is_reset || left.iter().any(|leaver| !leaver.has_reported_its_end()) {
+            run.min_valid_id = self.state.membership_id;
         }
-        self.start_joiners(situation);
-        true
+        self.start_joiners(&mut run);
+        self.state.elasticity = Elasticity::Entered(run);
     }
 
     /// Parts the members that can take part in no further collective from the others.
-    fn sort_out<'a>(
+    fn partition_gone<'a>(
         &mut self,
-        situation: &Inputs<'_>,
-        members: &'a [Standing<'a>],
-    ) -> (Vec<&'a Standing<'a>>, Vec<&'a Standing<'a>>) {
-        let needed = members.iter().any(|member| member.any_is(Activity::Connecting))
-            && members.iter().any(Standing::is_out_of_touch);
-        let since = self.ledger.elastic.changed_at.max(situation.listening_since);
-        let overdue = needed && self.is_past(situation, since + CONTACT_WITHIN);
+        run: &ElasticRun,
+        members: &'a [MemberStatus<'a>],
+    ) -> (Vec<&'a MemberStatus<'a>>, Vec<&'a MemberStatus<'a>>) {
+        let is_awaited = members.iter().any(|member| member.any_is(Activity::Connecting))
+            && members.iter().any(MemberStatus::is_out_of_touch);
+        let listening_since = self.inputs.listening_since;
+        let since = run.changed_at.map_or(listening_since, |at| at.max(listening_since));
+        let is_overdue = is_awaited && self.is_past(since + CONTACT_TIMEOUT);
         let silent = silence::silent(members);
-        let is_cut_off = |member: &Standing<'_>| {
-            silent.contains(&member.first_rank) || (overdue && member.is_out_of_touch())
+        let is_cut_off = |member: &MemberStatus<'_>| {
+            silent.contains(&member.first_rank) || (is_overdue && member.is_out_of_touch())
         };
         let (gone, alive): (Vec<_>, Vec<_>) =
             members.iter().partition(|member| member.is_broken() || is_cut_off(member));
         let cut_off = gone.iter().filter(|member| !member.is_broken());
-        self.dropped = cut_off.map(|member| member.member.worker.clone()).collect();
+        self.dropped = cut_off.map(|status| status.member.worker.clone()).collect();
         (gone, alive)
     }
 
-    fn line_up<'a>(
+    fn choose_members<'a>(
         &mut self,
-        situation: &Inputs<'_>,
-        alive: Vec<&'a Standing<'a>>,
-        company: &Company<'_>,
+        run: &mut ElasticRun,
+        alive: Vec<&'a MemberStatus<'a>>,
+        participants: &Participants<'_>,
         lost_some: bool,
-    ) -> Lineup<'a> {
-        // The last holders of the state stay, doomed or not, until they have passed it on.
-        let has_heir = alive.iter().any(|member| member.holds_state() && !member.is_doomed());
+    ) -> NextMembership<'a> {
+        let max_workers = self.inputs.size.max_workers.unwrap_or(usize::MAX);
+        // The last holders of the state stay, even if they are outgoing, until they have passed it on.
+        let state_survives = alive.iter().any(|member| member.holds_state() && !member.is_outgoing());
         let (mut leaving, mut staying): (Vec<_>, Vec<_>) =
-            alive.into_iter().partition(|member| has_heir && member.is_doomed());
+            alive.into_iter().partition(|member| state_survives && member.is_outgoing());
         staying.sort_by_key(|member| !member.holds_state());
-        let broke = staying.iter().any(|member| member.has_abandoned(self.ledger.membership_id))
-            && self.is_past(situation, self.reset_due(situation, company.members));
+        let is_reset = staying.iter().any(|member| member.has_abandoned(self.state.membership_id))
+            && self.is_reset_due(run, participants.members);
         let lasting = staying.iter().filter(|member| member.is_lasting()).count();
         let successors = staying.iter().filter(|member| member.is_lasting() && member.holds_state()).count();
         let mut superseded = staying.iter().filter(|member| member.is_superseded()).count();
-        while has_heir
-            && superseded + successors > situation.wanted
+        while state_survives
+            && superseded + successors > self.desired
             && let Some(last) = staying.iter().rposition(|member| member.is_superseded())
         {
             leaving.push(staying.remove(last));
             superseded -= 1;
         }
-        let mut room =
-            situation.wanted.min(situation.most - usize::from(successors == 0)).saturating_sub(lasting);
+        let mut room = self.desired.min(max_workers - usize::from(successors == 0)).saturating_sub(lasting);
         if successors == 0 && superseded > 0 {
             // Until one newcomer has shown that it can take the state, only one member makes way.
-            room = room.min(situation.most.saturating_sub(staying.len()).max(usize::from(lasting == 0)));
+            room = room.min(max_workers.saturating_sub(staying.len()).max(usize::from(lasting == 0)));
         }
-        let urgent = lost_some || !leaving.is_empty() || broke || !has_heir;
-        let admitted = self.admit(situation, company.joiners, room, urgent);
-        while staying.len() + admitted.len() > situation.most
+        let is_urgent = lost_some || !leaving.is_empty() || is_reset || !state_survives;
+        let admitted = self.admit(run, participants.joiners, room, is_urgent);
+        while staying.len() + admitted.len() > max_workers
             && let Some(last) = staying.iter().rposition(|member| !member.is_lasting())
             && (last > 0 || successors > 0)
         {
             leaving.push(staying.remove(last));
         }
-        let members = staying.iter().map(|member| member.member.clone()).chain(admitted).collect();
-        Lineup { members, leaving, broke }
+        let members = staying.iter().map(|status| status.member.clone()).chain(admitted).collect();
+        NextMembership { members, leaving, is_reset }
     }
 
-    fn blame_departures<'a>(
-        &mut self,
-        situation: &Inputs<'_>,
-        departed: impl Iterator<Item = &'a Standing<'a>>,
-        mut newcomer: Option<Incident>,
-        held: bool,
-    ) {
-        let mut failure = None;
-        for member in departed {
-            let lost = member
-                .loss()
-                .or_else(|| self.dropped.contains(&member.member.worker).then_some(Loss::Silent));
-            if let Some(loss) = lost {
-                let rank = (!member.is_newcomer()).then_some(member.first_rank);
-                self.record(
-                    situation,
-                    Incident { rank, ..member.incident(member.first_rank, Cause::Loss(loss)) },
-                );
-            } else if member.is_newcomer() {
-                newcomer = newcomer.or_else(|| blame::of_newcomer(member));
-            } else if failure.is_none() && !member.ended_by(self.ledger.elastic.blamed) {
-                failure = blame::first_failure([member]);
-            }
-        }
-        if failure.is_some() {
-            self.ledger.elastic.blamed = self.ledger.membership_id;
-        }
-        let newcomer =
-            if situation.excuses_newcomers(held) { newcomer.map(Incident::excused) } else { newcomer };
-        if let Some(incident) = failure.or(newcomer) {
-            self.record(situation, incident);
-        }
-    }
-
-    /// Takes from the joiners those that enter the next epoch, and forgets those that never will.
+    /// Takes from the joiners those that enter the next membership, and forgets those that never will.
     fn admit(
         &mut self,
-        situation: &Inputs<'_>,
-        joiners: &[Standing<'_>],
+        run: &mut ElasticRun,
+        joiners: &[MemberStatus<'_>],
         room: usize,
-        urgent: bool,
+        is_urgent: bool,
     ) -> Vec<Member> {
         let viable: Vec<_> = joiners
             .iter()
-            .filter(|joiner| blame::of_newcomer(joiner).is_none() && !joiner.is_doomed())
+            .filter(|joiner| root_cause::of_newcomer(joiner).is_none() && !joiner.is_outgoing())
             .collect();
         let asking = viable.iter().filter(|joiner| joiner.asks_to_join());
         let mut admitted: Vec<_> = asking.take(room).map(|joiner| joiner.member.clone()).collect();
-        let more_to_come = (1..room).contains(&admitted.len()) && !urgent && !self.ledger.elastic.held;
-        if more_to_come && !self.is_past(situation, self.ledger.elastic.changed_at + SETTLE) {
+        let expects_more = (1..room).contains(&admitted.len()) && !is_urgent && run.quorum == Quorum::Met;
+        if expects_more && run.changed_at.is_some_and(|at| !self.is_past(at + JOIN_WINDOW)) {
             admitted.clear();
         }
         let entering: HashSet<_> = admitted.iter().map(|member| &member.worker).collect();
         let waiting =
             viable.iter().map(|joiner| joiner.member).filter(|joiner| !entering.contains(&joiner.worker));
-        self.ledger.elastic.joiners = waiting.cloned().collect();
+        run.joiners = waiting.cloned().collect();
         admitted
     }
 
-    fn start_joiners(&mut self, situation: &Inputs<'_>) {
-        let known: HashSet<_> = self.ledger.everyone().map(|member| &member.worker).collect();
-        let is_free = |worker: &&Worker| !known.contains(&worker.id) && !self.dropped.contains(&worker.id);
-        // No two starts in one worker share a life, since each takes a revision of its own.
-        let incarnation = self.ledger.revision + 1;
-        let free = situation.workers.iter().filter(is_free).filter_map(Worker::as_member);
-        let new: Vec<_> = free.map(|member| Member { incarnation, ..member }).collect();
-        if !new.is_empty() && self.is_past(situation, self.ledger.elastic.restart_at) {
-            self.ledger.elastic.joiners.extend(new);
-            self.ledger.elastic.changed_at = situation.now;
+    /// Records each lost member, and one failure at most. A member's failure goes before a newcomer's.
+    fn blame_departures<'a>(
+        &mut self,
+        run: &mut ElasticRun,
+        departed: impl Iterator<Item = &'a MemberStatus<'a>>,
+        joiners: &[MemberStatus<'_>],
+        quorum: Quorum,
+    ) {
+        let mut newcomer = self.incident_before_admission(joiners);
+        let mut failure = None;
+        for status in departed {
+            let loss = status
+                .loss()
+                .or_else(|| self.dropped.contains(&status.member.worker).then_some(Loss::Silent));
+            if let Some(loss) = loss {
+                let rank = (!status.is_newcomer()).then_some(status.first_rank);
+                self.record(Incident {
+                    worker: status.member.worker.clone(),
+                    rank,
+                    cause: Cause::Loss(loss),
+                });
+            } else if status.is_newcomer() {
+                newcomer = newcomer.or_else(|| root_cause::of_newcomer(status));
+            } else if failure.is_none() && !status.ended_by(run.last_failure_id) {
+                failure = root_cause::first_failure([status]);
+            }
+        }
+        if let Some(failure) = failure {
+            run.last_failure_id = self.state.membership_id;
+            self.record(failure);
+        } else if let Some(incident) = newcomer {
+            self.record(if self.excuses_newcomers(quorum) { incident.excused() } else { incident });
         }
     }
-}
 
-impl Elasticity {
-    /// Failed joins are over once a later newcomer has the state, or the job needs none.
-    fn forget_failed_joins(&mut self, members: &[Standing<'_>], wanted: usize) {
+    /// The end of a joiner, whose ranks were provisional, or of a worker that had not even started.
+    fn incident_before_admission(&self, joiners: &[MemberStatus<'_>]) -> Option<Incident> {
+        let failed = joiners.iter().find_map(root_cause::of_newcomer);
+        match failed.or_else(|| joiners.iter().find_map(MemberStatus::incident_of_loss)) {
+            Some(incident) => Some(Incident { rank: None, ..incident }),
+            None => root_cause::before_start(self.unstarted_workers()),
+        }
+    }
+
+    /// Failed joins are over once a later newcomer has the state, or the job needs no more workers.
+    fn forget_failed_joins(&mut self, members: &[MemberStatus<'_>]) {
         let holders = || members.iter().filter(|member| member.holds_state() && member.is_lasting());
-        if holders().count() >= wanted
-            || holders().any(|holder| holder.member.incarnation > self.failed_join_revision)
-        {
-            self.failed_joins = 0;
-            self.failed_join_revision = 0;
-        }
+        self.state.failed_joins.take_if(|failed| {
+            holders().count() >= self.desired
+                || holders().any(|holder| holder.member.incarnation > failed.revision)
+        });
     }
 
-    /// Returns whether a leaver has vanished, perhaps without closing its links.
-    fn keep_leavers(&mut self, old: &[Standing<'_>], new: &[&Standing<'_>]) -> bool {
-        let (left, training): (Vec<_>, Vec<_>) = old.iter().partition(|leaver| leaver.has_stopped());
-        self.leavers = training.iter().chain(new).map(|leaver| leaver.member.clone()).collect();
-        left.iter().any(|leaver| !leaver.has_reported_its_end())
+    fn start_joiners(&mut self, run: &mut ElasticRun) {
+        let started = self.state.members.iter().chain(&run.joiners).chain(&run.leavers);
+        let taken: HashSet<_> = started.map(|member| &member.worker).chain(&self.dropped).collect();
+        // The next revision serves as the incarnation, so no two starts in one worker share a number.
+        let incarnation = self.state.revision + 1;
+        let free = self
+            .inputs
+            .workers
+            .iter()
+            .filter(|worker| !taken.contains(&worker.id))
+            .filter_map(Worker::as_member);
+        let new: Vec<_> = free.map(|member| Member { incarnation, ..member }).collect();
+        if !new.is_empty() && self.is_backoff_over() {
+            run.joiners.extend(new);
+            run.changed_at = Some(self.inputs.now);
+        }
     }
 }

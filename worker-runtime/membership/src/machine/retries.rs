@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Cause, Incident, Inputs, Stage, Step};
-use crate::Timestamp;
+use super::incident::{Cause, Incident};
+use super::inputs::{FailureAction, Inputs, RestartPolicy, WorkerHealth};
+use super::loss::Loss;
+use super::state::{FailedJoins, FailureCause, Setbacks, Stage, Termination};
+use super::transition::Transition;
 
 /// The first back-off of every kind.
 pub const MIN_BACKOFF: Duration = Duration::from_secs(1);
@@ -11,130 +14,141 @@ pub const MIN_BACKOFF: Duration = Duration::from_secs(1);
 pub const MAX_BACKOFF: Duration = Duration::from_secs(300);
 
 /// A failure no longer counts once the job has kept this much more work.
-pub const FAILURES_EXPIRE_AFTER: Duration = Duration::from_secs(600);
-/// Older failures expire with the oldest that has a mark.
-const MAX_FAILURE_MARKS: usize = 32;
+const FAILURES_EXPIRE_AFTER: Duration = Duration::from_secs(600);
+/// Failures before this many expire together with the oldest that is tracked.
+const MAX_TRACKED_FAILURES: usize = 32;
 /// A job that has run for this long since its last back-off is not in a loop.
 const STABLE_AFTER: Duration = Duration::from_secs(600);
 
-/// What a job remembers of its incidents, across attempts.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Retries {
-    /// How many attempts in a row have ended, or could not begin, with no progress and no counted failure.
-    pub setbacks: u32,
-    /// The end of the back-off after the last of those.
-    pub setback_until: Timestamp,
-    /// The most work that the job had kept at any of those. To keep more is progress.
-    pub setback_work: Duration,
-    /// For each of the last failures that count, the most work that the job had kept by then.
-    pub failure_marks: Vec<Duration>,
-    /// How many failures no longer count.
-    pub expired_failures: u32,
+/// A back-off: `first`, doubled so many `times`, up to `max`.
+pub fn doubled(first: Duration, times: u32, max: Duration) -> Duration {
+    max.min(first.saturating_mul(2_u32.saturating_pow(times)))
 }
 
-/// What a failure of the program means for its job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FailurePolicy {
-    /// It is retried, and not counted.
-    Free,
-    /// It counts against the back-off limit.
-    Counted,
-    /// It fails the job.
-    Fatal,
-}
-
-/// A back-off: `first`, doubled so many `times`, up to `longest`.
-pub fn doubled(first: Duration, times: u32, longest: Duration) -> Duration {
-    longest.min(first.saturating_mul(2_u32.saturating_pow(times)))
-}
-
-/// When a back-off ends that has doubled so often. With `None` there is none.
-fn back_off(situation: &Inputs<'_>, doublings: Option<u32>) -> Timestamp {
-    situation.now
-        + doublings.map_or(Duration::ZERO, |times| doubled(MIN_BACKOFF, times, situation.max_backoff))
-}
-
-impl Step {
-    /// Counts `incident`, sets the back-off that follows it, and fails the job if that is due.
-    pub(super) fn record(&mut self, situation: &Inputs<'_>, incident: Incident) {
-        if self.defer(situation, &incident) {
-            return;
+impl Transition<'_> {
+    /// Ends the attempt. The job waits for the next, unless `incident` fails it.
+    pub(super) fn retry_or_fail(&mut self, incident: Option<Incident>) {
+        self.state.stage = Stage::WaitingForWorkers { enough_since: None };
+        if let Some(incident) = incident {
+            self.record(incident);
         }
-        let (adapts, had_joined) = (self.ledger.is_adapting(), incident.rank.is_some());
-        let doublings = match &incident.cause {
-            Cause::Failure(exit) => match (situation.weigh)(exit.code) {
-                FailurePolicy::Free if adapts && had_joined => Some(0),
-                FailurePolicy::Free if adapts => self.count_failed_join(situation),
-                FailurePolicy::Free => self.count_setback(situation, 0),
-                weight => Some(self.count_failure(situation, weight)),
-            },
-            Cause::Stall(_) | Cause::ResetLoop(_) => {
-                Some(self.count_failure(situation, FailurePolicy::Counted))
-            }
-            Cause::JoinFailure(_) => self.count_failed_join(situation),
-            Cause::Loss(_) if adapts && had_joined => None,
-            Cause::Loss(_) if adapts => self.count_failed_join(situation),
-            // A member's replacement is asked for at once, the first time.
-            Cause::Loss(_) => self.count_setback(situation, had_joined.into()),
-        };
-        let restart_at = back_off(situation, doublings);
-        self.ledger.elastic.restart_at = self.ledger.elastic.restart_at.max(restart_at);
+        self.state.end_attempt();
+    }
+
+    /// Counts `incident`, sets the back-off that follows it, and fails the job if that is due. The
+    /// incident of a worker that is still terminating waits until its cause is known.
+    pub(super) fn record(&mut self, incident: Incident) {
+        if incident.cause == Cause::Loss(Loss::Signalled)
+            && self
+                .inputs
+                .workers
+                .iter()
+                .any(|worker| worker.id == incident.worker && worker.health == WorkerHealth::Terminating)
+        {
+            let Incident { worker, rank, .. } = incident;
+            return self.state.terminations.push(Termination { worker, rank, since: self.inputs.now });
+        }
+        let backoff = self.count(&incident);
+        if !backoff.is_zero() {
+            self.state.backoff_until = self.state.backoff_until.max(Some(self.inputs.now + backoff));
+        }
         self.incidents.push(incident);
     }
 
-    /// Returns how often the back-off has doubled, or nothing for the first `free` setbacks in a row.
-    fn count_setback(&mut self, situation: &Inputs<'_>, free: u32) -> Option<u32> {
-        let retries = &mut self.ledger.retries;
+    /// `first`, doubled so many `times`, up to what the restart policy allows.
+    pub(super) fn backoff(&self, first: Duration, times: u32) -> Duration {
+        let max = match self.inputs.restart_policy {
+            RestartPolicy::OnFailure { .. } => MAX_BACKOFF,
+            RestartPolicy::Never => MIN_BACKOFF,
+        };
+        doubled(first, times, max)
+    }
+
+    /// Returns the back-off that `incident` earns, as the other `count_` methods do.
+    fn count(&mut self, incident: &Incident) -> Duration {
+        let adapts = self.state.is_adapting();
+        let had_joined = incident.rank.is_some();
+        match &incident.cause {
+            Cause::Failure(exit) => match self.action_on(exit.code) {
+                FailureAction::Ignore if adapts && had_joined => MIN_BACKOFF,
+                FailureAction::Ignore if adapts => self.count_failed_join(),
+                FailureAction::Ignore => self.count_setback(0),
+                action => self.count_failure(action),
+            },
+            Cause::Stall(_) | Cause::ResetLoop(_) => self.count_failure(FailureAction::Count),
+            Cause::JoinFailure(_) => self.count_failed_join(),
+            Cause::Loss(_) if adapts && had_joined => Duration::ZERO,
+            Cause::Loss(_) if adapts => self.count_failed_join(),
+            // A member's replacement is asked for at once, the first time.
+            Cause::Loss(_) => self.count_setback(had_joined.into()),
+        }
+    }
+
+    fn action_on(&self, exit_code: i32) -> FailureAction {
+        match self.inputs.restart_policy {
+            RestartPolicy::OnFailure { action_on, .. } => action_on(exit_code),
+            RestartPolicy::Never => FailureAction::Ignore,
+        }
+    }
+
+    /// The first `free` setbacks in a row earn no back-off.
+    fn count_setback(&mut self, free: u32) -> Duration {
+        let Inputs { now, kept_work, .. } = *self.inputs;
         // One cause can take many workers, and those that go during the back-off do not lengthen it.
-        if situation.now < retries.setback_until {
-            return None;
+        if self.state.setbacks.is_some_and(|last| now < last.until) {
+            return Duration::ZERO;
         }
-        if situation.now >= retries.setback_until + STABLE_AFTER {
-            retries.setbacks = 0;
-            retries.setback_work = Duration::ZERO;
-        } else if situation.kept_work > retries.setback_work {
-            retries.setbacks = 0;
-        }
-        let doublings = retries.setbacks.checked_sub(free);
-        retries.setbacks += 1;
-        retries.setback_until = back_off(situation, doublings);
-        retries.setback_work = retries.setback_work.max(situation.kept_work);
-        doublings
+        let recent = self.state.setbacks.filter(|last| now < last.until + STABLE_AFTER);
+        let earlier = recent.filter(|last| kept_work <= last.kept_work).map_or(0, |last| last.count);
+        let backoff =
+            earlier.checked_sub(free).map_or(Duration::ZERO, |times| self.backoff(MIN_BACKOFF, times));
+        self.state.setbacks = Some(Setbacks {
+            count: earlier + 1,
+            until: now + backoff,
+            kept_work: recent.map_or(kept_work, |last| last.kept_work.max(kept_work)),
+        });
+        backoff
     }
 
-    /// Forgets the failures that the job has got well past.
-    pub(super) fn expire_failures(&mut self, situation: &Inputs<'_>) {
-        let marks = &mut self.ledger.retries.failure_marks;
-        let count = marks.len();
-        marks.retain(|mark| situation.kept_work < *mark + FAILURES_EXPIRE_AFTER);
-        if marks.len() < count {
-            let left = self.ledger.failures.min(marks.len() as u32);
-            self.ledger.retries.expired_failures += self.ledger.failures - left;
-            self.ledger.failures = left;
+    fn count_failure(&mut self, action: FailureAction) -> Duration {
+        let failures = &mut self.state.failures;
+        // Work that is done again after a restart is no progress, so an entry is never below an earlier one.
+        let kept_work = &mut failures.kept_work;
+        kept_work.push(kept_work.last().copied().unwrap_or_default().max(self.inputs.kept_work));
+        kept_work.drain(..kept_work.len().saturating_sub(MAX_TRACKED_FAILURES));
+        let earlier = failures.counted;
+        failures.counted += 1;
+        let may_retry = match self.inputs.restart_policy {
+            RestartPolicy::OnFailure { backoff_limit, .. } => earlier < backoff_limit,
+            RestartPolicy::Never => false,
+        };
+        if action == FailureAction::FailJob {
+            self.state.stage = Stage::Failed { cause: FailureCause::FatalExitCode };
+        } else if !may_retry {
+            self.state.stage = Stage::Failed { cause: FailureCause::BackoffLimitExceeded };
         }
-    }
-
-    /// Returns how many failures came before this one.
-    fn count_failure(&mut self, situation: &Inputs<'_>, weight: FailurePolicy) -> u32 {
-        // Work that is done again after a restart is no progress, so a mark is never below an earlier one.
-        let marks = &mut self.ledger.retries.failure_marks;
-        marks.push(marks.last().copied().unwrap_or_default().max(situation.kept_work));
-        marks.drain(..marks.len().saturating_sub(MAX_FAILURE_MARKS));
-        self.ledger.failures += 1;
-        if weight == FailurePolicy::Fatal || self.ledger.failures > situation.backoff_limit {
-            self.ledger.stage = Stage::Failed;
-        }
-        self.ledger.failures - 1
+        self.backoff(MIN_BACKOFF, earlier)
     }
 
     /// Newcomers that fail during a back-off were started before it, so they do not lengthen it.
-    fn count_failed_join(&mut self, situation: &Inputs<'_>) -> Option<u32> {
-        let elastic = &mut self.ledger.elastic;
-        if elastic.failed_joins > 0 && situation.now < elastic.restart_at {
-            return None;
+    fn count_failed_join(&mut self) -> Duration {
+        let earlier = self.state.failed_joins();
+        if earlier > 0 && self.state.backoff_until.is_some_and(|until| self.inputs.now < until) {
+            return Duration::ZERO;
         }
-        elastic.failed_joins += 1;
-        elastic.failed_join_revision = self.ledger.revision;
-        Some(elastic.failed_joins - 1)
+        self.state.failed_joins = Some(FailedJoins { count: earlier + 1, revision: self.state.revision });
+        self.backoff(MIN_BACKOFF, earlier)
+    }
+
+    /// Forgets the failures that the job has got well past.
+    pub(super) fn expire_failures(&mut self) {
+        let failures = &mut self.state.failures;
+        let tracked = failures.kept_work.len();
+        failures.kept_work.retain(|then| self.inputs.kept_work < *then + FAILURES_EXPIRE_AFTER);
+        if failures.kept_work.len() < tracked {
+            let left = failures.counted.min(failures.kept_work.len() as u32);
+            failures.expired += failures.counted - left;
+            failures.counted = left;
+        }
     }
 }

@@ -2,24 +2,24 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::standing::Standing;
+use super::member_status::MemberStatus;
 use crate::Rank;
 
 /// The first ranks of the members to drop.
-pub(super) fn silent(members: &[Standing<'_>]) -> HashSet<Rank> {
+pub(super) fn silent(members: &[MemberStatus<'_>]) -> HashSet<Rank> {
     culprits(members).into_iter().map(|position| members[position].first_rank).collect()
 }
 
-/// Tells the members that neither their peers nor the host can reach, for no known cause. To drop one
+/// Tells the members that neither their peers nor the driver can reach, for no known cause. To drop one
 /// restarts a job that is not elastic, so a broken link between live members is left to TCP, which may outlast it.
-pub(super) fn cut_off(members: &[Standing<'_>]) -> impl Fn(&Standing<'_>) -> bool + use<> {
+pub(super) fn cut_off(members: &[MemberStatus<'_>]) -> impl Fn(&MemberStatus<'_>) -> bool + use<> {
     let silent = silent(members);
     move |member| silent.contains(&member.first_rank) && member.is_out_of_touch() && !member.has_known_end()
 }
 
 /// The positions of a few members that explain every report. It takes the member in the most
 /// reports, again and again, which finds the fewest for a dead node or one broken link.
-fn culprits(members: &[Standing<'_>]) -> Vec<usize> {
+fn culprits(members: &[MemberStatus<'_>]) -> Vec<usize> {
     let positions: HashMap<_, _> = members
         .iter()
         .zip(0..)

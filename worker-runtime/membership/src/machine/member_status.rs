@@ -1,15 +1,20 @@
-use super::{Loss, Member, Worker, WorkerHealth};
+//! Joins the driver's view of a member with its agent's report.
+
+use super::incident::{Cause, Incident};
+use super::inputs::{Worker, WorkerHealth};
+use super::loss::Loss;
+use super::state::Member;
 use crate::{Activity, Attempt, ElasticStatus, Exit, ExitCause, MembershipId, Process, Rank, Silence};
 
-/// How one member fares in the current attempt, by the host's view and its agent's together.
-pub(super) struct Standing<'a> {
+/// How one member fares in the current attempt, by the driver's view and its agent's together.
+pub(super) struct MemberStatus<'a> {
     pub(super) member: &'a Member,
     pub(super) first_rank: Rank,
     worker: Option<&'a Worker>,
     processes: &'a [Process],
 }
 
-impl<'a> Standing<'a> {
+impl<'a> MemberStatus<'a> {
     pub(super) fn of(
         member: &'a Member,
         first_rank: Rank,
@@ -31,38 +36,34 @@ impl<'a> Standing<'a> {
 
     fn disruption(&self) -> Option<Loss> {
         let Some(worker) = self.worker else { return Some(Loss::Deleted) };
-        match &worker.presence {
+        match &worker.health {
             WorkerHealth::Lost(loss) => Some(loss.clone()),
             WorkerHealth::Terminating => Some(Loss::Signalled),
             WorkerHealth::Crashed(_) => None,
-            // A leader that had been deposed has made the worker again, under the name of one that is gone.
-            _ if worker
-                .last_report
-                .as_ref()
-                .is_some_and(|last_report| last_report.report.host != self.member.host) =>
-            {
-                Some(Loss::Deleted)
+            WorkerHealth::Present | WorkerHealth::Retired | WorkerHealth::Superseded => {
+                let report = &worker.last_report.as_ref()?.report;
+                if report.host != self.member.host {
+                    // A deposed leader has made the worker again, under the name of one that is gone.
+                    Some(Loss::Deleted)
+                } else {
+                    report.leaving.then_some(Loss::Signalled)
+                }
             }
-            _ => worker
-                .last_report
-                .as_ref()
-                .filter(|last_report| last_report.report.leaving)
-                .map(|_| Loss::Signalled),
         }
     }
 
-    /// Whether the host knows that it has crashed, or is being taken away.
+    /// Whether the driver knows that it has crashed, or is being taken away.
     pub(super) fn has_known_end(&self) -> bool {
         self.disruption().is_some()
-            || self.worker.is_some_and(|worker| matches!(worker.presence, WorkerHealth::Crashed(_)))
+            || self.worker.is_some_and(|worker| matches!(worker.health, WorkerHealth::Crashed(_)))
     }
 
     pub(super) fn is_superseded(&self) -> bool {
-        self.worker.is_some_and(|worker| worker.presence == WorkerHealth::Superseded)
+        self.worker.is_some_and(|worker| worker.health == WorkerHealth::Superseded)
     }
 
     pub(super) fn is_retired(&self) -> bool {
-        self.worker.is_some_and(|worker| worker.presence == WorkerHealth::Retired)
+        self.worker.is_some_and(|worker| worker.health == WorkerHealth::Retired)
     }
 
     /// A script that catches SIGTERM may exit 0 with its work undone, so those exits do not count.
@@ -80,11 +81,11 @@ impl<'a> Standing<'a> {
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.member.finished || self.successes().count() == self.member.host.ports.len()
+        self.member.finished || self.successes().count() == self.member.slots()
     }
 
     pub(super) fn failures(&self) -> impl Iterator<Item = (Rank, &'a Exit)> {
-        let crash = match self.worker.map(|worker| &worker.presence) {
+        let crash = match self.worker.map(|worker| &worker.health) {
             Some(WorkerHealth::Crashed(exit)) if !self.member.finished => Some((self.first_rank, exit)),
             _ => None,
         };
@@ -102,7 +103,7 @@ impl<'a> Standing<'a> {
     /// Whether nothing more will be learnt by waiting for this member.
     pub(super) fn has_stopped(&self) -> bool {
         let Some(worker) = self.worker else { return true };
-        match (&worker.presence, &worker.last_report) {
+        match (&worker.health, &worker.last_report) {
             (WorkerHealth::Crashed(_), _) => true,
             (_, Some(last_report)) if last_report.connected => !last_report.report.is_busy(),
             _ => self.disruption().is_some(),
@@ -111,13 +112,13 @@ impl<'a> Standing<'a> {
 }
 
 /// What matters to an elastic job.
-impl Standing<'_> {
+impl MemberStatus<'_> {
     fn progress(&self) -> impl Iterator<Item = ElasticStatus> {
         self.processes.iter().filter_map(|process| process.progress)
     }
 
     fn all(&self, holds: impl Fn(&ElasticStatus) -> bool) -> bool {
-        self.progress().filter(holds).count() == self.member.host.ports.len()
+        self.progress().filter(holds).count() == self.member.slots()
     }
 
     /// The last step that it has reported, which only a rank 0 does.
@@ -133,7 +134,7 @@ impl Standing<'_> {
         self.all(|progress| progress.synced)
     }
 
-    /// It came to a job that was under way, and is known not to have taken over the state yet.
+    /// Whether it came to a job that was under way, and is known not to have taken over the state yet.
     pub(super) fn is_newcomer(&self) -> bool {
         self.member.incarnation > 0 && !self.processes.is_empty() && !self.holds_state()
     }
@@ -147,7 +148,7 @@ impl Standing<'_> {
             .any(|progress| (progress.membership_id, progress.activity) == (membership_id, Activity::Waiting))
     }
 
-    /// Whether it got no further than `membership_id`, so that its failure is an echo of one counted there.
+    /// Whether it got no further than `membership_id`, so that its failure is secondary to one counted there.
     pub(super) fn ended_by(&self, membership_id: MembershipId) -> bool {
         self.progress().map(|progress| progress.membership_id).max().is_some_and(|last| last <= membership_id)
     }
@@ -174,20 +175,34 @@ impl Standing<'_> {
         !self.processes.is_empty() && self.processes.iter().all(|process| process.exit.is_some())
     }
 
-    /// It is being taken away, or is no longer wanted.
-    pub(super) fn is_doomed(&self) -> bool {
+    /// Whether it is being taken away, or is no longer wanted.
+    pub(super) fn is_outgoing(&self) -> bool {
         self.disruption().is_some() || self.is_retired()
     }
 
-    /// The host wants it for the rest of the job.
+    /// Whether the driver wants it for the rest of the job.
     pub(super) fn is_lasting(&self) -> bool {
-        !self.is_doomed() && !self.is_superseded()
+        !self.is_outgoing() && !self.is_superseded()
     }
 
-    /// It cannot take part in another collective.
+    /// Whether it cannot take part in another collective.
     pub(super) fn is_broken(&self) -> bool {
         self.failures().next().is_some()
             || self.processes.iter().any(|process| process.exit.is_some())
             || (self.disruption().is_some() && self.is_out_of_touch())
+    }
+}
+
+impl MemberStatus<'_> {
+    pub(super) fn incident_of_silence(&self) -> Incident {
+        self.incident(self.first_rank, Cause::Loss(Loss::Silent))
+    }
+
+    pub(super) fn incident_of_loss(&self) -> Option<Incident> {
+        Some(self.incident(self.first_rank, Cause::Loss(self.loss()?)))
+    }
+
+    pub(super) fn incident(&self, rank: Rank, cause: Cause) -> Incident {
+        Incident { worker: self.member.worker.clone(), rank: Some(rank), cause }
     }
 }

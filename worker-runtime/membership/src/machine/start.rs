@@ -1,0 +1,36 @@
+//! The stage `WaitingForWorkers`: starts an attempt once enough workers are ready.
+
+use super::root_cause;
+use super::state::{Elasticity, Quorum, Stage};
+use super::transition::{JOIN_WINDOW, Transition};
+use crate::Timestamp;
+
+impl Transition<'_> {
+    pub(super) fn start_attempt(&mut self, enough_since: Option<Timestamp>) {
+        if self.awaits_blame() {
+            return;
+        }
+        if let Some(incident) = root_cause::before_start(self.unstarted_workers()) {
+            return self.retry_or_fail(Some(incident));
+        }
+        let members = self.ready_workers();
+        let is_enough = self.quorum(&members) == Quorum::Met;
+        // An elastic job that could start short of workers waits a little for the others.
+        let enough_since =
+            (is_enough && members.len() < self.desired).then(|| enough_since.unwrap_or(self.inputs.now));
+        self.state.stage = Stage::WaitingForWorkers { enough_since };
+        let start_at = self.state.backoff_until.max(enough_since.map(|since| since + JOIN_WINDOW));
+        let is_due = start_at.is_none_or(|at| self.is_past(at));
+        if is_due && is_enough {
+            self.state.membership_id.0 += 1;
+            self.state.attempt.0 += 1;
+            self.state.stage = Stage::Running;
+            self.state.members = members;
+            self.state.backoff_until = None;
+            self.state.elasticity = match self.inputs.size.min_workers {
+                Some(_) => Elasticity::NotEntered { initial_workers: self.desired },
+                None => Elasticity::Fixed,
+            };
+        }
+    }
+}

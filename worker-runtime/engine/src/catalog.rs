@@ -57,7 +57,7 @@ impl Catalog {
         let signature =
             self.numbers.get(signature).map_or(Reference::New(signature), |number| Reference::Known(*number));
         postcard::to_io(&Header { signature, payload: payload.map(<[u8]>::len) }, &mut *message)
-            .map_err(|error| Error::ShutDown(error.to_string()))?;
+            .map_err(|error| Error::Codec(error.to_string()))?;
         message.extend(payload.unwrap_or_default());
         Ok(())
     }
@@ -65,9 +65,7 @@ impl Catalog {
     /// Takes the first submission off `message`.
     pub(crate) fn read(&mut self, from: Rank, message: &mut &[u8]) -> Result<Submission> {
         self.try_read(message).ok_or_else(|| {
-            Error::ShutDown(format!(
-                "rank {from} cannot be understood; it may run another version of Roundel"
-            ))
+            Error::Codec(format!("rank {from} cannot be understood; it may run another version of Roundel"))
         })
     }
 

@@ -106,14 +106,13 @@ pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    postcard::to_stdvec(value).map_err(|error| Error::ShutDown(error.to_string()))
+    postcard::to_stdvec(value).map_err(|error| Error::Codec(error.to_string()))
 }
 
 /// Reads `count` values that lie back to back.
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8], count: usize) -> Result<Vec<T>> {
-    let garbled = |_| {
-        Error::ShutDown("another rank cannot be understood; it may run another version of Roundel".into())
-    };
+    let garbled =
+        |_| Error::Codec("another rank cannot be understood; it may run another version of Roundel".into());
     (0..count)
         .map(|_| {
             postcard::take_from_bytes(bytes).map(|(value, rest)| (value, bytes = rest).0).map_err(garbled)
@@ -142,6 +141,6 @@ pub(crate) fn seats(mesh: &mut Mesh, group: Group<'_>, slots: Option<usize>) -> 
         let (first, position, size) = *places.get(level)?;
         Some(Seat { id: UniqueId(ids[first].get(level)?.as_deref()?.try_into().ok()?), position, size })
     };
-    let all = seat(0).ok_or_else(|| Error::ShutDown("the first rank sent no id for NCCL".into()))?;
+    let all = seat(0).ok_or_else(|| Error::Codec("the first rank sent no id for NCCL".into()))?;
     Ok(Team { all, levels: seat(1).zip(seat(2)).map(Into::into) })
 }

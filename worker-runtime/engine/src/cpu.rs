@@ -168,6 +168,7 @@ impl Cpu {
             }
             Operation::Barrier
             | Operation::Join
+            | Operation::WithAllocator(..)
             | Operation::AddProcessSet { .. }
             | Operation::RemoveProcessSet(_) => Ok(Output::None),
         }
@@ -263,7 +264,8 @@ fn gather(
     let mpi = team.and_then(|team| team.gatherer(meeting));
     let in_hand = has_payloads(meeting)
         .then(|| meeting.submissions.iter().flatten().flat_map(|each| each.payload.as_deref()));
-    let Some(Job { signature, tensors, .. }) = &mut meeting.own else { return Ok(Vec::new()) };
+    let Some(Job { signature, tensors, outputs, .. }) = &mut meeting.own else { return Ok(Vec::new()) };
+    let mut outputs = outputs.iter_mut();
     let gather = |(tensor, rows): (&mut Tensor, Vec<usize>)| {
         let received = shares::in_bytes(&rows, &tensor.layout);
         let bytes = match in_hand.clone() {
@@ -280,6 +282,10 @@ fn gather(
                 }
             }
         };
+        if let Some(crate::Buffer::Host(output)) = outputs.next() {
+            output.bytes().copy_from_slice(&bytes);
+            return Ok(Gathered { rows, bytes: Vec::new(), on_device: None });
+        }
         Ok(Gathered { rows, bytes, on_device: None })
     };
     tensors.iter_mut().zip(all_rows).map(gather).collect()

@@ -25,6 +25,9 @@ pub(crate) struct Job {
     pub(crate) tensors: Vec<Tensor>,
     /// Tensors on a GPU hold their data once these have passed.
     pub(crate) ready: Vec<roundel_gpu::Event>,
+    pub(crate) allocator: Option<crate::SharedAllocator>,
+    /// What the allocator has given, one for each tensor.
+    pub(crate) outputs: Vec<Buffer>,
     /// A stand-in for a rank that has joined has none.
     pub(crate) handle: Option<Handle>,
     pub(crate) op_id: OpId,
@@ -41,10 +44,26 @@ impl Job {
             encoded: Vec::new(),
             tensors: signature.layouts.iter().map(zeros).collect(),
             ready: Vec::new(),
+            allocator: None,
+            outputs: Vec::new(),
             handle: None,
             op_id: OpId::default(),
         }
     }
+}
+
+fn allocate_outputs(meeting: &mut Meeting<Job>, position: usize) -> Result<()> {
+    let Some(Job { allocator: Some(allocator), tensors, .. }) = &meeting.own else { return Ok(()) };
+    let mut outputs = Vec::new();
+    for (index, tensor) in tensors.iter().enumerate() {
+        let layout = tensor.layout.with_rows(crate::shares::rows(meeting, index, position).iter().sum());
+        outputs.push(allocator.allocate(index, &layout, tensor.buffer.device())?);
+    }
+    if let Some(job) = &mut meeting.own {
+        job.ready.extend(crate::tensor::record_ready_events(outputs.iter())?);
+        job.outputs = outputs;
+    }
+    Ok(())
 }
 
 fn op_ids(meetings: &[Meeting<Job>]) -> impl Iterator<Item = OpId> {
@@ -197,7 +216,7 @@ impl Driver {
                 let submission = self.catalog.read(rank, &mut message)?;
                 let own = (rank == self.mesh.rank()).then(|| self.fresh.pop_front()).flatten();
                 self.matcher.submit(rank, submission, own).ok_or_else(|| {
-                    Error::ShutDown(format!("rank {rank} used a process set that it is not in"))
+                    Error::Codec(format!("rank {rank} used a process set that it is not in"))
                 })?;
             }
         }
@@ -251,6 +270,9 @@ impl Driver {
         // This rank may have aborted since it answered the round. Then it must send nothing more.
         if !meetings.iter().all(cpu::has_payloads) {
             desk.check()?;
+        }
+        if signature.operation.is_ragged() {
+            allocate_outputs(&mut meetings[0], group.position())?;
         }
         let Self { mesh, cpu, gpu, matcher, .. } = self;
         desk.tracker.started(op_ids(meetings), false);

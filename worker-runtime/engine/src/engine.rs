@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use roundel_collectives::{Mesh, MeshConfig, Rank, WaitPolicy};
-use roundel_gpu::{Device, Event, Stream};
 
 use crate::caller::Caller;
 use crate::desk::Desk;
@@ -15,8 +14,7 @@ use crate::express::{SmallAllreduce, Trip};
 use crate::request::Signature;
 use crate::tracker::{OpId, OpTracker};
 use crate::{
-    Buffer, DeadlockHandler, Error, Handle, Outcome, Request, Result, Settings, Tensor, introduction,
-    validate,
+    DeadlockHandler, Error, Handle, Outcome, Request, Result, Settings, Tensor, introduction, validate,
 };
 
 /// A caller that waits has nothing better to do with its core.
@@ -45,7 +43,7 @@ impl EngineControl {
 
     /// Fails all that is pending, because a stall has lasted for too long.
     pub fn stop(&self, reason: &str) {
-        self.0.close(reason);
+        self.0.close(Error::Stalled(reason.into()), reason);
     }
 }
 
@@ -173,7 +171,7 @@ impl Engine {
     /// Fails all that is pending, here and so on the other ranks. To spare what is queued on the GPU,
     /// [`synchronize`](Self::settle) first.
     pub fn shut_down(&self) {
-        self.desk.close("this rank called shutdown()");
+        self.desk.close(Error::ShutdownCalled, "this rank called shutdown()");
         if let Some(thread) = self.thread.lock().take() {
             let _ = thread.join();
         }
@@ -182,6 +180,7 @@ impl Engine {
 
     fn enqueue(&self, request: Request, handle: Handle) -> Result<Handle> {
         let Request { set, name, operation, mut tensors } = request;
+        let (operation, allocator) = operation.split_allocator();
         let layouts = tensors.iter().map(|tensor| tensor.layout.clone()).collect();
         let (on_device, caller) =
             (tensors.iter().any(Tensor::is_on_device), Caller::current(name.as_deref(), &operation));
@@ -190,26 +189,27 @@ impl Engine {
         let encoded = signature.encode()?;
         validate::tensors(&signature, &mut tensors).map_err(invalid)?;
 
-        let ready = ready_events(&tensors).map_err(|error| match error {
-            roundel_gpu::Error::Unsupported(problem) => invalid(&problem),
-            error => error.into(),
-        })?;
+        let ready = crate::tensor::record_ready_events(tensors.iter().map(|tensor| &tensor.buffer)).map_err(
+            |error| match error {
+                roundel_gpu::Error::Unsupported(problem) => invalid(&problem),
+                error => error.into(),
+            },
+        )?;
         self.desk.accept(
-            Job { signature, encoded, tensors, ready, handle: Some(handle.clone()), op_id: OpId::default() },
+            Job {
+                signature,
+                encoded,
+                tensors,
+                ready,
+                allocator,
+                outputs: Vec::new(),
+                handle: Some(handle.clone()),
+                op_id: OpId::default(),
+            },
             self.rank,
         )?;
         Ok(handle)
     }
-}
-
-/// This must run on the caller's thread, before the framework queues more work.
-fn ready_events(tensors: &[Tensor]) -> roundel_gpu::Result<Vec<Event>> {
-    let place = |tensor: &Tensor| {
-        if let Buffer::Device(memory) = &tensor.buffer { Some((memory.device, memory.stream)) } else { None }
-    };
-    let mut places: Vec<_> = tensors.iter().filter_map(place).collect();
-    places.dedup();
-    places.into_iter().map(|(device, stream)| Device::get(device)?.record(Stream(stream))).collect()
 }
 
 impl Drop for Engine {

@@ -57,6 +57,8 @@ impl SmallAllreduce<'_> {
             encoded: Vec::new(),
             tensors,
             ready: Vec::new(),
+            allocator: None,
+            outputs: Vec::new(),
             handle: Some(handle),
             op_id: OpId::default(),
         }

@@ -10,9 +10,7 @@ use crate::census::{self, Card};
 use crate::desk::Desk;
 use crate::driver::Job;
 use crate::matcher::Meeting;
-use crate::{
-    Buffer, Error, Gathered, HostMemory, Operation, Output, Result, SetId, Settings, Tensor, shares,
-};
+use crate::{Buffer, Error, Gathered, HostMemory, Operation, Output, Result, SetId, Settings, shares};
 
 /// How a process set's GPU tensors travel. All its ranks choose alike.
 #[derive(Clone)]
@@ -32,10 +30,6 @@ impl HostMemory for Pinned {
     fn bytes(&mut self) -> &mut [u8] {
         self.bytes()
     }
-}
-
-fn address(tensor: &Tensor) -> u64 {
-    if let Buffer::Device(memory) = &tensor.buffer { memory.address as u64 } else { 0 }
 }
 
 fn jobs(meetings: &mut [Meeting<Job>]) -> impl Iterator<Item = &mut Job> {
@@ -114,7 +108,7 @@ impl Gpu {
         let ready: Vec<_> = jobs(meetings).flat_map(|job| job.ready.drain(..)).collect();
         let spans: Vec<_> = jobs(meetings)
             .flat_map(|job| &job.tensors)
-            .map(|tensor| (address(tensor), tensor.layout.bytes()))
+            .map(|tensor| (tensor.buffer.device_address(), tensor.layout.bytes()))
             .collect();
         let copies = staging.download(&spans, &ready)?.into_iter().map(|copy| Buffer::Host(Box::new(copy)));
         let tensors = jobs(meetings).flat_map(|job| &mut job.tensors);
@@ -123,8 +117,13 @@ impl Gpu {
 
         let mut output = on_cpu(meetings)?;
         if let Output::Gathered(results) = &mut output {
+            let mut outputs = jobs(meetings).flat_map(|job| &job.outputs);
             for result in results {
-                result.on_device = Some(staging.upload_new(&std::mem::take(&mut result.bytes))?);
+                let bytes = std::mem::take(&mut result.bytes);
+                match outputs.next() {
+                    Some(output) => staging.upload([(output.device_address(), &bytes[..])].into_iter())?,
+                    None => result.on_device = Some(staging.upload_new(&bytes)?),
+                }
             }
         } else {
             let results = jobs(meetings).flat_map(|job| &mut job.tensors).map(|tensor| &*tensor.host_bytes());
@@ -152,7 +151,13 @@ pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Jo
         for (index, tensor) in job.tensors.iter().enumerate() {
             let layout = &tensor.layout;
             let shares = shares::in_bytes(rows.push_mut(shares::rows(meeting, index, position)), layout);
-            parts.push(Part { address: address(tensor), bytes: layout.bytes(), dtype: layout.dtype, shares });
+            parts.push(Part {
+                address: tensor.buffer.device_address(),
+                bytes: layout.bytes(),
+                dtype: layout.dtype,
+                shares,
+                output: job.outputs.get(index).map(Buffer::device_address),
+            });
         }
         job.handle.iter().for_each(crate::Handle::hand_to_gpu);
         taken.push(job);
@@ -169,8 +174,11 @@ pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Jo
         _ => Collective::Allgather,
     };
     let ready = taken.iter_mut().flat_map(|job| job.ready.drain(..)).collect();
-    let owners: Vec<_> =
-        taken.iter_mut().flat_map(|job| &mut job.tensors).filter_map(Tensor::take_owner).collect();
+    let owners: Vec<_> = taken
+        .iter_mut()
+        .flat_map(|job| job.tensors.iter_mut().map(|tensor| &mut tensor.buffer).chain(&mut job.outputs))
+        .filter_map(Buffer::take_owner)
+        .collect();
     let team = signature.set.0;
     let finish = move |outcome: roundel_gpu::Result<Finished>| {
         let Finished { outputs, pending } = match outcome {
@@ -181,13 +189,14 @@ pub(crate) fn task(desk: Arc<Desk>, group: Group<'_>, meetings: &mut [Meeting<Jo
                     .for_each(|job| desk.finish(job, Err(desk.failure_or(error.clone())), None));
             }
         };
-        let gathered = |(rows, buffer)| Gathered { rows, bytes: Vec::new(), on_device: Some(buffer) };
+        let mut outputs = outputs.into_iter();
+        let gathered = |rows| Gathered { rows, bytes: Vec::new(), on_device: outputs.next() };
         let mut output = match signature.operation {
             Operation::Reducescatter(_) => {
                 Output::Rows(rows.iter().map(|rows| shares::own(rows, position)).collect())
             }
-            _ if outputs.is_empty() => Output::None,
-            _ => Output::Gathered(rows.into_iter().zip(outputs).map(gathered).collect()),
+            _ if !signature.operation.is_ragged() => Output::None,
+            _ => Output::Gathered(rows.into_iter().map(gathered).collect()),
         };
         for job in taken {
             desk.finish(job, Ok(std::mem::replace(&mut output, Output::None)), pending.clone());

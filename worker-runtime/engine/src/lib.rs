@@ -4,6 +4,7 @@
 //! Ranks tell each other of new submissions in *rounds*. Every rank feeds the same rounds to the
 //! same matcher, so they agree with no coordinator. This crate knows no framework and no Python.
 
+mod allocator;
 mod caller;
 mod catalog;
 mod census;
@@ -23,16 +24,17 @@ mod mpi;
 mod request;
 mod settings;
 mod shares;
+mod tensor;
 pub mod tracker;
 mod validate;
 
+pub use allocator::{OutputAllocator, SharedAllocator};
 pub use caller::ThreadRole;
 pub use deadlock::{Deadlock, DeadlockHandler};
 pub use engine::{Engine, EngineControl};
-pub use error::{Error, Result};
+pub use error::{AllocationError, Error, ErrorKind, Result};
 pub use express::SmallAllreduce;
 pub use handle::Handle;
-pub use request::{
-    Buffer, DeviceMemory, Gathered, HostMemory, Layout, Operation, Outcome, Output, Request, SetId, Tensor,
-};
+pub use request::{Gathered, Operation, Outcome, Output, Request, SetId};
 pub use settings::Settings;
+pub use tensor::{Buffer, DeviceMemory, HostMemory, Layout, Tensor};

@@ -31,12 +31,6 @@ fn names_mpi(variable: &str) -> Option<bool> {
     Some(value.trim().eq_ignore_ascii_case("mpi"))
 }
 
-impl From<roundel_mpi::Error> for Error {
-    fn from(error: roundel_mpi::Error) -> Self {
-        Self::ShutDown(error.to_string().trim_end_matches('.').into())
-    }
-}
-
 /// Each process set's communicator, or that it has none.
 #[derive(Default)]
 pub(crate) struct Teams(FxHashMap<SetId, Option<Arc<Team>>>);

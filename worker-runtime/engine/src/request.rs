@@ -1,4 +1,3 @@
-use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,8 +5,9 @@ use std::sync::Arc;
 use roundel_collectives::{DataType, Rank, ReduceOp, Reduction};
 use serde::{Deserialize, Serialize};
 
+use crate::allocator::{OutputAllocator, SharedAllocator};
 use crate::caller::Caller;
-use crate::{Error, Result};
+use crate::{Error, Layout, Result, Tensor};
 
 /// A name and its shapes, encoded.
 const MAX_SIGNATURE_BYTES: usize = 1 << 20;
@@ -60,9 +60,20 @@ pub enum Operation {
     },
     /// An allreduce in which float32 in host memory travels as this type of half precision.
     Compressed(Reduction, DataType),
+    /// What [`Request::with_allocator`] makes. Other ranks hear only of the operation inside.
+    #[serde(skip)]
+    WithAllocator(Box<Self>, SharedAllocator),
 }
 
 impl Operation {
+    /// Separates what other ranks hear from this rank's allocator.
+    pub(crate) fn split_allocator(self) -> (Self, Option<SharedAllocator>) {
+        match self {
+            Self::WithAllocator(operation, allocator) => (operation.split_allocator().0, Some(allocator)),
+            operation => (operation, None),
+        }
+    }
+
     pub(crate) fn reduction(&self) -> Option<Reduction> {
         match *self {
             Self::Allreduce(reduction) | Self::Reducescatter(reduction) | Self::Compressed(reduction, _) => {
@@ -91,86 +102,8 @@ impl Operation {
             Self::Join => "join",
             Self::AddProcessSet { .. } => "add_process_set",
             Self::RemoveProcessSet(_) => "remove_process_set",
+            Self::WithAllocator(operation, _) => operation.verb(),
         }
-    }
-}
-
-/// A tensor's type and shape. Its elements are contiguous, in row-major order.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Layout {
-    /// The type of its elements.
-    pub dtype: DataType,
-    /// Empty for a scalar.
-    pub shape: Vec<usize>,
-}
-
-impl Layout {
-    pub(crate) fn rows(&self) -> usize {
-        self.shape.first().copied().unwrap_or(1)
-    }
-
-    /// Its size in memory.
-    pub fn bytes(&self) -> usize {
-        self.shape.iter().fold(self.dtype.size(), |bytes, extent| bytes.saturating_mul(*extent))
-    }
-}
-
-/// Memory that the processor can reach.
-pub trait HostMemory: Send {
-    /// All of it.
-    fn bytes(&mut self) -> &mut [u8];
-}
-
-impl HostMemory for Vec<u8> {
-    fn bytes(&mut self) -> &mut [u8] {
-        self
-    }
-}
-
-/// Memory on a GPU.
-pub struct DeviceMemory {
-    /// Where it starts.
-    pub address: usize,
-    /// The device's ordinal.
-    pub device: u32,
-    /// The framework's stream, on which the data becomes ready.
-    pub stream: usize,
-    /// Keeps the memory alive.
-    pub owner: Box<dyn Any + Send>,
-}
-
-/// Where a tensor's elements are.
-pub enum Buffer {
-    /// In main memory.
-    Host(Box<dyn HostMemory>),
-    /// On a GPU.
-    Device(DeviceMemory),
-}
-
-/// The engine holds a tensor until its operation has ended.
-pub struct Tensor {
-    /// Its type and shape.
-    pub layout: Layout,
-    /// Its elements.
-    pub buffer: Buffer,
-}
-
-impl Tensor {
-    /// Its elements, or nothing if they are on a device.
-    pub fn host_bytes(&mut self) -> &mut [u8] {
-        match &mut self.buffer {
-            Buffer::Host(memory) => memory.bytes(),
-            Buffer::Device(_) => &mut [],
-        }
-    }
-
-    pub(crate) fn take_owner(&mut self) -> Option<Box<dyn Any + Send>> {
-        let Buffer::Device(memory) = &mut self.buffer else { return None };
-        Some(std::mem::replace(&mut memory.owner, Box::new(())))
-    }
-
-    pub(crate) fn is_on_device(&self) -> bool {
-        matches!(self.buffer, Buffer::Device(_))
     }
 }
 
@@ -186,7 +119,18 @@ pub struct Request {
     pub tensors: Vec<Tensor>,
 }
 
-/// One tensor of the result of an allgather or an alltoall.
+impl Request {
+    /// Has the results of an allgather or an alltoall written to memory from `allocator`. Other
+    /// operations never call it. The ranks need not agree on whether they use one.
+    #[must_use]
+    pub fn with_allocator(self, allocator: Arc<dyn OutputAllocator>) -> Self {
+        let operation = Operation::WithAllocator(Box::new(self.operation), SharedAllocator(allocator));
+        Self { operation, ..self }
+    }
+}
+
+/// One tensor of the result of an allgather or an alltoall. If the request had an allocator, the
+/// elements are in its memory, and only `rows` is filled in.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Gathered {
     /// How many of its rows came from each rank.

@@ -3,14 +3,15 @@
 
 use std::cell::Cell;
 use std::net::TcpListener;
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Barrier};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use roundel_collectives::{AbortSignal, DataType, MeshConfig, Peer, Rank, ReduceOp, Reduction};
 use roundel_engine::{
-    Buffer, Engine, Error, Gathered, Layout, Operation, Outcome, Output, Request, SetId, Settings,
-    SmallAllreduce, Tensor,
+    AllocationError, Buffer, Engine, Error, ErrorKind, Gathered, HostMemory, Layout, Operation, Outcome,
+    Output, OutputAllocator, Request, SetId, Settings, SmallAllreduce, Tensor,
 };
 
 thread_local!(static INTERRUPTED: Cell<bool> = const { Cell::new(false) });
@@ -188,6 +189,123 @@ fn a_ragged_allgather_mixes_tensors_that_fit_a_round_with_ones_that_do_not() {
             );
         });
     }
+}
+
+/// Sends what the engine has written, when the engine lets go of it.
+struct FrameworkMemory(Vec<u8>, Sender<Vec<u8>>);
+
+impl HostMemory for FrameworkMemory {
+    fn bytes(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+impl Drop for FrameworkMemory {
+    fn drop(&mut self) {
+        let _ = self.1.send(std::mem::take(&mut self.0));
+    }
+}
+
+struct Allocator<F>(F);
+
+impl<F: Fn(usize, &Layout) -> Result<Buffer, AllocationError> + Send + Sync> OutputAllocator
+    for Allocator<F>
+{
+    fn allocate(
+        &self,
+        index: usize,
+        layout: &Layout,
+        device: Option<u32>,
+    ) -> Result<Buffer, AllocationError> {
+        assert_eq!(device, None);
+        self.0(index, layout)
+    }
+}
+
+#[test]
+fn results_go_to_the_allocators_memory_on_the_ranks_that_have_one() {
+    for (operation, rows) in
+        [(Operation::Allgather, 3), (Operation::Allgather, 9000), (Operation::Alltoall { splits: None }, 3)]
+    {
+        let each = if operation == Operation::Allgather { rows } else { rows / 3 };
+        let expected: Vec<u8> =
+            (0..3).flat_map(|rank| filled(&[each, 2], rank).host_bytes().to_vec()).collect();
+        on_ranks(3, |engine, rank| {
+            let (sender, written) = channel();
+            let mut request = request("", operation.clone(), vec![filled(&[rows, 2], rank)]);
+            if rank > 0 {
+                request = request.with_allocator(Arc::new(Allocator(move |index, layout: &Layout| {
+                    assert_eq!(
+                        (index, layout.dtype, &layout.shape[..]),
+                        (0, DataType::Int32, &[3 * each, 2][..])
+                    );
+                    Ok(Buffer::Host(Box::new(FrameworkMemory(vec![0xff; layout.bytes()], sender.clone()))))
+                })));
+            }
+            let bytes = if rank > 0 { Vec::new() } else { expected.clone() };
+            assert_eq!(
+                engine.run(request).unwrap().output,
+                Output::Gathered(vec![Gathered { rows: vec![each; 3], bytes, on_device: None }])
+            );
+            assert!(rank == 0 || written.recv().unwrap() == expected);
+        });
+    }
+}
+
+#[test]
+fn an_allocator_may_wait_for_a_thread_that_submits() {
+    on_ranks(2, |engine, _| {
+        let turns = Arc::new(Barrier::new(2));
+        let theirs = turns.clone();
+        let allocator = Allocator(move |_, layout: &Layout| {
+            theirs.wait();
+            theirs.wait();
+            Ok(Buffer::Host(Box::new(vec![0; layout.bytes()])))
+        });
+        let gather = request("rows", Operation::Allgather, vec![filled(&[1], 1)]);
+        let gather = engine.submit(gather.with_allocator(Arc::new(allocator))).unwrap();
+        turns.wait();
+        let meanwhile = engine.submit(sum("meanwhile", &[1], 1)).unwrap();
+        assert_eq!(engine.poll(&gather), Ok(false));
+        turns.wait();
+        assert!(engine.wait(&gather).is_ok());
+        assert_eq!(values(engine.wait(&meanwhile)), [2]);
+    });
+}
+
+#[test]
+fn a_failed_allocation_stops_its_rank_and_hangs_no_other() {
+    type Allocate = fn(usize, &Layout) -> Result<Buffer, AllocationError>;
+    let cases: [(Allocate, &str); 2] = [
+        (|_, _| Err(AllocationError::OutOfMemory("no room".into())), "no room"),
+        (|_, _| Ok(Buffer::Host(Box::new(vec![0; 4]))), "it needs int32 of the shape [300000]"),
+    ];
+    for (allocate, expected) in cases {
+        on_ranks(3, |engine, rank| {
+            let gather = request("", Operation::Allgather, vec![filled(&[100_000], rank)]);
+            if rank == 1 {
+                let error = error(engine.run(gather.with_allocator(Arc::new(Allocator(allocate)))));
+                assert!(error.kind() == ErrorKind::Fatal && error.to_string().contains(expected), "{error}");
+            } else {
+                assert_eq!(error(engine.run(gather)).kind(), ErrorKind::Recoverable);
+            }
+        });
+    }
+}
+
+#[test]
+fn an_errors_kind_says_whether_the_engine_goes_on() {
+    on_ranks(1, |engine, _| {
+        let scalar = request("", Operation::Allgather, vec![filled(&[], 0)]);
+        assert_eq!(error(engine.run(scalar)).kind(), ErrorKind::BadRequest);
+        engine.control().stop("it stalled");
+        let stalled = error(engine.run(sum("", &[1], 1)));
+        assert_eq!((stalled.kind(), stalled), (ErrorKind::Recoverable, Error::Stalled("it stalled".into())));
+    });
+    on_ranks(1, |engine, _| {
+        engine.shut_down();
+        assert_eq!(error(engine.run(sum("", &[1], 1))), Error::ShutdownCalled);
+    });
 }
 
 #[test]

@@ -67,7 +67,7 @@ impl Launcher<'_> {
     /// When this returns, all is queued, and `buffers` holds only the results.
     pub(crate) fn launch(&mut self, collective: &Collective, parts: &[Part]) -> Result<()> {
         let mut calls = Vec::new();
-        for Part { address: from, bytes, shares, .. } in parts.iter().cloned() {
+        for Part { address: from, bytes, shares, output, .. } in parts.iter().cloned() {
             match *collective {
                 Collective::Allreduce(reduction) => return self.reduce(parts, reduction, Self::allreduce),
                 Collective::Reducescatter(reduction) => {
@@ -75,17 +75,17 @@ impl Launcher<'_> {
                 }
                 Collective::Broadcast(root) => calls.push(Call::Broadcast { from, to: from, bytes, root }),
                 Collective::Allgather if is_even(&shares) => {
-                    calls.push(Call::AllGather { from, to: self.allocate(bytes * shares.len())?, bytes });
+                    calls.push(Call::AllGather { from, to: self.output(output, &shares)?, bytes });
                 }
                 Collective::Allgather => {
-                    let (output, me) = (self.allocate(shares.iter().sum())?, self.team.all.position);
+                    let (output, me) = (self.output(output, &shares)?, self.team.all.position);
                     calls.extend(laid_out(&shares).map(|(start, bytes, root)| {
                         let to = output + start as u64;
                         Call::Broadcast { from: if root == me { from } else { to }, to, bytes, root }
                     }));
                 }
                 Collective::Alltoall(ref sent) => {
-                    let output = self.allocate(shares.iter().sum())?;
+                    let output = self.output(output, &shares)?;
                     calls.extend(laid_out(sent).map(|(start, bytes, peer)| Call::Send {
                         from: from + start as u64,
                         bytes,
@@ -100,6 +100,10 @@ impl Launcher<'_> {
             }
         }
         self.issue(&self.team.all, calls)
+    }
+
+    fn output(&mut self, given: Option<u64>, shares: &[usize]) -> Result<u64> {
+        given.map_or_else(|| self.allocate(shares.iter().sum()), Ok)
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<u64> {

@@ -64,6 +64,8 @@ pub struct Part {
     pub dtype: DataType,
     /// The bytes of the result that each rank gives, or in a reducescatter gets.
     pub shares: Vec<usize>,
+    /// Where the result of an allgather or an alltoall goes, if not to a new buffer.
+    pub output: Option<u64>,
 }
 
 /// A task's outcome.

@@ -103,7 +103,7 @@ impl Desk {
         let (mut state, signature) = (self.state.lock(), &job.signature);
         let invalid = |problem: &str| Error::Invalid(format!("{signature}: {problem}"));
         if let Some(failure) = &state.failure {
-            return Err(failure.ending(signature));
+            return Err(failure.for_request(signature));
         }
         validate::ranks(signature, rank, &state.sets).map_err(|problem| invalid(&problem))?;
         if signature
@@ -221,9 +221,8 @@ impl Desk {
 
     /// Lets this thread work with the driver, and then puts it back, or stops the engine if the work failed.
     fn lend<T>(&self, mut driver: Box<Driver>, work: impl FnOnce(&mut Driver) -> Result<T>) -> Option<T> {
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut driver))).unwrap_or_else(|_| {
-            Err(Error::ShutDown("the engine panicked, which is a bug in Roundel".into()))
-        });
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| work(&mut driver))).unwrap_or_else(|_| Err(Error::Panicked));
         let mut state = self.state.lock();
         if let Some(failure) = outcome.as_ref().err().or(state.failure.as_ref()).cloned() {
             drop(state);
@@ -253,15 +252,15 @@ impl Desk {
             driver.say_goodbye();
         }
         for job in driver.into_iter().flat_map(|driver| driver.abandon()).chain(submitted) {
-            let failure = failure.ending(&job.signature);
+            let failure = failure.for_request(&job.signature);
             self.finish(job, Err(failure), None);
         }
     }
 
     /// Aborts what the GPU has yet to run, so [`synchronize`](Self::settle) first.
-    pub(crate) fn close(&self, reason: &str) {
+    pub(crate) fn close(&self, failure: Error, reason: &str) {
         let ending = if self.abort_signal.check().is_ok() { Ending::Leaving } else { Ending::Broken };
-        self.fail(Error::ShutDown(reason.into()), ending, None);
+        self.fail(failure, ending, None);
         self.abort_signal.raise(reason);
     }
 

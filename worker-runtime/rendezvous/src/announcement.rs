@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 const PATH_TO_HOSTS: [&str; 4] = ["order", "Run", "roster", "hosts"];
 
 pub(crate) struct Announcement {
-    pub(crate) ledger: MembershipState,
+    pub(crate) state: MembershipState,
     key: MembershipKey,
     /// The members' hosts, as the items of a JSON list.
     members: String,
@@ -17,13 +17,13 @@ pub(crate) struct Announcement {
 impl Announcement {
     pub(crate) fn new(state: MembershipState, key: MembershipKey) -> Self {
         let hosts = state.members().iter().map(|member| json!(member.host).to_string());
-        Self { members: hosts.collect::<Vec<_>>().join(","), ledger: state, key }
+        Self { members: hosts.collect::<Vec<_>>().join(","), state, key }
     }
 
     /// The line of `worker`'s directive: what comes before the shared part, that part, and the rest.
     /// The shared part is borrowed, because a copy for each connection would take n² bytes.
     pub(crate) fn line(&self, worker: &WorkerId) -> serde_json::Result<(String, &str, String)> {
-        let directive = serde_json::to_value(self.ledger.directive_after(Vec::new(), worker, &self.key))?;
+        let directive = serde_json::to_value(self.state.directive_after(Vec::new(), worker, &self.key))?;
         let Some((head, own_hosts)) = open_up_to_hosts(&directive) else {
             return Ok((format!("{directive}\n"), "", String::new()));
         };
@@ -77,7 +77,7 @@ mod tests {
             for worker in (0..5).map(|n| member(n).worker) {
                 let (head, shared, tail) = announcement.line(&worker).unwrap();
                 let sent: Directive = serde_json::from_str(&(head + shared + &tail)).unwrap();
-                assert_eq!(sent, announcement.ledger.directive(&worker, &announcement.key));
+                assert_eq!(sent, announcement.state.directive(&worker, &announcement.key));
             }
         }
     }

@@ -1,25 +1,30 @@
+//! An agent's end of its connection to the rendezvous.
+
 use std::convert::Infallible;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use roundel_membership::{Directive, Report};
+use roundel_net::framing::MessageStream;
+use roundel_net::socket;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::Hello;
-use crate::hello::{Reply, VERSION};
-use crate::wire::{self, GREETING_TIMEOUT, SERVER_NAME, TlsError, Wire};
-use roundel_membership::{Directive, Report};
+use crate::hello::{ADMISSION_TIMEOUT, Hello, Reply, VERSION};
+use crate::tls::{self, SERVER_NAME, TlsError};
 
-const LONGEST_DIRECTIVE: usize = 16 << 20;
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+type Stream = MessageStream<TlsStream<TcpStream>>;
+
+const MAX_DIRECTIVE_BYTES: usize = 16 << 20;
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// A dropped SYN is retried ever more slowly, so a new connection is the faster way.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The rendezvous's ends of an agent's two channels.
+/// What an agent gives to whatever carries its messages: reports to read, and a place to put directives.
 pub struct Connection {
     /// The agent's state.
     pub reports: watch::Receiver<Report>,
@@ -56,23 +61,21 @@ impl Client {
         job: String,
         token_file: PathBuf,
     ) -> Result<Self, TlsError> {
-        Ok(Self { tls: wire::connector(authority_pem)?, address, job, token_file })
+        Ok(Self { tls: tls::connector(authority_pem)?, address, job, token_file })
     }
 
     /// Stays connected for ever. `on_change` hears of each new error, and of each success.
-    pub async fn run(
-        self,
-        mut uplink: Connection,
-        mut on_change: impl FnMut(Result<(), &str>),
-    ) -> Infallible {
-        let (mut pause, mut last_error) = (FIRST_RETRY, String::new());
+    pub async fn run(self, mut agent: Connection, mut on_change: impl FnMut(Result<(), &str>)) -> Infallible {
+        let mut backoff = MIN_BACKOFF;
+        let mut last_error = String::new();
         loop {
-            let connection = tokio::time::timeout(GREETING_TIMEOUT, self.connect()).await;
-            let error = match connection.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
-                Ok(wire) => {
+            let attempt = tokio::time::timeout(ADMISSION_TIMEOUT, self.connect()).await;
+            let error = match attempt.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
+                Ok(stream) => {
                     on_change(Ok(()));
-                    (pause, last_error) = (FIRST_RETRY, String::new());
-                    let Err(error) = converse(wire, &mut uplink).await;
+                    backoff = MIN_BACKOFF;
+                    last_error.clear();
+                    let Err(error) = exchange_messages(stream, &mut agent).await;
                     error.to_string()
                 }
                 Err(error) => error.to_string(),
@@ -81,12 +84,12 @@ impl Client {
                 on_change(Err(&error));
                 last_error = error;
             }
-            tokio::time::sleep(pause).await;
-            pause = SLOWEST_RETRY.min(pause * 2);
+            tokio::time::sleep(backoff).await;
+            backoff = MAX_BACKOFF.min(backoff * 2);
         }
     }
 
-    async fn connect(&self) -> io::Result<Wire<TlsStream<TcpStream>>> {
+    async fn connect(&self) -> io::Result<Stream> {
         let token = std::fs::read_to_string(&self.token_file).map_err(|error| {
             io::Error::other(format!("cannot read {}: {error}", self.token_file.display()))
         })?;
@@ -95,12 +98,12 @@ impl Client {
         loop {
             let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(&address)).await;
             let stream = stream.map_err(|_| io::ErrorKind::TimedOut)??;
-            wire::keep_alive(&stream)?;
+            socket::keep_alive(&stream)?;
             let name = SERVER_NAME.try_into().map_err(io::Error::other)?;
-            let mut wire = Wire::new(self.tls.connect(name, stream).await?, LONGEST_DIRECTIVE);
-            wire.send(&hello).await?;
-            match wire.receive().await?.message {
-                Reply::Admitted => return Ok(wire),
+            let mut stream = Stream::new(self.tls.connect(name, stream).await?, MAX_DIRECTIVE_BYTES);
+            stream.send(&hello).await?;
+            match stream.receive().await?.message {
+                Reply::Admitted => return Ok(stream),
                 Reply::Redirect { address: leader } if address == self.address => address = leader,
                 Reply::Redirect { .. } => return Err(io::Error::other("no replica is the leader")),
                 Reply::Refused { reason } => return Err(io::Error::other(format!("refused: {reason}"))),
@@ -109,14 +112,14 @@ impl Client {
     }
 }
 
-async fn converse(mut wire: Wire<TlsStream<TcpStream>>, uplink: &mut Connection) -> io::Result<Infallible> {
-    uplink.reports.mark_changed();
+async fn exchange_messages(mut stream: Stream, agent: &mut Connection) -> io::Result<Infallible> {
+    agent.reports.mark_changed();
     loop {
         tokio::select! {
-            directive = wire.receive() => uplink.direct(directive?.message),
-            Ok(()) = uplink.reports.changed() => {
-                let report = uplink.reports.borrow_and_update().clone();
-                wire.send(&report).await?;
+            directive = stream.receive() => agent.direct(directive?.message),
+            Ok(()) = agent.reports.changed() => {
+                let report = agent.reports.borrow_and_update().clone();
+                stream.send(&report).await?;
             }
         }
     }

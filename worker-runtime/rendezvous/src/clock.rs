@@ -1,3 +1,5 @@
+//! The clock that the membership crate does without.
+
 use std::time::SystemTime;
 
 use roundel_membership::Timestamp;

@@ -1,123 +1,146 @@
+//! What the server's connections share with whoever runs each job's state machine.
+
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use roundel_membership::machine::MembershipState;
+use roundel_membership::{LastReport, MembershipKey, Report, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use crate::announcement::Announcement;
-use roundel_membership::machine::MembershipState;
-use roundel_membership::{LastReport, MembershipKey, Report, WorkerId};
 
-#[derive(Default)]
-struct Room {
-    /// Dropped before the lines, so that each learns that the job is gone before it is hung up on.
-    announcement: watch::Sender<Option<Arc<Announcement>>>,
-    last_report: HashMap<WorkerId, (LastReport, Option<OwnedSemaphorePermit>)>,
-    /// Each worker's one connection, by its number. To drop the sender is to hang up.
-    lines: HashMap<WorkerId, (u64, watch::Sender<()>)>,
-    opened: u64,
+struct StoredReport {
+    last: LastReport,
+    /// The report's part of its tenant's memory budget, which is given back with it.
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
-/// Stands between the server's connections and whoever runs each job's state machine.
+struct OpenConnection {
+    /// Tells it from the worker's earlier connections.
+    number: u64,
+    /// Dropping it closes the connection.
+    _keep_open: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct JobEntry {
+    /// Dropped before `connections`, so that each learns that the job is gone before it is closed.
+    announcement: watch::Sender<Option<Arc<Announcement>>>,
+    reports: HashMap<WorkerId, StoredReport>,
+    connections: HashMap<WorkerId, OpenConnection>,
+    last_number: u64,
+}
+
+/// Each job's newest state for its agents, and each agent's newest report.
 pub struct ConnectionRegistry<Job> {
-    rooms: Mutex<HashMap<Job, Room>>,
+    jobs: Mutex<HashMap<Job, JobEntry>>,
     on_change: Box<dyn Fn(&Job) + Send + Sync>,
 }
 
 impl<Job: Clone + Eq + Hash> ConnectionRegistry<Job> {
-    /// `on_change` is called whenever what was heard from a job's agents changes.
+    /// `on_change` is called whenever one of a job's agents reports or disconnects.
     pub fn new(on_change: impl Fn(&Job) + Send + Sync + 'static) -> Self {
-        Self { rooms: Mutex::default(), on_change: Box::new(on_change) }
+        Self { jobs: Mutex::default(), on_change: Box::new(on_change) }
     }
 
-    /// What the job's agents last said. Workers that no longer `exist` are forgotten.
+    /// The last report of each of the job's agents. Workers that no longer `exist` are forgotten.
     pub fn last_report(
         &self,
         job: &Job,
         exists: impl Fn(&WorkerId) -> bool,
     ) -> HashMap<WorkerId, LastReport> {
-        let mut rooms = self.rooms.lock();
-        let Some(room) = rooms.get_mut(job) else { return HashMap::new() };
-        room.last_report.retain(|worker, (last_report, _)| last_report.connected || exists(worker));
-        room.last_report
-            .iter()
-            .map(|(worker, (last_report, _))| (worker.clone(), last_report.clone()))
-            .collect()
+        let mut jobs = self.jobs.lock();
+        let Some(entry) = jobs.get_mut(job) else { return HashMap::new() };
+        entry.reports.retain(|worker, stored| stored.last.connected || exists(worker));
+        entry.reports.iter().map(|(worker, stored)| (worker.clone(), stored.last.clone())).collect()
     }
 
-    /// Tells the job's agents, now and whenever they connect. Store the ledger first.
-    pub fn announce(&self, job: &Job, ledger: MembershipState, key: MembershipKey) {
-        self.rooms.lock().entry(job.clone()).or_default().announcement.send_if_modified(|current| {
-            let newer = current.as_ref().is_none_or(|current| current.ledger.revision() < ledger.revision());
-            if newer {
-                *current = Some(Arc::new(Announcement::new(ledger, key)));
+    /// Sends the job's agents their directives, now and whenever they connect. Store `state` first.
+    pub fn announce(&self, job: &Job, state: MembershipState, key: MembershipKey) {
+        self.jobs.lock().entry(job.clone()).or_default().announcement.send_if_modified(|current| {
+            let is_newer = current.as_ref().is_none_or(|current| current.state.revision() < state.revision());
+            if is_newer {
+                *current = Some(Arc::new(Announcement::new(state, key)));
             }
-            newer
+            is_newer
         });
     }
 
-    /// Forgets the jobs that no longer `exist`, and hangs up on their agents.
+    /// Forgets the jobs that no longer `exist`, and closes their agents' connections.
     pub fn retain(&self, exists: impl Fn(&Job) -> bool) {
-        self.rooms.lock().retain(|job, _| exists(job));
+        self.jobs.lock().retain(|job, _| exists(job));
     }
 
-    /// Hangs up on the job's agents, and forgets it.
+    /// Forgets the job, and closes its agents' connections.
     pub fn remove(&self, job: &Job) {
-        self.rooms.lock().remove(job);
+        self.jobs.lock().remove(job);
     }
 
-    /// How many agents are on the line.
+    /// How many agents are connected.
     pub fn connections(&self) -> usize {
-        self.rooms.lock().values().map(|room| room.lines.len()).sum()
+        self.jobs.lock().values().map(|entry| entry.connections.len()).sum()
     }
 
-    /// Hangs up on the worker's older connection, which may be slow to notice that it is dead.
-    pub(crate) fn plug_in(&self, job: Job, worker: WorkerId) -> Line<'_, Job> {
-        let mut rooms = self.rooms.lock();
-        let room = rooms.entry(job.clone()).or_default();
-        let (hook, hung_up) = watch::channel(());
-        room.opened += 1;
-        room.lines.insert(worker.clone(), (room.opened, hook));
-        let announcements = room.announcement.subscribe();
-        Line { registry: self, job, worker, number: room.opened, announcements, hung_up }
+    /// Adds a connection. It closes the worker's older one, which may be slow to notice that it is dead.
+    pub(crate) fn register(&self, job: Job, worker: WorkerId) -> Registration<'_, Job> {
+        let mut jobs = self.jobs.lock();
+        let entry = jobs.entry(job.clone()).or_default();
+        entry.last_number += 1;
+        let number = entry.last_number;
+        let (keep_open, closed) = watch::channel(());
+        entry.connections.insert(worker.clone(), OpenConnection { number, _keep_open: keep_open });
+        Registration {
+            registry: self,
+            job,
+            worker,
+            number,
+            announcements: entry.announcement.subscribe(),
+            closed,
+        }
     }
 }
 
-/// One agent's connection.
-pub(crate) struct Line<'a, Job: Clone + Eq + Hash> {
+/// One connection's place in the registry. Dropping it marks the worker as disconnected.
+pub(crate) struct Registration<'a, Job: Clone + Eq + Hash> {
     registry: &'a ConnectionRegistry<Job>,
     job: Job,
     pub(crate) worker: WorkerId,
     number: u64,
     pub(crate) announcements: watch::Receiver<Option<Arc<Announcement>>>,
-    pub(crate) hung_up: watch::Receiver<()>,
+    /// Loses its sender when the registry wants the connection closed.
+    pub(crate) closed: watch::Receiver<()>,
 }
 
-impl<Job: Clone + Eq + Hash> Line<'_, Job> {
-    /// `borrowed` stands for the report's memory, so it is held for as long as the report is.
-    pub(crate) fn report(&self, report: Report, borrowed: Option<OwnedSemaphorePermit>) {
-        let last_report = LastReport { report: Arc::new(report), connected: true };
-        self.change(|room| _ = room.last_report.insert(self.worker.clone(), (last_report, borrowed)));
+impl<Job: Clone + Eq + Hash> Registration<'_, Job> {
+    pub(crate) fn report(&self, report: Report, permit: Option<OwnedSemaphorePermit>) {
+        let last = LastReport { report: Arc::new(report), connected: true };
+        self.update(|entry| {
+            entry.reports.insert(self.worker.clone(), StoredReport { last, _permit: permit });
+        });
     }
 
-    fn change(&self, change: impl FnOnce(&mut Room)) {
-        let is_current =
-            |room: &&mut Room| room.lines.get(&self.worker).is_some_and(|line| line.0 == self.number);
-        let changed = self.registry.rooms.lock().get_mut(&self.job).filter(is_current).map(change);
-        if changed.is_some() {
+    /// Does nothing if a newer connection has replaced this one.
+    fn update(&self, change: impl FnOnce(&mut JobEntry)) {
+        let mut jobs = self.registry.jobs.lock();
+        if let Some(entry) = jobs.get_mut(&self.job)
+            && entry.connections.get(&self.worker).is_some_and(|current| current.number == self.number)
+        {
+            change(entry);
+            drop(jobs);
             (self.registry.on_change)(&self.job);
         }
     }
 }
 
-impl<Job: Clone + Eq + Hash> Drop for Line<'_, Job> {
+impl<Job: Clone + Eq + Hash> Drop for Registration<'_, Job> {
     fn drop(&mut self) {
-        self.change(|room| {
-            room.lines.remove(&self.worker);
-            room.last_report
-                .entry(self.worker.clone())
-                .and_modify(|(last_report, _)| last_report.connected = false);
+        self.update(|entry| {
+            entry.connections.remove(&self.worker);
+            if let Some(stored) = entry.reports.get_mut(&self.worker) {
+                stored.last.connected = false;
+            }
         });
     }
 }

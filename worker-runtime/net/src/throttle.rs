@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-/// Limits a rate. Each deed has a cost in time, and debt beyond a burst must be waited off.
+/// Limits a rate. Each event has a cost in time, and the debt beyond a burst must be waited off.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Throttle {
     clear_at: Option<Instant>,

@@ -1,4 +1,4 @@
-//! This machine's addresses.
+//! This machine's addresses, and TCP sockets that listen on them.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -60,7 +60,7 @@ pub fn listen(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// A process takes a descriptor for each peer that it meets, and the usual soft limit is 1,024.
+/// Raises the limit on open files. Each peer takes a descriptor, and the usual soft limit is 1,024.
 pub fn allow_many_connections() {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use socket2::{SockAddr, Socket};
 use tokio::io::Interest;
@@ -14,6 +14,7 @@ use super::per_address::AddressLimiter;
 /// `accept` fails when the process is out of descriptors. The socket stays readable then, so a retry
 /// with no pause would spin.
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// How many pending connections a job's own listener takes, beyond one for each of its peers.
 const MAX_UNEXPECTED_PENDING: usize = 128;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -73,6 +74,7 @@ pub struct Listener<Peer, Authenticate> {
     tasks: JoinSet<Result<Peer, Rejection>>,
     /// The same tasks, the oldest first.
     by_age: VecDeque<AbortHandle>,
+    warned_at: Option<Instant>,
 }
 
 impl<Peer, Authenticate, Authentication> Listener<Peer, Authenticate>
@@ -93,6 +95,7 @@ where
             addresses: limits.max_pending_per_address.map(AddressLimiter::new),
             tasks: JoinSet::new(),
             by_age: VecDeque::new(),
+            warned_at: None,
         })
     }
 
@@ -112,7 +115,10 @@ where
                     match accepted {
                         Ok((socket, address)) => self.start_authentication(socket, &address)?,
                         Err(error) => {
-                            tracing::warn!(%error, "cannot accept a connection");
+                            if self.warned_at.is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
+                                self.warned_at = Some(Instant::now());
+                                tracing::warn!("cannot accept a connection: {error}");
+                            }
                             tokio::time::sleep(ACCEPT_RETRY_INTERVAL).await;
                         }
                     }

@@ -27,7 +27,14 @@ class BaseDataLoader:
 
 
 class AsyncDataLoaderMixin:
-    """Put this before `BaseDataLoader` among the bases, and a thread loads ahead, also across passes."""
+    """Put this before `BaseDataLoader` among the bases, and a thread loads ahead, also across epochs.
+
+    Args:
+        async_loader_queue_size: How many batches may wait. With 0 there is no thread.
+        debug_data_loader: Accepted for Horovod's sake. It changes nothing.
+        *args: For the next base class.
+        **kwargs: For the next base class.
+    """
 
     def __init__(
         self, async_loader_queue_size: int = 64, debug_data_loader: bool = False, *args: Any, **kwargs: Any

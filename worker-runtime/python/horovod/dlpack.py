@@ -50,7 +50,25 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """Overwrite `tensor` with its reduction over all ranks, and return it."""
+    """Overwrite `tensor` with its reduction over all ranks.
+
+    Args:
+        tensor: This rank's input.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        BufferError: The tensor is exported as read-only, or as a copy.
+        TypeError: It has no `__dlpack__`, or is an array of JAX or TensorFlow.
+        ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     label = _label("allreduce", name, process_set)
     engine().allreduce([describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True)
     engine().synchronize()
@@ -66,7 +84,25 @@ def grouped_allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Sequence[T]:
-    """`allreduce_` of several tensors at once."""
+    """`allreduce_` of each tensor, as one collective.
+
+    Args:
+        tensors: This rank's inputs.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        The inputs, overwritten.
+
+    Raises:
+        BufferError: The tensor is exported as read-only, or as a copy.
+        TypeError: It has no `__dlpack__`, or is an array of JAX or TensorFlow.
+        ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     label = _label("grouped_allreduce", name, process_set)
     engine().allreduce(
         [*map(describe_writable, tensors)], label, (op, prescale_factor, postscale_factor), True
@@ -84,7 +120,25 @@ def reducescatter_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> slice:
-    """Reduce this rank's share of the rows in place, and return which they are. The others are spoilt."""
+    """Reduce `tensor` in place, but only in this rank's part of the rows. The others are left undefined.
+
+    Args:
+        tensor: This rank's input.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows that hold this rank's result.
+
+    Raises:
+        BufferError: The tensor is exported as read-only, or as a copy.
+        TypeError: It has no `__dlpack__`, or is an array of JAX or TensorFlow.
+        ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     label = _label("reducescatter", name, process_set)
     (rows,) = engine().reducescatter(
         [describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True
@@ -96,7 +150,23 @@ def reducescatter_(
 def broadcast_(
     tensor: T, root_rank: int, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
-    """Overwrite `tensor` with that of `root_rank`, and return it."""
+    """Overwrite `tensor` with that of `root_rank`.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The global rank whose values all take.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        BufferError: The tensor is exported as read-only, or as a copy.
+        TypeError: It has no `__dlpack__`, or is an array of JAX or TensorFlow.
+        ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     engine().broadcast([describe_writable(tensor)], _label("broadcast", name, process_set), root_rank, True)
     engine().synchronize()
     return tensor
@@ -116,7 +186,21 @@ def allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """Join all ranks' tensors along the first dimension. `empty(shape)` makes a tensor for the result."""
+    """Concatenate all ranks' tensors along the first dimension, in which they may differ.
+
+    Args:
+        tensor: This rank's input.
+        empty: Makes the result from its shape, with the input's type and device. Any thread may call it.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        What `empty` made, filled with all rows in rank order.
+
+    Raises:
+        ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     source = describe(tensor)
     (gathered,) = engine().allgather([source], _label("allgather", name, process_set), True)
     return _collect(source, gathered, empty)
@@ -130,7 +214,22 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> tuple[T, list[int]]:
-    """Send `splits[i]` rows to rank i. Return what arrives, and how many rows came from each rank."""
+    """Send each rank some rows of `tensor`, and concatenate the rows that arrive.
+
+    Args:
+        tensor: This rank's input.
+        empty: Makes the result from its shape, with the input's type and device. Any thread may call it.
+        splits: How many rows go to each rank. By default, equally many.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        What `empty` made, filled with the rows that arrived, and how many came from each rank.
+
+    Raises:
+        ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     source = describe(tensor)
     (gathered,) = engine().alltoall([source], _label("alltoall", name, process_set), splits, True)
     return _collect(source, gathered, empty), gathered.rows

@@ -17,7 +17,13 @@ from horovod.tensorflow.functions import allgather_object, broadcast_object, bro
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives all ranks the model and optimizer of `root_rank` before the first batch, built or not."""
+    """Gives all ranks the model and optimizer of `root_rank` before the first batch, built or not.
+
+    Args:
+        root_rank: The global rank whose values all take.
+        device: Accepted for Horovod's sake. It changes nothing.
+        local_variables: Variables that stay as they are on each rank.
+    """
 
     def __init__(
         self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
@@ -30,7 +36,11 @@ class BroadcastGlobalVariablesCallback(Callback):
         self._broadcast_keys: set[int] | None = None
 
     def register_local_var(self, var: Any) -> None:
-        """Leave this variable as it is on each rank."""
+        """Leave this variable as it is on each rank.
+
+        Args:
+            var: A variable.
+        """
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -86,7 +96,11 @@ class BroadcastGlobalVariablesCallback(Callback):
 
 
 class MetricAverageCallback(Callback):
-    """Averages an epoch's metrics over the ranks that have them. Put it before callbacks that read them."""
+    """Averages an epoch's metrics over the ranks that have them. Put it before callbacks that read them.
+
+    Args:
+        device: Accepted for Horovod's sake. It changes nothing.
+    """
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
@@ -103,7 +117,15 @@ class MetricAverageCallback(Callback):
 
 
 class BestModelCheckpoint(tf.keras.callbacks.ModelCheckpoint, Callback):
-    """Saves only the best model. Set its `filepath` before training."""
+    """Saves only the best model. Set its `filepath` before training.
+
+    Args:
+        monitor: The metric that says which model is best.
+        verbose: With 1, each check prints a line.
+        save_weights_only: Whether to save the weights alone, and not the whole model.
+        mode: "min", "max" or "auto": which way of the metric is better.
+        save_freq: "epoch", or the number of batches between two checks.
+    """
 
     def __init__(
         self,

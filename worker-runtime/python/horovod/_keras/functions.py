@@ -35,7 +35,24 @@ def allreduce(
     op: int | None = None,
     compression: type[Compressor] = NoneCompressor,
 ) -> Any:
-    """Return the reduction of `value` over all ranks, by default its average."""
+    """Reduce `value` over all ranks, element by element.
+
+    Args:
+        value: This rank's tensor, array or number.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        average: Deprecated. True means `op=Average`, and False `op=Sum`.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        compression: How the values are made smaller on their way.
+
+    Returns:
+        A tensor that holds the reduction. In graph mode it is a NumPy array.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost.
+    """
     return evaluate(
         mpi_ops.allreduce(value, average, "", "", compression, op, prescale_factor, postscale_factor, name)
     )
@@ -43,24 +60,70 @@ def allreduce(
 
 @unconverted
 def allgather(value: Any, name: str | None = None) -> Any:
-    """Join all ranks' values along the first dimension, in which they may differ."""
+    """Concatenate all ranks' values along the first dimension, in which they may differ.
+
+    Args:
+        value: This rank's tensor, array or number.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+
+    Returns:
+        A tensor with all rows, in rank order. In graph mode it is a NumPy array.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost.
+    """
     return evaluate(mpi_ops.allgather(value, name))
 
 
 @unconverted
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
-    """Return the `value` of `root_rank`."""
+    """Give every rank the `value` of `root_rank`.
+
+    Args:
+        value: This rank's tensor, array or number.
+        root_rank: The global rank whose values all take.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+
+    Returns:
+        A tensor with the root's values. In graph mode it is a NumPy array.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost.
+    """
     return evaluate(mpi_ops.broadcast(value, root_rank, name))
 
 
 @unconverted
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
-    """Return this rank's share of the rows of the reduction."""
+    """Reduce `value` over all ranks, and divide the result's rows among them.
+
+    Args:
+        value: This rank's tensor, array or number.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+
+    Returns:
+        A tensor with this rank's rows. The first ranks get one more if they do not divide evenly. In graph
+        mode it is a NumPy array.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost.
+    """
     return evaluate(mpi_ops.reducescatter(value, op=op, name=name))
 
 
 def broadcast_global_variables(root_rank: int) -> None:
-    """Overwrite a v1 graph's global variables with those of `root_rank`."""
+    """Overwrite a v1 graph's global variables with those of `root_rank`.
+
+    Args:
+        root_rank: The global rank whose values all take.
+
+    Raises:
+        RuntimeError: TensorFlow is in eager mode, or there is no session.
+    """
     evaluate(functions.broadcast_global_variables(root_rank))
 
 
@@ -71,7 +134,18 @@ def load_model(
     compression: type[Compressor] = NoneCompressor,
     legacy_opts: bool = False,
 ) -> Any:
-    """Load a model. Its optimizer keeps its state, and becomes a `DistributedOptimizer`."""
+    """Load a model. Its optimizer keeps its state, and becomes a `DistributedOptimizer`.
+
+    Args:
+        filepath: Where the model was saved.
+        custom_optimizers: Optimizer classes of your own that the file may name.
+        custom_objects: Other objects that it may name, as for Keras's `load_model`.
+        compression: How gradients are made smaller on their way.
+        legacy_opts: Whether optimizers' names mean the classes of `tf.keras.optimizers.legacy`.
+
+    Returns:
+        The model.
+    """
     classes = list(custom_optimizers or ())
     if legacy_opts and not hasattr(tf.keras.Model, "stateless_call"):
         legacy = tf.keras.optimizers.legacy

@@ -25,7 +25,18 @@ def _write(variable: Any, value: Any) -> None:
 class LearningRateScheduleCallback(Callback):
     """From `start_epoch` up to `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
 
-    A number m stands for `m ** (epoch - start_epoch)`. Without `staircase`, the epoch has a fraction.
+    Args:
+        initial_lr: The rate that `multiplier` scales.
+        multiplier: A function of the epoch. A number m stands for `m ** (epoch - start_epoch)`.
+        start_epoch: The first epoch in which the rate is set.
+        end_epoch: The first in which it no longer is. By default there is no end.
+        staircase: Whether the rate is set once an epoch. If not, it is set for each batch, and the epoch has
+            a fraction.
+        momentum_correction: Whether the optimizer's velocities are rescaled when the rate changes.
+        steps_per_epoch: The batches in an epoch, if Keras cannot tell.
+
+    Raises:
+        ValueError: `initial_lr` is None.
     """
 
     def __init__(
@@ -103,7 +114,15 @@ class LearningRateScheduleCallback(Callback):
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate batch by batch, from `initial_lr / size()` to `initial_lr`."""
+    """Raises the rate batch by batch, from `initial_lr / size()` to `initial_lr`.
+
+    Args:
+        initial_lr: The rate at the end of the warm-up.
+        warmup_epochs: How long the warm-up lasts.
+        momentum_correction: Whether the optimizer's velocities are rescaled when the rate changes.
+        steps_per_epoch: The batches in an epoch, if Keras cannot tell.
+        verbose: With 1, rank 0 prints a line when it ends.
+    """
 
     def __init__(
         self,

@@ -42,6 +42,7 @@ def gloo_built() -> bool:
 
 
 def gloo_enabled() -> bool:
+    """Whether the ranks find each other without MPI."""
     return not mpi_enabled()
 
 
@@ -61,14 +62,17 @@ def mpi_threads_supported() -> bool:
 
 
 def ddl_built() -> bool:
+    """False. Roundel has no back end for IBM's DDL."""
     return False
 
 
 def ccl_built() -> bool:
+    """False. Roundel has no back end for oneCCL."""
     return False
 
 
 def rocm_built() -> bool:
+    """False. Roundel has no back end for ROCm."""
     return False
 
 

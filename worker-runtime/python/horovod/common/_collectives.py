@@ -47,7 +47,25 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Return the reduction of `tensor` over all ranks, by default its average."""
+        """Reduce `tensor` over all ranks, element by element.
+
+        Args:
+            tensor: This rank's input.
+            average: Deprecated. True means `op=Average`, and False `op=Sum`.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            compression: How the values are made smaller on their way.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part.
+
+        Returns:
+            A new tensor that holds the reduction.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         reduction = resolve(average, op), prescale_factor, postscale_factor
         compression, reduction = self._calls.compressing(compression, [tensor], reduction)
         return compressed(
@@ -64,7 +82,24 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Overwrite `tensor` with its reduction over all ranks, and return it."""
+        """Overwrite `tensor` with its reduction over all ranks.
+
+        Args:
+            tensor: This rank's input.
+            average: Deprecated. True means `op=Average`, and False `op=Sum`.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part.
+
+        Returns:
+            `tensor`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         reduction = resolve(average, op), prescale_factor, postscale_factor
         return self._calls.allreduce(tensor, name, reduction, process_set)
 
@@ -78,7 +113,23 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Start `allreduce`, and return a handle for `synchronize`."""
+        """Start `allreduce`.
+
+        Args:
+            tensor: This rank's input.
+            average: Deprecated. True means `op=Average`, and False `op=Sum`.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         reduction = resolve(average, op), prescale_factor, postscale_factor
         return register(
             only(
@@ -96,7 +147,23 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Start `allreduce_`, and return a handle for `synchronize`."""
+        """Start `allreduce_`. Leave the input alone until it has ended.
+
+        Args:
+            tensor: This rank's input.
+            average: Deprecated. True means `op=Average`, and False `op=Sum`.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         reduction = resolve(average, op), prescale_factor, postscale_factor
         return register(only(self._calls.start_allreduce([tensor], Request(name, process_set), reduction)))
 
@@ -111,7 +178,25 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
-        """`allreduce` of each tensor. A group becomes ready as a whole."""
+        """`allreduce` of each tensor, as one collective.
+
+        Args:
+            tensors: This rank's inputs.
+            average: Deprecated. True means `op=Average`, and False `op=Sum`.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            compression: How the values are made smaller on their way.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part.
+
+        Returns:
+            A new tensor for each input.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         reduction = resolve(average, op), prescale_factor, postscale_factor
         compression, reduction = self._calls.compressing(compression, tensors, reduction)
         return compressed(
@@ -128,7 +213,24 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
-        """`allreduce_` of each tensor."""
+        """`allreduce_` of each tensor, as one collective.
+
+        Args:
+            tensors: This rank's inputs.
+            average: Deprecated. True means `op=Average`, and False `op=Sum`.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part.
+
+        Returns:
+            The inputs, overwritten.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         reduction = resolve(average, op), prescale_factor, postscale_factor
         return self._calls.start_allreduce(
             tensors, Request(name, process_set, "grouped_"), reduction, True
@@ -144,7 +246,23 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Start `grouped_allreduce`, and return a handle for `synchronize`."""
+        """Start `grouped_allreduce`.
+
+        Args:
+            tensors: This rank's inputs.
+            average: Deprecated. True means `op=Average`, and False `op=Sum`.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         reduction = resolve(average, op), prescale_factor, postscale_factor
         copies = [*map(self._calls.copy, tensors)]
         return register(
@@ -161,7 +279,23 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Start `grouped_allreduce_`, and return a handle for `synchronize`."""
+        """Start `grouped_allreduce_`. Leave the input alone until it has ended.
+
+        Args:
+            tensors: This rank's inputs.
+            average: Deprecated. True means `op=Average`, and False `op=Sum`.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         reduction = resolve(average, op), prescale_factor, postscale_factor
         return register(
             self._calls.start_allreduce(tensors, Request(name, process_set, "grouped_"), reduction)
@@ -170,49 +304,153 @@ class Collectives(Generic[T]):
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
-        """Join all ranks' tensors along the first dimension, in which they may differ."""
+        """Concatenate all ranks' tensors along the first dimension, in which they may differ.
+
+        Args:
+            tensor: This rank's input.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            A new tensor with all rows, in rank order.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         return self._results.allgather([tensor], Request(name, process_set))[0]
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
-        """Start `allgather`, and return a handle for `synchronize`."""
+        """Start `allgather`. Leave the input alone until it has ended.
+
+        Args:
+            tensor: This rank's input.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         return register(only(self._calls.start_allgather([tensor], Request(name, process_set))))
 
     def grouped_allgather(
         self, tensors: Sequence[T], name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> tuple[T, ...]:
-        """`allgather` of each tensor."""
+        """`allgather` of each tensor, as one collective.
+
+        Args:
+            tensors: This rank's inputs.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            A new tensor for each input.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         return self._results.allgather(tensors, Request(name, process_set, "grouped_"))
 
     def grouped_allgather_async(
         self, tensors: Sequence[T], name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
-        """Start `grouped_allgather`, and return a handle for `synchronize`."""
+        """Start `grouped_allgather`. Leave the input alone until it has ended.
+
+        Args:
+            tensors: This rank's inputs.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         return register(self._calls.start_allgather(tensors, Request(name, process_set, "grouped_")))
 
     def broadcast(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
-        """Return the `tensor` of `root_rank`."""
+        """Give every rank the `tensor` of `root_rank`.
+
+        Args:
+            tensor: This rank's input.
+            root_rank: The global rank whose values all take.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            A new tensor with the root's values.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         return self._results.broadcast(tensor, Request(name, process_set), root_rank)
 
     def broadcast_(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
-        """Overwrite `tensor` with that of `root_rank`, and return it."""
+        """Overwrite `tensor` with that of `root_rank`.
+
+        Args:
+            tensor: This rank's input.
+            root_rank: The global rank whose values all take.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            `tensor`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         return self._calls.start_broadcast(tensor, Request(name, process_set), root_rank, True).wait()
 
     def broadcast_async(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
-        """Start `broadcast`, and return a handle for `synchronize`."""
+        """Start `broadcast`.
+
+        Args:
+            tensor: This rank's input.
+            root_rank: The global rank whose values all take.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         return self.broadcast_async_(self._calls.copy(tensor), root_rank, name, process_set)
 
     def broadcast_async_(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
-        """Start `broadcast_`, and return a handle for `synchronize`."""
+        """Start `broadcast_`. Leave the input alone until it has ended.
+
+        Args:
+            tensor: This rank's input.
+            root_rank: The global rank whose values all take.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         return register(self._calls.start_broadcast(tensor, Request(name, process_set), root_rank))
 
     def alltoall(
@@ -222,9 +460,20 @@ class Collectives(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> Any:
-        """Send `splits[i]` rows to rank i, or equally many to each, and join what arrives.
+        """Send each rank some rows of `tensor`, and concatenate the rows that arrive.
 
-        With `splits`, it also returns how many rows came from each rank.
+        Args:
+            tensor: This rank's input.
+            splits: How many rows go to each rank. By default, equally many.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            The rows that arrived. With `splits`, a pair of those and how many came from each rank.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
         output, received = self._results.alltoall(tensor, splits, Request(name, process_set))
         return output if splits is None else (output, received)
@@ -236,7 +485,21 @@ class Collectives(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Start `alltoall`. `synchronize` returns the output and the rows that came from each rank."""
+        """Start `alltoall`. Leave the input alone until it has ended.
+
+        Args:
+            tensor: This rank's input.
+            splits: How many rows go to each rank. By default, equally many.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            process_set: The ranks that take part.
+
+        Returns:
+            A handle for `poll` and `synchronize`. The result is the rows that arrived, and how many came from
+            each rank.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         return register(self._calls.start_alltoall(tensor, splits, Request(name, process_set)))
 
     def reducescatter(
@@ -249,7 +512,24 @@ class Collectives(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> T:
-        """Return this rank's share of the rows of the reduction."""
+        """Reduce `tensor` over all ranks, and divide the result's rows among them.
+
+        Args:
+            tensor: This rank's input.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            compression: How the values are made smaller on their way.
+            op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+            process_set: The ranks that take part.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+
+        Returns:
+            A new tensor with this rank's rows. The first ranks get one more if they do not divide evenly.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         reduction = op, prescale_factor, postscale_factor
         return compressed(
             compression, self._results.reducescatter, [tensor], Request(name, process_set), reduction
@@ -264,7 +544,22 @@ class Collectives(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        """Start `reducescatter`, and return a handle for `synchronize`."""
+        """Start `reducescatter`.
+
+        Args:
+            tensor: This rank's input.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+            process_set: The ranks that take part.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         reduction = op, prescale_factor, postscale_factor
         return register(
             only(self._calls.start_reducescatter([tensor], Request(name, process_set), reduction))
@@ -280,7 +575,24 @@ class Collectives(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> list[T]:
-        """`reducescatter` of each tensor."""
+        """`reducescatter` of each tensor, as one collective.
+
+        Args:
+            tensors: This rank's inputs.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            compression: How the values are made smaller on their way.
+            op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+            process_set: The ranks that take part.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+
+        Returns:
+            A new tensor for each input.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+            HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+        """
         reduction = op, prescale_factor, postscale_factor
         return compressed(
             compression,
@@ -299,7 +611,22 @@ class Collectives(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        """Start `grouped_reducescatter`, and return a handle for `synchronize`."""
+        """Start `grouped_reducescatter`.
+
+        Args:
+            tensors: This rank's inputs.
+            name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+            op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+            process_set: The ranks that take part.
+            prescale_factor: Multiplies each rank's input.
+            postscale_factor: Multiplies the result.
+
+        Returns:
+            A handle for `poll` and `synchronize`.
+
+        Raises:
+            ValueError: An argument is not valid, or the tensor's type is not supported.
+        """
         reduction = op, prescale_factor, postscale_factor
         return register(
             self._calls.start_reducescatter(tensors, Request(name, process_set, "grouped_"), reduction)

@@ -8,11 +8,27 @@ class Compressor:
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
-        """Return the tensor to send, and whatever `decompress` needs."""
+        """Make a tensor smaller before it is sent.
+
+        Args:
+            tensor: The collective's input.
+
+        Returns:
+            The tensor to send, and the `ctx` for `decompress`.
+        """
         raise NotImplementedError
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
+        """Undo `compress` on a result.
+
+        Args:
+            tensor: The collective's result.
+            ctx: The second value that `compress` returned.
+
+        Returns:
+            The result, in the type of the input.
+        """
         raise NotImplementedError
 
 

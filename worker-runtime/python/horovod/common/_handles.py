@@ -51,14 +51,35 @@ def _find(handle: int) -> Started[Any] | None:
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize` would return at once."""
+    """Ask whether a collective has ended.
+
+    Args:
+        handle: What an `_async` call returned.
+
+    Returns:
+        Whether `synchronize` would return at once.
+
+    Raises:
+        ValueError: The handle is unknown, or has been synchronized or dropped.
+    """
     if (started := _find(handle)) is None:
         raise ValueError(f"Handle {handle} was never made, or has been synchronized already.")
     return started.poll()
 
 
 def synchronize(handle: int) -> Any:
-    """Wait for an async call, free its handle and return its result. An unknown handle gives None."""
+    """Wait for a collective, and free its handle.
+
+    Args:
+        handle: What an `_async` call returned.
+
+    Returns:
+        The collective's result, or None for an unknown handle.
+
+    Raises:
+        ValueError: The script has dropped the handle, and kept only a copy of its number.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     if (started := _find(handle)) is None:
         return None
     try:
@@ -70,13 +91,27 @@ def synchronize(handle: int) -> Any:
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Wait until every rank has called this."""
+    """Wait until every rank has called this.
+
+    Args:
+        process_set: The ranks that take part.
+
+    Raises:
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     engine().barrier(_label("barrier", None, process_set)[1])
 
 
 def join(device: int = -1) -> int:
-    """Give zeros to the others' allreduces until every rank has called this. Return the last to do so.
+    """Feed zeros to the others' allreduces until every rank has called this.
 
-    The zeros are in host memory, so `device` does not matter.
+    Args:
+        device: It changes nothing, because the zeros are in host memory.
+
+    Returns:
+        The last rank to join.
+
+    Raises:
+        HorovodInternalError: A rank is lost.
     """
     return engine().join()

@@ -32,7 +32,20 @@ def _describe(data: bytearray) -> Described:
 def broadcast_object(
     obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
-    """Return the `obj` of `root_rank`. It must be picklable."""
+    """Give every rank the `obj` of `root_rank`.
+
+    Args:
+        obj: This rank's object, which must be picklable.
+        root_rank: The global rank whose values all take.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's object. On other ranks it is a copy.
+
+    Raises:
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
 
     def broadcast(data: bytearray, part: str) -> bytearray:
         label = _label("broadcast", None if name is None else f"{name}.{part}", process_set)
@@ -71,5 +84,16 @@ def allgather_among_present(obj: Any, name: str, process_set: ProcessSet) -> dic
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
-    """Return every rank's `obj`, in rank order. They must be picklable."""
+    """Collect an object from every rank.
+
+    Args:
+        obj: This rank's object, which must be picklable.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+
+    Returns:
+        The objects, in rank order.
+
+    Raises:
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     return allgather_among(obj, name, global_process_set)

@@ -13,7 +13,14 @@ __all__ = ["ProcessSet", "add_process_set", "global_process_set", "remove_proces
 
 
 class ProcessSet:
-    """Some of the job's ranks. Register it with `init` or `add_process_set` before using it."""
+    """Some of the job's ranks. Register it with `init` or `add_process_set` before using it.
+
+    Args:
+        ranks_or_comm: Global ranks, or an mpi4py communicator.
+
+    Raises:
+        ValueError: It is neither of those.
+    """
 
     mpi_comm: Any = None
 
@@ -29,6 +36,7 @@ class ProcessSet:
 
     @property
     def ranks(self) -> list[int]:
+        """The members' global ranks, in ascending order."""
         return self._ranks
 
     @property
@@ -38,15 +46,21 @@ class ProcessSet:
         return number if engine == _basics.engine_number() else None
 
     def size(self) -> int | None:
+        """How many members the set has, or None if it is not registered."""
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
-        """This process's index in the set."""
+        """This process's index in the set, or None if the set is not registered.
+
+        Raises:
+            ValueError: This process is not a member.
+        """
         if self.process_set_id is not None and not self.included():
             raise ValueError(f"Rank {_basics.rank()} is not a member of the provided process set.")
         return None if self.process_set_id is None else self.ranks.index(_basics.rank())
 
     def included(self) -> bool:
+        """Whether this process is a member."""
         return _basics.rank() in self.ranks
 
     def _register(self) -> None:
@@ -102,14 +116,35 @@ _registered: weakref.WeakSet[ProcessSet] = weakref.WeakSet([global_process_set])
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Register a set, and return it. Every rank must call this, member or not."""
+    """Register a process set. Every rank must call this, member or not.
+
+    Args:
+        process_set: A set, or its global ranks.
+
+    Returns:
+        The registered set.
+
+    Raises:
+        ValueError: The ranks are not valid, or the job is elastic.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     registered = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     registered._register()
     return registered
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Retire a set, on every rank. Returns False for the global set, or one that is not registered."""
+    """Retire a process set, and free its communicators. Every rank must call this.
+
+    Args:
+        process_set: The set to retire.
+
+    Returns:
+        False for the global set or one that is not registered, and otherwise True.
+
+    Raises:
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     if not process_set.process_set_id:
         return False
     _basics.engine().remove_process_set(process_set.process_set_id)

@@ -25,7 +25,26 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: _Groups = None,
 ) -> _Any:
-    """Make this optimizer average or sum its gradients over all ranks, and return it."""
+    """Make `optimizer` reduce its gradients over all ranks before it applies them.
+
+    Args:
+        optimizer: An optimizer of Keras. It is changed in place.
+        name: Accepted for Horovod's sake. It changes nothing.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        device_sparse: Accepted for Horovod's sake. It changes nothing.
+        compression: How gradients are made smaller on their way.
+        sparse_as_dense: Whether sparse gradients travel as dense ones.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        op: `Average` or `Sum`.
+        num_groups: Deprecated for `groups`.
+        groups: How many groups the gradients travel in, or the variables of each. Only graphs use it.
+
+    Returns:
+        `optimizer`.
+
+    Raises:
+        ValueError: An option is not valid.
+    """
     return _hvd.DistributedOptimizer(
         optimizer,
         name,
@@ -52,7 +71,28 @@ def PartialDistributedOptimizer(
     local_layers: _Any = None,
     scale_local_gradients: bool = True,
 ) -> _Any:
-    """`DistributedOptimizer`, but the gradients of `local_layers` stay on their rank. Build those first."""
+    """`DistributedOptimizer`, but the gradients of `local_layers` stay on their rank. Build those first.
+
+    Args:
+        optimizer: An optimizer of Keras. It is changed in place.
+        name: Accepted for Horovod's sake. It changes nothing.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        device_sparse: Accepted for Horovod's sake. It changes nothing.
+        compression: How gradients are made smaller on their way.
+        sparse_as_dense: Whether sparse gradients travel as dense ones.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        op: `Average` or `Sum`.
+        groups: How many groups the gradients travel in, or the variables of each. Only graphs use it.
+        process_set: The ranks that train together. On others, gradients stay as they are.
+        local_layers: A Keras layer, or a list of them, whose gradients stay on their rank.
+        scale_local_gradients: Whether gradients that stay on their rank are divided by the number of ranks.
+
+    Returns:
+        `optimizer`.
+
+    Raises:
+        ValueError: An option is not valid.
+    """
     local = _variables.of_layers(local_layers)
     distributed = _hvd.DistributedOptimizer(
         optimizer,

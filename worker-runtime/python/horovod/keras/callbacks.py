@@ -14,7 +14,14 @@ __all__ = [
 
 
 class BestModelCheckpoint(_BestModelCheckpoint):
-    """Saves only the best model. Set its `filepath` before training."""
+    """Saves only the best model. Set its `filepath` before training.
+
+    Args:
+        monitor: The metric that says which model is best.
+        verbose: With 1, each check prints a line.
+        mode: "min", "max" or "auto": which way of the metric is better.
+        save_freq: "epoch", or the number of batches between two checks.
+    """
 
     def __init__(
         self, monitor: str = "val_loss", verbose: int = 0, mode: str = "auto", save_freq: str | int = "epoch"

@@ -57,7 +57,17 @@ class _Averager:
 
 
 class DistributedOptimizer(mxnet.optimizer.Optimizer):  # type: ignore[misc]
-    """Averages each gradient over all ranks before `optimizer` applies it. `num_groups` changes nothing."""
+    """Averages each gradient over all ranks before `optimizer` applies it.
+
+    Args:
+        optimizer: An optimizer of MXNet.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        num_groups: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that train together. On others, gradients stay as they are.
+
+    Raises:
+        ValueError: `gradient_predivide_factor` is 0.
+    """
 
     def __init__(
         self,
@@ -132,7 +142,21 @@ def _average_before_clipping() -> None:
 
 
 class DistributedTrainer(mxnet.gluon.Trainer):  # type: ignore[misc]
-    """A Gluon Trainer that averages gradients over all ranks, with no key-value store."""
+    """A Gluon Trainer that averages gradients over all ranks, with no key-value store.
+
+    Args:
+        params: The parameters to train, as a dict or a list.
+        optimizer: An optimizer, or the name of one.
+        optimizer_params: The options of an optimizer that is given by name.
+        compression: How gradients are made smaller on their way.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        prefix: Goes before the collectives' names, to tell several trainers apart.
+        num_groups: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that train together. On others, gradients stay as they are.
+
+    Raises:
+        ValueError: `gradient_predivide_factor` is 0, or the optimizer has another process set.
+    """
 
     def __init__(
         self,

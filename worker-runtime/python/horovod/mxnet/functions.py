@@ -13,7 +13,19 @@ __all__ = ["allgather_object", "broadcast_object", "broadcast_parameters"]
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
-    """Return the `obj` of `root_rank`. It must be picklable."""
+    """Give every rank the `obj` of `root_rank`.
+
+    Args:
+        obj: This rank's object, which must be picklable.
+        root_rank: The global rank whose values all take.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+
+    Returns:
+        The root's object. On other ranks it is a copy.
+
+    Raises:
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     return _objects.broadcast_object(obj, root_rank, name)
 
 
@@ -30,9 +42,18 @@ def _broadcast_when_made(parameter: Any, name: str, root_rank: int) -> None:
 
 @mxnet_errors()
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
-    """Overwrite a dict of NDArrays or of Gluon's parameters with those of `root_rank`.
+    """Overwrite parameters with those of `root_rank`.
 
     A parameter whose shape is not known yet follows when the first forward pass makes it.
+
+    Args:
+        params: A dict of NDArrays or of Gluon's parameters.
+        root_rank: The global rank whose values all take.
+        prefix: Goes before the collectives' names, to tell several models apart.
+
+    Raises:
+        ValueError: `params` is not a dict.
+        HorovodInternalError: The ranks' names, shapes or types differ, or a rank is lost.
     """
     if not hasattr(params, "items"):
         raise ValueError(f"params must be a dict or a ParameterDict, not {type(params).__name__}.")

@@ -36,7 +36,25 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
 ) -> NDArray:
-    """Return the reduction of `tensor` over all ranks, by default its average."""
+    """Reduce `tensor` over all ranks, element by element.
+
+    Args:
+        tensor: This rank's input.
+        average: Deprecated. True means `op=Average`, and False `op=Sum`.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+
+    Returns:
+        A new tensor that holds the reduction.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     reduction = resolve(average, op), prescale_factor, postscale_factor
     return _results.allreduce([tensor], Request(name, process_set), reduction)[0]
 
@@ -52,7 +70,25 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
 ) -> NDArray:
-    """Overwrite `tensor` with its reduction, and return it."""
+    """Overwrite `tensor` with its reduction over all ranks.
+
+    Args:
+        tensor: This rank's input.
+        average: Deprecated. True means `op=Average`, and False `op=Sum`.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     reduction = resolve(average, op), prescale_factor, postscale_factor
     return calls.start_allreduce([tensor], Request(name, process_set), reduction, True).wait()[0]
 
@@ -68,6 +104,25 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
 ) -> list[NDArray]:
+    """`allreduce` of each tensor, as one collective.
+
+    Args:
+        tensors: This rank's inputs.
+        average: Deprecated. True means `op=Average`, and False `op=Sum`.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+
+    Returns:
+        A new tensor for each input.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     reduction = resolve(average, op), prescale_factor, postscale_factor
     return [*_results.allreduce(tensors, Request(name, process_set, "grouped_"), reduction)]
 
@@ -83,6 +138,25 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
 ) -> list[NDArray]:
+    """`allreduce_` of each tensor, as one collective.
+
+    Args:
+        tensors: This rank's inputs.
+        average: Deprecated. True means `op=Average`, and False `op=Sum`.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+
+    Returns:
+        The inputs, overwritten.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     reduction = resolve(average, op), prescale_factor, postscale_factor
     return [*calls.start_allreduce(tensors, Request(name, process_set, "grouped_"), reduction, True).wait()]
 
@@ -91,7 +165,21 @@ def grouped_allreduce_(
 def allgather(
     tensor: NDArray, name: str | None = None, priority: int = 0, process_set: ProcessSet = global_process_set
 ) -> NDArray:
-    """Join all ranks' tensors along the first dimension, in which they may differ."""
+    """Concatenate all ranks' tensors along the first dimension, in which they may differ.
+
+    Args:
+        tensor: This rank's input.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor with all rows, in rank order.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     return _results.allgather([tensor], Request(name, process_set))[0]
 
 
@@ -102,6 +190,21 @@ def grouped_allgather(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> list[NDArray]:
+    """`allgather` of each tensor, as one collective.
+
+    Args:
+        tensors: This rank's inputs.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor for each input.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     return [*_results.allgather(tensors, Request(name, process_set, "grouped_"))]
 
 
@@ -113,7 +216,22 @@ def broadcast(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> NDArray:
-    """Return the `tensor` of `root_rank`."""
+    """Give every rank the `tensor` of `root_rank`.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The global rank whose values all take.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor with the root's values.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     return _results.broadcast(tensor, Request(name, process_set), root_rank)
 
 
@@ -125,6 +243,22 @@ def broadcast_(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> NDArray:
+    """Overwrite `tensor` with that of `root_rank`.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The global rank whose values all take.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     return calls.start_broadcast(tensor, Request(name, process_set), root_rank, True).wait()
 
 
@@ -136,7 +270,22 @@ def alltoall(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send `splits[i]` rows to rank i. With `splits`, it also returns how many came from each."""
+    """Send each rank some rows of `tensor`, and concatenate the rows that arrive.
+
+    Args:
+        tensor: This rank's input.
+        splits: How many rows go to each rank. By default, equally many.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows that arrived. With `splits`, a pair of those and how many came from each rank.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     counts = splits.asnumpy() if hasattr(splits, "asnumpy") else splits
     output, received = _results.alltoall(tensor, counts, Request(name, process_set))
     return output if splits is None else (output, received)
@@ -152,7 +301,24 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> NDArray:
-    """Return this rank's share of the rows of the reduction."""
+    """Reduce `tensor` over all ranks, and divide the result's rows among them.
+
+    Args:
+        tensor: This rank's input.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A new tensor with this rank's rows. The first ranks get one more if they do not divide evenly.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     reduction = op, prescale_factor, postscale_factor
     return _results.reducescatter([tensor], Request(name, process_set), reduction)[0]
 
@@ -167,5 +333,23 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[NDArray]:
+    """`reducescatter` of each tensor, as one collective.
+
+    Args:
+        tensors: This rank's inputs.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        priority: Accepted for Horovod's sake. It changes nothing.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A new tensor for each input.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     reduction = op, prescale_factor, postscale_factor
     return [*_results.reducescatter(tensors, Request(name, process_set, "grouped_"), reduction)]

@@ -146,7 +146,11 @@ def _distributed_class(base: Any) -> Any:
             return passes
 
         def register_local_var(self, var: Any) -> None:
-            """Keep this variable's gradient on its rank."""
+            """Keep this variable's gradient on its rank.
+
+            Args:
+                var: A variable.
+            """
             self._horovod_step.reducer.register_local(var)
 
         def _allreduce(self, grads: Sequence[Any], vars: Sequence[Any]) -> list[Any]:

@@ -30,7 +30,11 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
         self._step = Step(reducer, passes, self._reduces_gradients)
 
     def register_local_var(self, var: Any) -> None:
-        """Keep this variable's gradient on its rank."""
+        """Keep this variable's gradient on its rank.
+
+        Args:
+            var: A variable.
+        """
         self._reducer.register_local(var)
 
     def _update(self, apply: Callable[[], Any], pairs: list[Any]) -> Any:
@@ -113,9 +117,30 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return an optimizer that averages gradients over all ranks. It takes one of v1 or of Keras.
+    """Make an optimizer reduce its gradients over all ranks before it applies them.
 
-    One of Keras is changed in place and returned.
+    Args:
+        optimizer: An optimizer of Keras or of `tf.compat.v1`.
+        name: The name of a v1 wrapper.
+        use_locking: Passed to the base class of a v1 wrapper.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        device_sparse: Accepted for Horovod's sake. It changes nothing.
+        compression: How gradients are made smaller on their way.
+        sparse_as_dense: Whether sparse gradients travel as dense ones.
+        backward_passes_per_step: How many gradients each rank adds up before one reduction and one update.
+        op: How the ranks' gradients are combined. Keras's optimizers take `Average` or `Sum`.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        average_aggregated_gradients: Whether that sum is divided by `backward_passes_per_step`.
+        num_groups: Deprecated for `groups`.
+        groups: How many groups the gradients travel in, or the variables of each. Only graphs use it.
+        process_set: The ranks that train together. On others, gradients stay as they are.
+        scale_local_gradients: Whether gradients that stay on their rank are divided by the number of ranks.
+
+    Returns:
+        An optimizer of Keras itself, changed in place, or a wrapper around one of `tf.compat.v1`.
+
+    Raises:
+        ValueError: An option is not valid.
     """
     reducer = Reducer(
         compression=compression,

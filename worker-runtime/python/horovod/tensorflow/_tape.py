@@ -27,7 +27,11 @@ class _DistributedTape(tf.GradientTape):
         self._reducer: Reducer = reducer
 
     def register_local_source(self, source: Any) -> None:
-        """Keep this variable's gradient on its rank."""
+        """Keep this variable's gradient on its rank.
+
+        Args:
+            source: A variable.
+        """
         self._reducer.register_local(source)
 
     @unconverted
@@ -39,7 +43,22 @@ class _DistributedTape(tf.GradientTape):
         use_generic_names: bool = False,
         **options: Any,
     ) -> Any:
-        """Gradients always meet by their position, so `use_generic_names` changes nothing."""
+        """Compute gradients, and reduce them over all ranks.
+
+        Args:
+            target: What to differentiate.
+            sources: What to differentiate by: tensors or variables, nested or not.
+            output_gradients: The gradient of each target, as for `tf.GradientTape.gradient`.
+            use_generic_names: It changes nothing, because gradients are always matched by position.
+            **options: For `tf.GradientTape.gradient`.
+
+        Returns:
+            The gradients, nested like `sources`.
+
+        Raises:
+            tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it
+                runs.
+        """
         flat = tf.nest.flatten(sources)
         gradients = self._reducer.reduce(
             self._inner.gradient(target, flat, output_gradients, **options), flat
@@ -51,7 +70,21 @@ class _DistributedTape(tf.GradientTape):
     def get_local_and_global_gradients(
         self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False
     ) -> tuple[Pairs, Pairs]:
-        """Pairs of a variable and its gradient: those of local variables, and the others."""
+        """`gradient`, with those of local variables set apart.
+
+        Args:
+            target: What to differentiate.
+            sources: What to differentiate by: tensors or variables, nested or not.
+            output_gradients: The gradient of each target, as for `tf.GradientTape.gradient`.
+            use_generic_names: It changes nothing, because gradients are always matched by position.
+
+        Returns:
+            Two lists of (variable, gradient) pairs: the local ones, and the reduced ones.
+
+        Raises:
+            tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it
+                runs.
+        """
         flat = tf.nest.flatten(sources)
         pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
         is_local = self._reducer.is_local
@@ -74,7 +107,27 @@ def DistributedGradientTape(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> _DistributedTape:
-    """Return a tape whose `gradient` gives the average over all ranks."""
+    """Wrap a tape, so that its `gradient` gives the reduction over all ranks.
+
+    Args:
+        gradtape: A `tf.GradientTape`, before or after it has recorded.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        device_sparse: Accepted for Horovod's sake. It changes nothing.
+        compression: How gradients are made smaller on their way.
+        sparse_as_dense: Whether sparse gradients travel as dense ones.
+        op: How the ranks' gradients are combined.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        num_groups: Deprecated for `groups`.
+        groups: How many groups the gradients travel in, or the variables of each. Only graphs use it.
+        process_set: The ranks that train together. On others, gradients stay as they are.
+        scale_local_gradients: Whether gradients that stay on their rank are divided by the number of ranks.
+
+    Returns:
+        A tape that shares its recording with `gradtape`.
+
+    Raises:
+        ValueError: An option is not valid.
+    """
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"DistributedGradientTape takes a tf.GradientTape, not {gradtape!r}.")
     reducer = Reducer(
@@ -105,7 +158,28 @@ def PartialDistributedGradientTape(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> _DistributedTape:
-    """`DistributedGradientTape`, but the gradients of `local_layers` stay on their rank."""
+    """`DistributedGradientTape`, but the gradients of `local_layers` stay on their rank.
+
+    Args:
+        gradtape: A `tf.GradientTape`, before or after it has recorded.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        device_sparse: Accepted for Horovod's sake. It changes nothing.
+        compression: How gradients are made smaller on their way.
+        sparse_as_dense: Whether sparse gradients travel as dense ones.
+        op: How the ranks' gradients are combined.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        num_groups: Deprecated for `groups`.
+        groups: How many groups the gradients travel in, or the variables of each. Only graphs use it.
+        process_set: The ranks that train together. On others, gradients stay as they are.
+        local_layers: A Keras layer, or a list of them, whose gradients stay on their rank.
+        scale_local_gradients: Whether gradients that stay on their rank are divided by the number of ranks.
+
+    Returns:
+        A tape that shares its recording with `gradtape`.
+
+    Raises:
+        ValueError: An option is not valid.
+    """
     tape = DistributedGradientTape(
         gradtape,
         compression=compression,

@@ -26,7 +26,20 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """Overwrite each variable with that of `root_rank`. In a v1 graph, run the op that this returns."""
+    """Overwrite each variable with that of `root_rank`.
+
+    Args:
+        variables: This rank's variables, in the same order on every rank.
+        root_rank: The global rank whose values all take.
+        process_set: The ranks that take part.
+        inplace: Accepted for Horovod's sake. It changes nothing.
+
+    Returns:
+        In a v1 graph, the op that does it. Otherwise None.
+
+    Raises:
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     # In tf-keras an optimizer's variables are a method or a list, depending on its age.
     listed = variables if isinstance(variables, Iterable) else variables()
     label = _reduce.label("HorovodBroadcast_variables", process_set)
@@ -37,7 +50,17 @@ def broadcast_variables(
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
-    """Return an op that overwrites a v1 graph's global variables with those of `root_rank`."""
+    """Overwrite a v1 graph's global variables with those of `root_rank`.
+
+    Args:
+        root_rank: The global rank whose values all take.
+
+    Returns:
+        The op that does it.
+
+    Raises:
+        RuntimeError: TensorFlow is in eager mode.
+    """
     if tf.executing_eagerly():
         raise RuntimeError(
             "Eager mode has no global variables. Use hvd.broadcast_variables(model.variables, root_rank)."
@@ -46,7 +69,12 @@ def broadcast_global_variables(root_rank: int) -> Any:
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
-    """Broadcasts the global variables once a session has initialised or restored them."""
+    """Broadcasts the global variables once a session has initialised or restored them.
+
+    Args:
+        root_rank: The global rank whose values all take.
+        device: Accepted for Horovod's sake. It changes nothing.
+    """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         super().__init__()
@@ -69,7 +97,21 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return the `obj` of `root_rank`, at once. It needs no session, and adds nothing to a graph."""
+    """Give every rank the `obj` of `root_rank`. It runs at once, and adds nothing to a graph.
+
+    Args:
+        obj: This rank's object, which must be picklable.
+        root_rank: The global rank whose values all take.
+        session: Accepted for Horovod's sake. It changes nothing.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's object. On other ranks it is a copy.
+
+    Raises:
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     return _objects.broadcast_object(obj, root_rank, name, process_set)
 
 
@@ -79,7 +121,17 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
-    """Return `broadcast_object` as a function of the object alone."""
+    """Fix all arguments of `broadcast_object` but the object.
+
+    Args:
+        root_rank: The global rank whose values all take.
+        session: Accepted for Horovod's sake. It changes nothing.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A function from this rank's object to the root's.
+    """
     return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
 
 
@@ -87,5 +139,18 @@ def broadcast_object_fn(
 def allgather_object(
     obj: Any, session: Any = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
-    """Return every rank's `obj` in rank order, at once."""
+    """Collect an object from every rank. It runs at once, and adds nothing to a graph.
+
+    Args:
+        obj: This rank's object, which must be picklable.
+        session: Accepted for Horovod's sake. It changes nothing.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The objects, in rank order.
+
+    Raises:
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     return _objects.allgather_among(obj, name, process_set)

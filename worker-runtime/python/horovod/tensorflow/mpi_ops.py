@@ -32,7 +32,28 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> _Any:
-    """Return the reduction of `tensor` over all ranks, by default its average. It may be `IndexedSlices`."""
+    """Reduce `tensor` over all ranks, element by element.
+
+    Args:
+        tensor: This rank's input, which may be `tf.IndexedSlices`.
+        average: Deprecated. True means `op=Average`, and False `op=Sum`.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        device_sparse: Accepted for Horovod's sake. It changes nothing.
+        compression: How the values are made smaller on their way.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        name: In a graph, the node's name. Calls of one name are matched across ranks.
+        process_set: The ranks that take part.
+        ignore_name_scope: Whether a graph's nodes are matched by their names without the scope.
+
+    Returns:
+        A new tensor that holds the reduction.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     reduction = _reduce_ops.resolve(average, op), prescale_factor, postscale_factor
     label = _reduce.label(name, process_set, ignore_name_scope)
     return _reduce.allreduce([tensor], label, reduction, compression)[0]
@@ -52,7 +73,28 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[_Any]:
-    """`allreduce` of each tensor. A group becomes ready as a whole."""
+    """`allreduce` of each tensor, as one collective.
+
+    Args:
+        tensors: This rank's inputs, which may be `tf.IndexedSlices`.
+        average: Deprecated. True means `op=Average`, and False `op=Sum`.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        device_sparse: Accepted for Horovod's sake. It changes nothing.
+        compression: How the values are made smaller on their way.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        ignore_name_scope: Whether a graph's nodes are matched by their names without the scope.
+        name: In a graph, the node's name. Calls of one name are matched across ranks.
+
+    Returns:
+        A new tensor for each input.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     reduction = _reduce_ops.resolve(average, op), prescale_factor, postscale_factor
     label = _reduce.label(name, process_set, ignore_name_scope)
     return _reduce.allreduce(tensors, label, reduction, compression)
@@ -65,7 +107,21 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> _Any:
-    """Join all ranks' tensors along the first dimension, in which they may differ."""
+    """Concatenate all ranks' tensors along the first dimension, in which they may differ.
+
+    Args:
+        tensor: This rank's input.
+        name: In a graph, the node's name. Calls of one name are matched across ranks.
+        ignore_name_scope: Whether a graph's nodes are matched by their names without the scope.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor with all rows, in rank order.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
@@ -76,7 +132,21 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> list[_Any]:
-    """`allgather` of each tensor."""
+    """`allgather` of each tensor, as one collective.
+
+    Args:
+        tensors: This rank's inputs.
+        name: In a graph, the node's name. Calls of one name are matched across ranks.
+        ignore_name_scope: Whether a graph's nodes are matched by their names without the scope.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor for each input.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     return _ops.allgather(tensors, _reduce.label(name, process_set, ignore_name_scope))
 
 
@@ -88,7 +158,22 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> _Any:
-    """Return the `tensor` of `root_rank`."""
+    """Give every rank the `tensor` of `root_rank`.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The global rank whose values all take.
+        name: In a graph, the node's name. Calls of one name are matched across ranks.
+        ignore_name_scope: Whether a graph's nodes are matched by their names without the scope.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor with the root's values.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     return _ops.broadcast([tensor], _reduce.label(name, process_set, ignore_name_scope), root_rank)[0]
 
 
@@ -99,7 +184,21 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[_Any]:
-    """Overwrite each variable with that of `root_rank`, and return the new values."""
+    """Overwrite each variable with that of `root_rank`.
+
+    Args:
+        variables: This rank's variables.
+        root_rank: The global rank whose values all take.
+        name: In a graph, the node's name. Calls of one name are matched across ranks.
+        process_set: The ranks that take part.
+
+    Returns:
+        The variables' new values.
+
+    Raises:
+        ValueError: They are not all variables, or not all of one kind.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     natives = [*map(_variables.native, variables)]
     if not all(isinstance(each, _tf.Variable) for each in natives):
         raise ValueError("broadcast_ takes a list of variables. Use broadcast for a tensor.")
@@ -117,9 +216,21 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> _Any:
-    """Send `splits[i]` rows to rank i, or equally many to each, and join what arrives.
+    """Send each rank some rows of `tensor`, and concatenate the rows that arrive.
 
-    With `splits`, it also returns how many rows came from each rank.
+    Args:
+        tensor: This rank's input.
+        splits: How many rows go to each rank. By default, equally many.
+        name: In a graph, the node's name. Calls of one name are matched across ranks.
+        ignore_name_scope: Whether a graph's nodes are matched by their names without the scope.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows that arrived. With `splits`, a pair of those and how many came from each rank.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
     output, received = _ops.alltoall(tensor, splits, _reduce.label(name, process_set, ignore_name_scope))
     return output if splits is None else (output, received)
@@ -137,7 +248,26 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> _Any:
-    """Return this rank's share of the rows of the reduction."""
+    """Reduce `tensor` over all ranks, and divide the result's rows among them.
+
+    Args:
+        tensor: This rank's input.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        compression: How the values are made smaller on their way.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+        name: In a graph, the node's name. Calls of one name are matched across ranks.
+        process_set: The ranks that take part.
+        ignore_name_scope: Whether a graph's nodes are matched by their names without the scope.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A new tensor with this rank's rows. The first ranks get one more if they do not divide evenly.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     label = _reduce.label(name, process_set, ignore_name_scope)
     reduction = op, prescale_factor, postscale_factor
     return _reduce.compressed(_ops.reducescatter, [tensor], label, reduction, compression)[0]
@@ -153,38 +283,91 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[_Any]:
-    """`reducescatter` of each tensor."""
+    """`reducescatter` of each tensor, as one collective.
+
+    Args:
+        tensors: This rank's inputs.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        compression: How the values are made smaller on their way.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A new tensor for each input.
+
+    Raises:
+        TypeError: The tensor's type is not supported.
+        tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
+    """
     label, reduction = _reduce.label(None, process_set), (op, prescale_factor, postscale_factor)
     return _reduce.compressed(_ops.reducescatter, tensors, label, reduction, compression)
 
 
 @_unconverted
 def join() -> _Any:
-    """Feed zeros to the others' allreduces until all ranks have joined. Returns the last to join."""
+    """Feed zeros to the others' allreduces until all ranks have joined.
+
+    Returns:
+        The last rank to join, as a tensor.
+    """
     return _ops.join()
 
 
 @_unconverted
 def rank_op(name: str | None = None) -> _Any:
-    """`rank()` at the time when the graph runs."""
+    """`rank()` at the time when the graph runs.
+
+    Args:
+        name: The node's name.
+
+    Returns:
+        An int32 scalar.
+    """
     return _ops.place(_ops.RANK, name)
 
 
 @_unconverted
 def local_rank_op(name: str | None = None) -> _Any:
-    """`local_rank()` at the time when the graph runs."""
+    """`local_rank()` at the time when the graph runs.
+
+    Args:
+        name: The node's name.
+
+    Returns:
+        An int32 scalar.
+    """
     return _ops.place(_ops.LOCAL_RANK, name)
 
 
 @_unconverted
 def local_size_op(name: str | None = None) -> _Any:
-    """`local_size()` at the time when the graph runs."""
+    """`local_size()` at the time when the graph runs.
+
+    Args:
+        name: The node's name.
+
+    Returns:
+        An int32 scalar.
+    """
     return _ops.place(_ops.LOCAL_SIZE, name)
 
 
 @_unconverted
 def size_op(process_set_id: int = 0, name: str | None = None) -> _Any:
-    """The size of a process set. That of the global set is read when the graph runs."""
+    """The size of a process set. That of the global set is read when the graph runs.
+
+    Args:
+        process_set_id: The `process_set_id` of a set. 0 is the global set.
+        name: The node's name.
+
+    Returns:
+        An int32 scalar.
+
+    Raises:
+        ValueError: No set has this id.
+    """
     if process_set_id == 0:
         return _ops.place(_ops.SIZE, name)
     if (ranks := _ranks_of(process_set_id)) is None:
@@ -194,7 +377,15 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> _Any:
 
 @_unconverted
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> _Any:
-    """1 if this rank is in the process set, 0 if not, -1 before `init`, and -2 for an unknown set."""
+    """Whether this rank is in a process set, as a tensor.
+
+    Args:
+        process_set_id: The `process_set_id` of a set. 0 is the global set.
+        name: The node's name.
+
+    Returns:
+        1 if it is, 0 if not, -1 before `init`, and -2 for an unknown set.
+    """
     if not _basics.is_initialized():
         return _tf.constant(-1, name=name)
     ranks = _ranks_of(process_set_id)

@@ -49,9 +49,16 @@ def _joint_moments(inputs: Any, axes: list[int], mask: Any, epsilon: float) -> t
 
 @tf.keras.utils.register_keras_serializable(package="Horovod")
 class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
-    """`BatchNormalization` over the batches of all ranks, joined. It takes the same arguments.
+    """`BatchNormalization` with the statistics of all ranks' batches.
 
     It is the plain layer in inference, in a SavedModel, and in a process that has not called `init`.
+
+    Args:
+        fused: It must be False.
+        **kwargs: For `BatchNormalization`.
+
+    Raises:
+        ValueError: `fused` is not False.
     """
 
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:

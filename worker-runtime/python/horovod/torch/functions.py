@@ -24,7 +24,13 @@ __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
     """Overwrite parameters with those of `root_rank`.
 
-    `params` is `model.state_dict()`, `model.named_parameters()` or a list of tensors.
+    Args:
+        params: `model.state_dict()`, `model.named_parameters()` or a list of tensors.
+        root_rank: The global rank whose values all take.
+
+    Raises:
+        ValueError: A value is not a dense tensor.
+        HorovodInternalError: The ranks' names, shapes or types differ, or a rank is lost.
     """
     if isinstance(params, torch.Tensor) or not isinstance(params, Iterable):
         raise ValueError(f"params must be a dict or a list of tensors, not {type(params).__name__}.")
@@ -58,7 +64,16 @@ def _allocate_state(placeholder: Placeholder, parameter: torch.Tensor) -> torch.
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
 ) -> None:
-    """Give `optimizer` the state and the options that it has on `root_rank`. `model` is not needed."""
+    """Give `optimizer` the state and the options that it has on `root_rank`.
+
+    Args:
+        optimizer: This rank's optimizer, wrapped or not.
+        root_rank: The global rank whose values all take.
+        model: Accepted for Horovod's sake. It changes nothing.
+
+    Raises:
+        HorovodInternalError: The ranks' parameter groups differ, or a rank is lost.
+    """
     groups = optimizer.param_groups
     parameters = [parameter for group in groups for parameter in group["params"]]
     sizes = allgather_object([len(group["params"]) for group in groups], "optimizer_state.groups")

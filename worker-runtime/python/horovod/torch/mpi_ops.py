@@ -53,7 +53,24 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> _torch.Tensor:
-    """Overwrite `tensor` with its reduction over all ranks, and return it."""
+    """Overwrite `tensor` with its reduction over all ranks.
+
+    Args:
+        tensor: This rank's input.
+        average: Deprecated. True means `op=Average`, and False `op=Sum`.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        prescale_factor: Multiplies each rank's input.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`.
+
+    Raises:
+        ValueError: An argument is not valid, or the tensor's type is not supported.
+        HorovodInternalError: The ranks' calls do not match, or a rank is lost.
+    """
     # For a small tensor, the usual way's calls in Python would take longer than the allreduce.
     if (
         not _is_compiling()
@@ -78,5 +95,18 @@ def allreduce_(
 def sparse_allreduce_async(
     tensor: _torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> _Callable[[], _torch.Tensor]:
-    """Start summing or averaging a sparse tensor. Call what this returns to wait for the result."""
+    """Start summing or averaging a sparse tensor over all ranks.
+
+    Args:
+        tensor: This rank's input.
+        name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
+        op: `Average` or `Sum`.
+        process_set: The ranks that take part.
+
+    Returns:
+        A function that waits for the result, and returns it as a new sparse tensor.
+
+    Raises:
+        NotImplementedError: `op` is another one.
+    """
     return _sparse.start_allreduce(tensor, _Request(name, process_set), op).wait

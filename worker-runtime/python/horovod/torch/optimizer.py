@@ -45,7 +45,14 @@ class _Distributed(torch.optim.Optimizer):
         return self._wrapping.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """From now on, reduce once this many backward passes have followed a step."""
+        """Change `backward_passes_per_step` from now on.
+
+        Args:
+            passes: How many backward passes follow a step before their sum is reduced.
+
+        Raises:
+            ValueError: It is below 1.
+        """
         self._wrapping.passes_per_step = _checked_passes(passes)
 
     @contextmanager
@@ -256,7 +263,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> _Distributed:
-    """Make `optimizer` reduce its gradients over all ranks, and return it.
+    """Make `optimizer` reduce its gradients over all ranks.
 
     When `backward()` returns, each `.grad` that it reached holds the reduced value.
 
@@ -271,6 +278,12 @@ def DistributedOptimizer(
         groups: It is checked but changes nothing, because gradients are always grouped into buckets.
         sparse_as_dense: Whether sparse gradients travel as dense ones.
         process_set: The ranks that train together. On others, the optimizer works alone.
+
+    Returns:
+        `optimizer`, which now also has `synchronize`, `skip_synchronize` and `no_sync`.
+
+    Raises:
+        ValueError: An option is not valid, or `named_parameters` repeats a name or misses a parameter.
     """
     _label("DistributedOptimizer", None, process_set)
     _check_groups(num_groups, groups)

@@ -122,9 +122,16 @@ torch.fx.wrap("_batch_statistics_norm")
 
 
 class SyncBatchNorm(_BatchNorm):
-    """In training it uses the statistics of all ranks' batches, which may differ in size.
+    """Batch normalisation with the statistics of all ranks' batches, which may differ in size.
 
     In eval mode it is an ordinary batch norm, which needs no `init` and can be exported.
+
+    Args:
+        num_features: The size of the input's second dimension.
+        eps: Added to the variance, to keep the division finite.
+        momentum: The weight of a batch in the running statistics. With None they are a plain average.
+        affine: Whether the layer learns a scale and a shift.
+        track_running_stats: Whether it keeps running statistics for eval mode.
     """
 
     def __init__(

@@ -28,7 +28,30 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> _Any:
-    """Make this optimizer average or sum its gradients over all ranks, and return it."""
+    """Make `optimizer` reduce its gradients over all ranks before it applies them.
+
+    Args:
+        optimizer: An optimizer of Keras. It is changed in place.
+        name: Accepted for Horovod's sake. It changes nothing.
+        device_dense: Accepted for Horovod's sake. It changes nothing.
+        device_sparse: Accepted for Horovod's sake. It changes nothing.
+        compression: How gradients are made smaller on their way.
+        sparse_as_dense: Whether sparse gradients travel as dense ones.
+        gradient_predivide_factor: Gradients are divided by this before an average, and multiplied after.
+        op: `Average` or `Sum`.
+        backward_passes_per_step: How many gradients each rank adds up before one reduction and one update.
+        average_aggregated_gradients: Whether that sum is divided by `backward_passes_per_step`.
+        num_groups: Deprecated for `groups`.
+        groups: How many groups the gradients travel in, or the variables of each. Only graphs use it.
+        process_set: The ranks that train together. On others, gradients stay as they are.
+        scale_local_gradients: Whether gradients that stay on their rank are divided by the number of ranks.
+
+    Returns:
+        `optimizer`.
+
+    Raises:
+        ValueError: An option is not valid.
+    """
     return _hvd.DistributedOptimizer(
         optimizer,
         name,

@@ -18,7 +18,7 @@ from statistics import median
 
 from bench.contenders import CONTENDERS, Place
 
-START_WITHIN = 240
+START_TIMEOUT = 240
 
 # A number of bytes to allreduce, or a model's name and its argument.
 Case = int | tuple[str, float]
@@ -67,8 +67,10 @@ class Ranks:
         return sum(int(path.read_text().split()[0]) for path in threads) / 1e9 / len(self._pids)
 
 
-def arrival(name: str, listener: socket.socket, launchers: list[subprocess.Popen[bytes]]) -> socket.socket:
-    for _ in range(START_WITHIN):
+def accept_rank(
+    name: str, listener: socket.socket, launchers: list[subprocess.Popen[bytes]]
+) -> socket.socket:
+    for _ in range(START_TIMEOUT):
         with suppress(TimeoutError):
             return listener.accept()[0]
         if any(launcher.poll() is not None for launcher in launchers):
@@ -91,7 +93,7 @@ def started(name: str, place: Place) -> Iterator[Ranks]:
             )
             stack.callback(launchers[-1].send_signal, signal.SIGCONT)
             stack.callback(launchers[-1].terminate)
-        ranks = Ranks(name, [arrival(name, listener, launchers) for _ in range(place.ranks)])
+        ranks = Ranks(name, [accept_rank(name, listener, launchers) for _ in range(place.ranks)])
         stack.callback(ranks.send_signal, signal.SIGKILL)
         ranks.send_signal(signal.SIGSTOP)
         yield ranks

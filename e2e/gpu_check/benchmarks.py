@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gpu_check.hardware import DEVICE, REHEARSAL, peer_group, report, synchronize
 from gpu_check.resnet import resnet50
 
-LEAST_BANDWIDTH_RATIO = 0.98
+MIN_BANDWIDTH_RATIO = 0.98
 TURNS, TURN_SECONDS = (1, 0.001) if REHEARSAL else (7, 0.15)
 MEBIBYTES = [1] if REHEARSAL else [1, 4, 16, 64, 256]
 BATCH = (2, 3, 32, 32) if REHEARSAL else (64, 3, 224, 224)
@@ -36,8 +36,8 @@ def _compare(title: str, ours: Callable[[], object], theirs: Callable[[], object
     turns = [(_seconds(ours, calls), _seconds(theirs, calls)) for _ in range(TURNS)]
     ratio = statistics.median(peer / own for own, peer in turns)
     own, peer = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
-    verdict = f", target {target}: {'met' if ratio >= target else 'MISSED'}" if target else ""
-    report(f"{title}: {own:.3f} ms, torch.distributed {peer:.3f} ms, ratio {ratio:.2f}{verdict}")
+    judgement = f", target {target}: {'met' if ratio >= target else 'MISSED'}" if target else ""
+    report(f"{title}: {own:.3f} ms, torch.distributed {peer:.3f} ms, ratio {ratio:.2f}{judgement}")
 
 
 def _trainer(with_ddp: bool) -> Callable[[], None]:
@@ -80,6 +80,6 @@ def run() -> None:
                 functools.partial(dist.all_reduce, tensor),
             )
             _compare(
-                f"allreduce of {mebibytes} MiB", ours, theirs, LEAST_BANDWIDTH_RATIO if mebibytes >= 4 else 0
+                f"allreduce of {mebibytes} MiB", ours, theirs, MIN_BANDWIDTH_RATIO if mebibytes >= 4 else 0
             )
         _compare("ResNet-50 step", with_roundel, with_ddp, 1)

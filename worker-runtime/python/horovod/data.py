@@ -7,7 +7,7 @@ from typing import Any
 
 __all__ = ["AsyncDataLoaderMixin", "BaseDataLoader"]
 
-_END_OF_PASS = object()
+_END_OF_EPOCH = object()
 
 
 class BaseDataLoader:
@@ -45,7 +45,7 @@ class AsyncDataLoaderMixin:
         super().__init__(*args, **kwargs)
 
     def close_async_loader(self) -> None:
-        """End the thread. The next pass would start another."""
+        """End the thread. The next epoch would start another."""
         if self._ahead is not None:
             (thread, batches, closing), self._ahead = self._ahead, None
             closing.set()
@@ -55,13 +55,13 @@ class AsyncDataLoaderMixin:
 
     def _load(self: Any, batches: "queue.Queue[Any]", closing: threading.Event) -> None:
         def put(item: object) -> bool:
-            # After the queue is emptied for closing, there is room for one more.
+            # Closing empties the queue, so a `put` that has passed this check cannot block for ever.
             if not closing.is_set():
                 batches.put(item)
             return not closing.is_set()
 
         try:
-            while all(map(put, self._iterate())) and put(_END_OF_PASS):
+            while all(map(put, self._iterate())) and put(_END_OF_EPOCH):
                 pass
         except Exception as error:
             put(error)
@@ -75,7 +75,7 @@ class AsyncDataLoaderMixin:
             self._ahead = threading.Thread(target=self._load, args=shared, daemon=True), *shared
             self._ahead[0].start()
         batches = self._ahead[1]
-        while (batch := batches.get()) is not _END_OF_PASS:
+        while (batch := batches.get()) is not _END_OF_EPOCH:
             if isinstance(batch, Exception):
                 self.close_async_loader()
                 raise batch

@@ -31,7 +31,7 @@ def _call(model: Any, batch: Any) -> None:
 
 
 def _build(model: Any, train: Any, iterator: Any) -> Any:
-    """Returns an iterator that still has all its batches."""
+    """Have the model make its weights. Returns an iterator that still has all its batches."""
     is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
     if not is_eager and hasattr(train, "get_concrete_function"):
         train.get_concrete_function(iterator)
@@ -51,7 +51,7 @@ def _build(model: Any, train: Any, iterator: Any) -> Any:
 
 
 def build_on_next_batch(model: Any, then: Callable[[], None]) -> None:
-    """Only the training function gets to see a batch, so this stands in for it once."""
+    """Build the model and call `then` before the next batch, which only `train_function` gets to see."""
     train = model.train_function
 
     def build_and_train(iterator: Any) -> Any:

@@ -8,7 +8,7 @@ Logs = dict[str, Any] | None
 
 
 class Callback(tf.keras.callbacks.Callback):
-    """With these methods it also suits a model of tf-keras while `tf.keras` is Keras 3."""
+    """A Keras callback that also suits a model of tf-keras while `tf.keras` is Keras 3."""
 
     def _overrides(self, *hooks: str) -> bool:
         return any(getattr(type(self), hook) is not getattr(Callback, hook) for hook in hooks)

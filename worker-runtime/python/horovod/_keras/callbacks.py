@@ -32,7 +32,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.root_rank, self.device = root_rank, device
         self.broadcast_done = False
         self._local = list(local_variables or ())
-        # Kept until the first batch has ended.
+        # The variables that were broadcast, kept until the first batch has ended.
         self._broadcast_keys: set[int] | None = None
 
     def register_local_var(self, var: Any) -> None:
@@ -49,7 +49,7 @@ class BroadcastGlobalVariablesCallback(Callback):
             self.broadcast_done = False
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        # Not sooner, since other callbacks load weights when training begins.
+        # The broadcast waits until now, since other callbacks load weights when training begins.
         if self.broadcast_done:
             return
         if _building.is_fitting(self.model) and not _model_form.is_built(self.model):
@@ -88,7 +88,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.broadcast_done = True
 
     def _check_late_weights(self, broadcast_keys: set[int]) -> None:
-        """An eager step may make weights that a forward pass alone does not."""
+        """Compare the weights that the first step made after the broadcast, as an eager step may."""
         trained = self._shared(self.model.trainable_weights)
         if late := [each for each in trained if _variables.key(each) not in broadcast_keys]:
             fix = "They were made in the first step, after the broadcast. Build every layer before fit."

@@ -10,7 +10,7 @@ from horovod.common._reduce_ops import Average
 from horovod.common.process_sets import global_process_set
 from horovod.tensorflow import _keras_optimizer, functions, mpi_ops
 from horovod.tensorflow._gradients import Reducer
-from horovod.tensorflow._kernels import unconverted
+from horovod.tensorflow._kernels import no_autograph
 
 __all__ = ["allgather", "allreduce", "broadcast", "broadcast_global_variables", "load_model", "reducescatter"]
 
@@ -25,7 +25,7 @@ def evaluate(fetches: Any) -> Any:
     return session.run(fetches)
 
 
-@unconverted
+@no_autograph
 def allreduce(
     value: Any,
     name: str | None = None,
@@ -58,7 +58,7 @@ def allreduce(
     )
 
 
-@unconverted
+@no_autograph
 def allgather(value: Any, name: str | None = None) -> Any:
     """Concatenate all ranks' values along the first dimension, in which they may differ.
 
@@ -76,7 +76,7 @@ def allgather(value: Any, name: str | None = None) -> Any:
     return evaluate(mpi_ops.allgather(value, name))
 
 
-@unconverted
+@no_autograph
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
     """Give every rank the `value` of `root_rank`.
 
@@ -95,7 +95,7 @@ def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
     return evaluate(mpi_ops.broadcast(value, root_rank, name))
 
 
-@unconverted
+@no_autograph
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
     """Reduce `value` over all ranks, and divide the result's rows among them.
 

@@ -18,7 +18,7 @@ def _write(variable: Any, value: Any) -> None:
     if tf.executing_eagerly():
         variable.assign(value)
     else:
-        # It adds no node for each call.
+        # Unlike `assign`, this adds no node to the graph for each call.
         tf.keras.backend.set_value(variable, value)
 
 
@@ -96,7 +96,7 @@ class LearningRateScheduleCallback(Callback):
             self._correct_momentum(new / old)
 
     def _correct_momentum(self, ratio: float) -> None:
-        """Keras folds the rate into the velocity, which would otherwise lag behind a change."""
+        """Rescale the velocities. Keras folds the rate into them, so they would lag behind a change."""
         optimizer = self._optimizer
         if not hasattr(optimizer, "momentum"):
             return

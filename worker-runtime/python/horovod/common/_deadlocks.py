@@ -1,18 +1,19 @@
-"""The collectives in which a backward pass may wait for a rank that makes no such pass.
+"""Resolves the deadlocks that arise when only some ranks make a backward pass.
 
-If that rank waits for the first in another collective, the engine calls `resolve` on its waiting thread.
+Such a rank waits in one of the collectives of `NAMES`, while a rank without a pass waits for it in some
+other collective. The engine sees the cycle, and calls `resolve` on the second rank's waiting thread.
 """
 
 from collections.abc import Callable
 
-# Ends a backward pass, and begins a step.
+# The allreduce with which ranks end a backward pass or begin an optimizer's step.
 GRADIENT_EXCHANGE = "allreduce.DistributedOptimizer.gradients"
-# The name that the gradient of a collective takes.
+# The name of the collectives that compute the gradient of another collective.
 BACKWARD = "backward pass"
 BACKWARD_COLLECTIVES = [f"{verb}.{BACKWARD}" for verb in ("allreduce", "allgather", "alltoall")]
 NAMES = [GRADIENT_EXCHANGE, *BACKWARD_COLLECTIVES]
 
-# By name. Each takes the id of the process set.
+# What to do about each name. A handler takes the id of the process set.
 handlers: dict[str, Callable[[int], None]] = {}
 
 

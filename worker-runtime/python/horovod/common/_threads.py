@@ -9,7 +9,8 @@ import weakref
 import zlib
 from collections import Counter
 
-# A task lands on any thread of these, so their order means nothing. Dummy threads were not made by Python.
+# The names of pool threads, whose order means nothing because a task lands on any of them. Dummy threads
+# are those that Python did not start.
 _POOLS = re.compile(r"ThreadPoolExecutor|asyncio_|Dummy-|.*\(worker\)")
 _POOL_MODULES = "concurrent", "multiprocessing", "queue", "threading"
 
@@ -20,7 +21,7 @@ _raced_pools: set[str] = set()
 
 
 def _kind(thread: threading.Thread) -> str:
-    """Python's numbers in a name depend on which other threads a rank has made."""
+    """The name without its numbers, which depend on which other threads a rank has made."""
     return re.sub(r"\d+", "", thread.name)
 
 
@@ -52,7 +53,7 @@ def current_role() -> tuple[int, bool]:
             return secrets.randbits(32), False
         return zlib.crc32(kind.encode()), False
     with _lock:
-        # These come in the order in which they were started.
+        # `enumerate` lists threads in the order in which they were started, which the ranks share.
         for thread in threading.enumerate():
             if _kind(thread) == kind and thread not in _numbers:
                 _numbers[thread] = _counts[kind]

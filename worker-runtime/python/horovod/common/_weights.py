@@ -17,7 +17,7 @@ def sample(flat: Any) -> Any:
 
 
 def fingerprint(values: object) -> int:
-    """Of a `sample`, as a list."""
+    """A checksum of a `sample` that has been turned into a list."""
     return zlib.crc32(repr(values).encode())
 
 
@@ -27,7 +27,7 @@ def require_same(fingerprints: Sequence[Mapping[str, int]], process_set: Process
 
 
 def require_same_on(fingerprints: Mapping[int, Mapping[str, int]], fix: str) -> None:
-    """Takes the fingerprints by rank."""
+    """`require_same`, for fingerprints that are keyed by rank."""
     first_rank, first = next(iter(fingerprints.items()))
     for other, own in fingerprints.items():
         if odd := next((name for name in first if own.get(name) != first[name]), None):
@@ -38,7 +38,7 @@ def require_same_on(fingerprints: Mapping[int, Mapping[str, int]], fix: str) -> 
 
 
 def check_same_names(names: list[str], root_rank: int) -> None:
-    """A name that only some ranks have would be waited for without end."""
+    """Raise unless all ranks have the same names. One that only some have would be waited for for ever."""
     expected = broadcast_object(names, root_rank, "broadcast_parameters.names")
     odd = min(set(names) ^ set(expected), default=None)
     for other, name in enumerate(allgather_object(odd, "broadcast_parameters.names")):

@@ -31,7 +31,7 @@ class ProcessSet:
         if not all(isinstance(rank, Integral) and int(rank) >= 0 for rank in ranks):
             raise ValueError(f"A process set takes a list of ranks, not {ranks_or_comm!r}.")
         self._ranks = sorted(set(map(int, ranks)))
-        # The id, and the engine in which it holds.
+        # The set's id, and the number of the engine that gave it. `shutdown` voids the id.
         self._registration: tuple[int | None, int] = None, 0
 
     @property
@@ -73,7 +73,7 @@ class ProcessSet:
         _registered.add(self)
 
     def _parts(self) -> list[list[int]]:
-        """After a `Split`, ranks hold different communicators. All register every one of them."""
+        """The ranks of each communicator. After a `Split` there are several, and all ranks register all."""
         theirs, ours = set(_mpi.world_ranks(self.mpi_comm)), _basics.launcher_ranks()
         if not theirs <= set(ours) or (theirs and ours[_basics.rank()] not in theirs):
             raise ValueError("A process set's communicator must be part of the job, as mpirun started it.")

@@ -121,13 +121,13 @@ class DistributedOptimizer(mxnet.optimizer.Optimizer):  # type: ignore[misc]
         odometer.count_update(weights[0])
 
 
-# In the order in which they were made, which all ranks share.
+# The live trainers, in the order in which they were made, which all ranks share.
 _trainers: "weakref.WeakKeyDictionary[DistributedTrainer, None]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def _average_before_clipping() -> None:
-    """Scripts clip between `backward` and `step`. To average once more in `step` then changes nothing."""
+    """Have `clip_global_norm` average first. To average once more in `step` then changes nothing."""
     clip = mxnet.gluon.utils.clip_global_norm
 
     @functools.wraps(clip)

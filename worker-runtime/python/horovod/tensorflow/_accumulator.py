@@ -19,7 +19,7 @@ _UNEVEN_PASSES = (
 
 
 def _local_variable(shape: Any, dtype: Any) -> Any:
-    """It differs between ranks, so no checkpoint or broadcast may find it."""
+    """A variable of zeros that no checkpoint or broadcast finds, since it differs between ranks."""
     with tf.init_scope():
         if tf.executing_eagerly():
             # A `tf.function` refuses `tf.Variable` in any trace but its first.
@@ -31,7 +31,7 @@ def _local_variable(shape: Any, dtype: Any) -> Any:
             use_resource=True,
         )
         if "tf_keras" in sys.modules:
-            # Its session initialises only the variables that it knows.
+            # The session of tf-keras initialises only the variables that it knows.
             sys.modules["tf_keras"].src.backend.track_variable(variable)
     return variable
 
@@ -47,11 +47,11 @@ def newest_first() -> "list[Accumulator]":
 class Accumulator:
     def __init__(self, passes: int, averages: bool) -> None:
         self._passes, self._divisor = passes, passes if averages else 1
-        # All by the variable's key, which stays its own while it is held here.
+        # These go by `_variables.key`, an `id` that stays unique because the variable is held here.
         self._variables: dict[int, Any] = {}
         self._sums: dict[int, Any] = {}
         self._is_used: dict[int, Any] = {}
-        # Those that had a gradient in an earlier trace, and none in the latest.
+        # The variables that had a gradient in an earlier trace, and none in the latest.
         self._absent: set[int] = set()
         # The passes since the last reduction.
         self.counter: Any = None
@@ -63,7 +63,7 @@ class Accumulator:
         return self._passes, self._divisor
 
     def fresh(self) -> "Accumulator":
-        """One with the same options, for another optimizer."""
+        """A new accumulator with the same options, for another optimizer."""
         return Accumulator(self._passes, self._divisor > 1)
 
     @classmethod
@@ -73,13 +73,13 @@ class Accumulator:
         return cls(passes, averages) if passes > 1 else None
 
     def can_be_in(self, graph: Any) -> bool:
-        """`graph` is None for eager mode."""
+        """Whether this accumulator's variables belong to `graph`, which is None for eager mode."""
         if self.counter is None:
             return graph is None
         return getattr(self.counter.handle, "graph", None) is graph
 
     def read_sums(self, session: Any) -> dict[int, Any]:
-        """Those of the variables that some pass has reached, by their keys."""
+        """The sums of the variables that some pass has reached, by their keys."""
         flags = _snapshot.read([self._is_used[key] for key in self._sums], session)
         used = [key for key, is_used in zip(self._sums, flags, strict=True) if is_used]
         arrays = _snapshot.read([self._sums[key] for key in used], session)
@@ -120,7 +120,7 @@ class Accumulator:
     def add(
         self, gradients: Sequence[Any], variables: Sequence[Any], reduce: Callable[[list[Any]], list[Any]]
     ) -> list[Any]:
-        """Returns the reduced sums after the last pass, and zeros before."""
+        """Add one pass's gradients. Returns the reduced sums after a step's last pass, and zeros before."""
         if self.counter is None:
             self.counter = _local_variable([], tf.int32)
         additions = [op for pair in zip(gradients, variables, strict=True) for op in self._add_one(*pair)]
@@ -151,7 +151,7 @@ class Accumulator:
         return choose(tf.equal(passes, 0), take, wait)
 
     def _check_absent(self, absent: list[int]) -> list[Any]:
-        """A graph can update all the absent variables that it has a sum for, or none."""
+        """The ops that assert that the passes used all absent variables or none, as a graph requires."""
         if not absent:
             return []
         is_used = tf.stack([self._is_used[key].read_value() for key in absent])

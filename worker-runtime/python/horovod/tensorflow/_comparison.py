@@ -1,7 +1,7 @@
 """Whether the ranks hold the same values, judged by samples.
 
-Rounding is allowed for, since a GPU adds in no fixed order and the ranks' processors may differ. It is
-all allreduces to which zeros are neutral, so that it works while some ranks have joined.
+Rounding is allowed for, since a GPU adds in no fixed order and the ranks' processors may differ. Only
+allreduces to which zeros are neutral are used, so that this works while some ranks have joined.
 """
 
 from collections.abc import Sequence
@@ -30,14 +30,14 @@ def _sample(tensor: Any) -> Any:
     if flat.shape[0]:
         indices = numpy.linspace(0, flat.shape[0] - 1, _SAMPLES, dtype="int64")
     else:
-        # Its length is 0 or unknown.
+        # The tensor's length is 0 or unknown.
         indices = tf.range(_SAMPLES, dtype=tf.int64) * tf.size(flat, tf.int64) // _SAMPLES
         flat = tf.pad(flat, [[0, 1]])
     return tf.cast(tf.gather(flat, indices), tf.float64)
 
 
 def _summary(tensor: Any) -> Any:
-    """With its norm, since the samples of a gradient may all be zero."""
+    """Samples of `tensor` and its norm, since the samples of a gradient may all be zero."""
     wide = tf.cast(tensor, tf.float32) if tensor.dtype.size == 2 else tensor
     root_mean_square = tf.math.divide_no_nan(tf.norm(wide), tf.sqrt(tf.cast(tf.size(wide), wide.dtype)))
     return tf.concat([_sample(tensor), [tf.cast(root_mean_square, tf.float64)]], 0)
@@ -51,8 +51,8 @@ def compare_gradients(gradients: Sequence[Any], process_set: ProcessSet) -> tupl
     ]
     values = [tf.stop_gradient(each) for each in values]
     own = tf.stack([_summary(each) for each in values])
-    label = _reduce.label("HorovodAllreduce_comparison", process_set)
-    count, total, squares = _ops.allreduce([tf.ones([], tf.float64), own, tf.square(own)], label, _SUM)
+    key = _reduce.op_key("HorovodAllreduce_comparison", process_set)
+    count, total, squares = _ops.allreduce([tf.ones([], tf.float64), own, tf.square(own)], key, _SUM)
     variance = tf.reduce_max(squares / count - tf.square(total / count), 1)
     limit = tf.reduce_max(squares / count, 1) * _tolerances(values, _TOLERANCE) ** 2
     is_finite = tf.reduce_all(tf.math.is_finite(squares), 1)
@@ -70,23 +70,25 @@ def require_same_weights(
     values = [_variables.value(weights[index]) for index in indices]
     tolerances = _tolerances(values, _WEIGHT_TOLERANCE)
 
-    def judge(table: Any, is_present: Any) -> bool:
+    def require_close(table: Any, is_present: Any) -> bool:
         ranks = [*map(int, is_present.nonzero()[0])]
         limits = tolerances * abs(table[ranks[0]]).max(1)
         with numpy.errstate(invalid="ignore"):
             differs = (abs(table[ranks] - table[ranks[0]]).max(2) > limits).astype(int).tolist()
         # Several variables may have one name.
-        verdicts = {
+        mismatches = {
             rank: dict.fromkeys(names, 0) | {name: 1 for name, odd in zip(names, row, strict=True) if odd}
             for rank, row in zip(ranks, differs, strict=True)
         }
-        _weights.require_same_on(verdicts, fix)
+        _weights.require_same_on(mismatches, fix)
         return True
 
-    is_own = tf.equal(tf.range(_ops.place(_ops.SIZE)), _ops.place(_ops.RANK))
+    is_own = tf.equal(
+        tf.range(_ops.topology(_ops.TopologyField.SIZE)), _ops.topology(_ops.TopologyField.RANK)
+    )
     own = tf.where(is_own[:, None, None], tf.stack([*map(_sample, values)]), tf.zeros([], tf.float64))
-    label = _reduce.label("HorovodAllreduce_weights", process_set)
-    everyone = _ops.allreduce([own, tf.cast(is_own, tf.int32)], label, _SUM)
+    key = _reduce.op_key("HorovodAllreduce_weights", process_set)
+    everyone = _ops.allreduce([own, tf.cast(is_own, tf.int32)], key, _SUM)
     if tf.executing_eagerly():
-        return judge(*(each.numpy() for each in everyone))
-    return tf.numpy_function(judge, everyone, tf.bool)
+        return require_close(*(each.numpy() for each in everyone))
+    return tf.numpy_function(require_close, everyone, tf.bool)

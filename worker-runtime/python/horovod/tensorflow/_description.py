@@ -7,16 +7,16 @@ from typing import Any
 import numpy
 import tensorflow as tf
 
-# No configuration has this key.
+# The key that marks a described class or function. No Keras configuration has it.
 _PATH = "horovod.path"
 
 
 class Misfit(Exception):
-    """This rank cannot take a form. The text says why."""
+    """This rank cannot rebuild what another has described. The message says why."""
 
 
 def path_of(definition: Any) -> tuple[str, str]:
-    """Of a class or a function."""
+    """The module and the qualified name of a class or a function."""
     return definition.__module__, definition.__qualname__
 
 

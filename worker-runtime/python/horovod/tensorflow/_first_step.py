@@ -21,7 +21,7 @@ _is_suspended = False
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """For a trace that only some ranks may make, and that a broadcast follows."""
+    """Turn `prepare` off, for a trace that only some ranks may make and that a broadcast follows."""
     global _is_suspended
     before, _is_suspended = _is_suspended, True
     try:
@@ -31,7 +31,7 @@ def suspended() -> Iterator[None]:
 
 
 def settle(sources: Iterable[Any]) -> None:
-    """From now on only the script broadcasts these."""
+    """Mark these variables so that `prepare` leaves them alone, and only the script broadcasts them."""
     for variable in filter(_variables.is_variable, map(_variables.native, sources)):
         vars(variable)["_horovod_taken_from"] = None
 
@@ -52,7 +52,7 @@ def _checksum(variables: Iterable[Any]) -> int:
 
 
 def _checksums(trained: list[Any], read: list[Any]) -> tuple[int, int] | None:
-    """Those of the trained variables and of all others that the function reads, if it has run none yet."""
+    """A checksum of the trained variables, and one of the others that the function reads, if they tell."""
     handles = {id(each.handle) for each in trained}
     others = [each for each in read if id(each.handle) not in handles]
     if len(others) == len(read):
@@ -66,7 +66,7 @@ def _checksums(trained: list[Any], read: list[Any]) -> tuple[int, int] | None:
 
 
 def prepare(sources: Sequence[Any], process_set: ProcessSet) -> None:
-    """A collective, the first time that a function reduces for variables that were never broadcast."""
+    """Give all ranks the same weights, the first time that a function reduces for ones never broadcast."""
     variables = [each for each in _variables.distinct(sources) if _variables.is_variable(each)]
     new = [each for each in variables if "_horovod_taken_from" not in vars(each)]
     if not new or _is_suspended:
@@ -87,6 +87,6 @@ def prepare(sources: Sequence[Any], process_set: ProcessSet) -> None:
         # Other variables may differ on purpose. If not, equal weights would hide a forgotten broadcast.
         if len(trained) > 1 and len(others) == 1:
             first = process_set.ranks[0]
-            _ops.overwrite(new, _reduce.label("HorovodBroadcast_first_step", process_set), first)
+            _ops.overwrite(new, _reduce.op_key("HorovodBroadcast_first_step", process_set), first)
             for variable in new:
                 vars(variable)["_horovod_taken_from"] = first

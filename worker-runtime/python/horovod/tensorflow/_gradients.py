@@ -11,12 +11,12 @@ from horovod.common._reduce_ops import Average
 from horovod.common.process_sets import ProcessSet
 from horovod.common.util import split_list
 from horovod.tensorflow import (
-    _census,
     _comparison,
     _first_step,
     _kernels,
     _ops,
     _origins,
+    _presence_check,
     _reduce,
     _variables,
 )
@@ -79,6 +79,8 @@ def choose(condition: Any, first: Callable[[], list[Any]], second: Callable[[], 
 
 
 class Reducer:
+    """The options of one distributed tape or optimizer, and the reduction that they describe."""
+
     def __init__(
         self,
         *,
@@ -120,12 +122,12 @@ class Reducer:
 
     @property
     def _set_id(self) -> int:
-        return _reduce.label(None, self._process_set).process_set_id
+        return _reduce.op_key(None, self._process_set).process_set_id
 
     def _is_idle(self) -> bool:
         return is_alone() or not self._process_set.included()
 
-    def hand_out(self, gradients: Sequence[Any], sources: Sequence[Any]) -> None:
+    def mark_returned(self, gradients: Sequence[Any], sources: Sequence[Any]) -> None:
         """Note that the script gets these reduced gradients, and may bring them to an optimizer."""
         _origins.mark_reduced(gradients, self._set_id)
         for source in sources:
@@ -134,7 +136,7 @@ class Reducer:
     def has_reduced(self, gradients: Sequence[Any]) -> bool:
         return {_origins.is_reduced(each, self._set_id) for each in gradients if each is not None} == {True}
 
-    def unless_done(
+    def reduce_unless_reduced(
         self, gradients: Sequence[Any], sources: Sequence[Any]
     ) -> Callable[[list[Any]], list[Any]]:
         """Returns a `reduce`, for these gradients or their sums, that skips what is reduced already."""
@@ -143,10 +145,10 @@ class Reducer:
         origins = [_origins.of(*pair, self._set_id) for pair in zip(gradients, sources, strict=True)]
         own = [index for index, origin in enumerate(origins) if origin is Origin.OWN]
         unsure = [index for index, origin in enumerate(origins) if origin is not Origin.OWN]
-        telling = [index for index in unsure if origins[index] is not Origin.KEPT_LOCAL]
+        compared = [index for index in unsure if origins[index] is not Origin.KEPT_LOCAL]
         clipped = [
             index
-            for index in own + telling
+            for index in own + compared
             if _origins.is_clipped(gradients[index]) and not self.is_local(sources[index])
         ]
 
@@ -162,8 +164,8 @@ class Reducer:
             ):
                 if own:
                     results.update(zip(own, reduced(own), strict=True))
-                if telling and can_compare:
-                    same, _ = _comparison.compare_gradients([values[i] for i in telling], self._process_set)
+                if compared and can_compare:
+                    same, _ = _comparison.compare_gradients([values[i] for i in compared], self._process_set)
                     kept = self._prepared([values[index] for index in unsure])
                     chosen = choose(tf.reduce_all(same), lambda: kept, lambda: reduced(unsure))
                     results.update(zip(unsure, chosen, strict=True))
@@ -172,7 +174,7 @@ class Reducer:
         return reduce
 
     def _check_clipped(self, gradients: list[Any], sources: Sequence[Any], clipped: list[int]) -> list[Any]:
-        """Clipped gradients that differ were not reduced first. Returns the ops that raise in a graph."""
+        """Raise if each rank has clipped its own gradient. In a graph, return the ops that do so."""
         if not clipped:
             return []
         # In eager mode, ranks may have None in different places.
@@ -187,10 +189,10 @@ class Reducer:
     def reduce(
         self, gradients: Sequence[Any], sources: Sequence[Any], weights: Sequence[Any] = ()
     ) -> list[Any]:
-        """`weights` are the sources' values before this step, if it has changed them already."""
+        """Reduce `gradients`. If the step has changed the sources already, `weights` has their old values."""
         if self._is_idle():
             if not _kernels.is_compiling():
-                _census.count_step(sources)
+                _presence_check.count_step(sources)
             return list(gradients)
         shared = [index for index, source in enumerate(sources) if not self.is_local(source)]
         reduced = self._reduce(
@@ -206,10 +208,12 @@ class Reducer:
         if not self._scales_local:
             return local
         is_global = self._process_set.process_set_id == 0
-        return _divided(local, _ops.place(_ops.SIZE) if is_global else self._process_set.size())
+        return _divided(
+            local, _ops.topology(_ops.TopologyField.SIZE) if is_global else self._process_set.size()
+        )
 
     def _prepared(self, gradients: list[Any]) -> list[Any]:
-        """In the form in which they come back from a reduction."""
+        """The gradients, in the form in which they would come back from a reduction."""
 
         def prepared(each: Any) -> Any:
             if self._sparse_as_dense or not isinstance(each, tf.IndexedSlices):
@@ -224,7 +228,9 @@ class Reducer:
             return []
         if not _kernels.is_compiling():
             _first_step.prepare(sources, self._process_set)
-        gradients, checks = _census.take(self._prepared(gradients), sources, weights, self._process_set)
+        gradients, checks = _presence_check.check(
+            self._prepared(gradients), sources, weights, self._process_set
+        )
         present = [index for index, gradient in enumerate(gradients) if gradient is not None]
         sparse = [index for index in present if isinstance(gradients[index], tf.IndexedSlices)]
         dense = sorted(set(present) - set(sparse))
@@ -232,10 +238,10 @@ class Reducer:
             for group in filter(None, [*self._grouped(dense, sources), *([index] for index in sparse)]):
                 first = group[0]
                 # Keras numbers its layers, so a variable's name depends on what else a rank has built.
-                label = _reduce.label(f"HorovodAllreduce_grad_{first}", self._process_set)
+                key = _reduce.op_key(f"HorovodAllreduce_grad_{first}", self._process_set)
                 reduction = (self.op, 1.0, 1.0) if first in sparse else (self.op, *self._scales)
                 results = _reduce.allreduce(
-                    [gradients[each] for each in group], label, reduction, self._compression
+                    [gradients[each] for each in group], key, reduction, self._compression
                 )
                 for index, result in zip(group, results, strict=True):
                     gradients[index] = result

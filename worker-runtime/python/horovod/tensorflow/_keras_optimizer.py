@@ -10,7 +10,7 @@ from horovod.common._reduce_ops import Average, Sum
 from horovod.tensorflow import _variables, _xla
 from horovod.tensorflow._accumulator import Accumulator
 from horovod.tensorflow._gradients import Reducer
-from horovod.tensorflow._kernels import unconverted
+from horovod.tensorflow._kernels import no_autograph
 from horovod.tensorflow._step import Step
 
 # Takes the step, the optimizer, its own method, and that method's arguments.
@@ -18,13 +18,13 @@ _Interceptor = Callable[..., Any]
 
 
 def step_of(optimizer: Any) -> Step | None:
-    """None unless the optimizer is distributed."""
+    """The `Step` of a distributed optimizer, or None for a plain one."""
     step: Step | None = vars(_variables.unscaled(optimizer)).get("_horovod_step")
     return step
 
 
 def plain_class(optimizer: Any) -> Any:
-    """Its class before it was converted."""
+    """The class that the optimizer had before `convert`."""
     return vars(type(optimizer)).get("_horovod_plain_class", type(optimizer))
 
 
@@ -85,7 +85,7 @@ def _interceptors(kind: Any, is_scaler: bool) -> dict[str, _Interceptor]:
 
 
 def _intercepted(method: Any, interceptor: _Interceptor) -> Any:
-    @unconverted
+    @no_autograph
     @functools.wraps(method)
     def intercepted(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (step := step_of(self)) is not None:
@@ -108,7 +108,10 @@ def _intercept(kind: Any, is_scaler: bool) -> None:
 
 @functools.cache
 def _reduce_before_loss_scaling(package: Any) -> None:
-    """`compile` wraps an optimizer in a scaler by itself. A rank that overflows would skip the inner one."""
+    """Make every `LossScaleOptimizer` reduce for a distributed optimizer inside it.
+
+    `compile` adds the scaler by itself, and a rank that overflows would skip the inner one's collectives.
+    """
     scaler = package.mixed_precision.LossScaleOptimizer
     # In tf-keras it is the base of one class for each generation of optimizers.
     for kind in [scaler] if _variables.is_keras_3(scaler) else scaler.__subclasses__():
@@ -121,7 +124,7 @@ class _CallableList(list[Any]):
 
 
 def _save_as(made: Any, base: Any) -> None:
-    """A saved model then names the plain optimizer, and loads without Horovod."""
+    """Give `made` the names of `base`, so that a saved model loads without Horovod."""
     made.__name__, made.__qualname__, made.__module__ = base.__name__, base.__qualname__, base.__module__
     registry = vars(sys.modules[_variables.package_of(base).utils.get_registered_name.__module__])
     names = registry.get("GLOBAL_CUSTOM_NAMES", registry.get("_GLOBAL_CUSTOM_NAMES", {}))
@@ -178,7 +181,7 @@ def _check(optimizer: Any, reducer: Reducer) -> None:
 
 
 def convert(optimizer: Any, reducer: Reducer, passes: Accumulator | None) -> Any:
-    """In place, so that it keeps all that was set on it, and whatever holds it sees the change."""
+    """Make `optimizer` distributed in place, so that it keeps its settings and its holders see that."""
     _check(optimizer, reducer)
     _reduce_before_loss_scaling(_variables.package_of(optimizer))
     _xla.keep_out_of_fit()

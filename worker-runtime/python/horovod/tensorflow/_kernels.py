@@ -17,7 +17,7 @@ from tensorflow.python.ops import control_flow_util
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Blocking kernels are safe only in the order of the program.
+# Without asynchronous kernels, collectives must run in the program's order or the ranks would deadlock.
 is_asynchronous = register_tensorflow_ops(
     [str(path) for path in Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*")]
 )
@@ -26,15 +26,15 @@ ATTRIBUTES = ("process_set", "argument", "prescale_bits", "postscale_bits")
 _BY_NODE, BY_NODE_WITHOUT_SCOPE = 1, 2
 
 
-class Label(NamedTuple):
-    """What makes calls meet."""
+class OpKey(NamedTuple):
+    """What matches a call with those of the other ranks."""
 
     name: str | None
     process_set_id: int = 0
     ignore_name_scope: bool = False
 
 
-def unconverted(function: F) -> F:
+def no_autograph(function: F) -> F:
     """Keeps AutoGraph out, since nothing here branches on a tensor in Python."""
     return cast("F", tf.autograph.experimental.do_not_convert(function))
 
@@ -58,10 +58,10 @@ def reduction_of(op: Any) -> Reduction:
     return op.get_attr("argument"), prescale, postscale
 
 
-def as_tensor(value: Any, label: Label) -> Any:
+def as_tensor(value: Any, key: OpKey) -> Any:
     tensor = tf.convert_to_tensor(value)
     if tensor.dtype.base_dtype.name not in DATA_TYPES:
-        which = label.name or getattr(value, "name", None) or "a tensor"
+        which = key.name or getattr(value, "name", None) or "a tensor"
         raise TypeError(f"The type {tensor.dtype.name} of {which} is not supported. Use one of {DATA_TYPES}.")
     return tensor
 
@@ -72,8 +72,8 @@ def _default_name(verb: str, inputs: Sequence[Any]) -> str:
     return f"Horovod{verb}" + (f"_{source}" if source and not source[0].isdigit() else "")
 
 
-def _fence(verb: str, graph: Any) -> list[Any]:
-    """In a function, a join keeps its place among the collectives. Otherwise it would stand in for them."""
+def _join_dependencies(verb: str, graph: Any) -> list[Any]:
+    """The nodes that must run first, so that a join does not overtake collectives and give them zeros."""
     if not graph.building_function:
         return []
     if verb == "Join":
@@ -81,22 +81,22 @@ def _fence(verb: str, graph: Any) -> list[Any]:
     return getattr(graph, "_horovod_joins", [])
 
 
-def _add_node(verb: str, label: Label, first: Sequence[Any], arguments: dict[str, Any]) -> list[Any]:
+def _add_node(verb: str, key: OpKey, first: Sequence[Any], arguments: dict[str, Any]) -> list[Any]:
     if is_compiling():
         raise ValueError(
             f"XLA cannot compile Horovod's {verb.lower()}. Compile the forward and backward passes in a "
             "function of their own, and call Horovod from one without jit_compile=True."
         )
     graph = tf.compat.v1.get_default_graph()
-    name = re.sub(r"[^\w./-]|^[_/-]|/$", ".", label.name or "", flags=re.ASCII)
-    arguments["naming"] = BY_NODE_WITHOUT_SCOPE if label.ignore_name_scope else _BY_NODE
-    # The iterations of a v1 loop overlap.
+    name = re.sub(r"[^\w./-]|^[_/-]|/$", ".", key.name or "", flags=re.ASCII)
+    arguments["naming"] = BY_NODE_WITHOUT_SCOPE if key.ignore_name_scope else _BY_NODE
+    # The iterations of a v1 loop overlap, so each needs a name of its own.
     loop = control_flow_util.GetContainingWhileContext(graph._get_control_flow_context())
     arguments["per_iteration"] = int(loop is not None)
     with (
         graph.colocate_with(None, ignore_existing=True),
         tf.device("/device:CPU:0"),
-        tf.control_dependencies(_fence(verb, graph)),
+        tf.control_dependencies(_join_dependencies(verb, graph)),
     ):
         _, _, node, outputs = op_def_library._apply_op_helper(
             f"Roundel{verb}", name=name or _default_name(verb, first), **arguments
@@ -121,18 +121,18 @@ def _run_now(verb: str, inputs: list[Any], count: int, attributes: dict[str, Any
     return list(outputs)
 
 
-def run(verb: str, tensors: Sequence[Any], label: Label, splits: Any = None, **given: int) -> list[Any]:
+def run(verb: str, tensors: Sequence[Any], key: OpKey, splits: Any = None, **given: int) -> list[Any]:
     """Returns the op's outputs. Only an alltoall has `splits`."""
-    attributes: dict[str, Any] = dict.fromkeys(ATTRIBUTES, 0) | given | {"process_set": label.process_set_id}
+    attributes: dict[str, Any] = dict.fromkeys(ATTRIBUTES, 0) | given | {"process_set": key.process_set_id}
     is_eager = tf.executing_eagerly()
     if not tensors:
-        return _run_now(verb, [], 1, attributes) if is_eager else _add_node(verb, label, [], attributes)
-    # As an attribute, each new name would cost a kernel that is cached for good.
-    text = tf.constant(list((label.name or "").encode()) if is_eager else [], tf.uint8)
+        return _run_now(verb, [], 1, attributes) if is_eager else _add_node(verb, key, [], attributes)
+    # An eager call's name is an input. As an attribute, each new one would leave a kernel in the cache.
+    text = tf.constant(list((key.name or "").encode()) if is_eager else [], tf.uint8)
     if is_eager:
         types = [tensor.dtype.as_datatype_enum for tensor in tensors]
         if splits is None:
             return _run_now(verb, [*tensors, text], len(tensors), attributes | {"T": types})
         return _run_now(verb, [*tensors, splits, text], 2, attributes | {"T": types[0]})
     inputs = {"tensors": list(tensors)} if splits is None else {"tensor": tensors[0], "splits": splits}
-    return _add_node(verb, label, tensors, attributes | inputs | {"label": text})
+    return _add_node(verb, key, tensors, attributes | inputs | {"label": text})

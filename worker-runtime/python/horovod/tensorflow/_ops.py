@@ -1,5 +1,6 @@
 """The collectives on groups of dense tensors, with their shapes and gradients."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,16 @@ import tensorflow as tf
 from horovod.common._calls import Reduction
 from horovod.common._reduce_ops import Average, Sum
 from horovod.tensorflow import _kernels
-from horovod.tensorflow._kernels import Label
+from horovod.tensorflow._kernels import OpKey
 
-RANK, SIZE, LOCAL_RANK, LOCAL_SIZE = range(4)
+
+class TopologyField(enum.IntEnum):
+    """What `topology` can read. Saved graphs hold these numbers."""
+
+    RANK = 0
+    SIZE = 1
+    LOCAL_RANK = 2
+    LOCAL_SIZE = 3
 
 
 def _shaped(result: Any, shape: Any) -> Any:
@@ -22,72 +30,72 @@ def _any_rows(shape: Any) -> Any:
     return tf.TensorShape([None]).concatenate(shape[1:]) if shape.rank else None
 
 
-def _on_group(verb: str, values: Sequence[Any], label: Label, **attributes: int) -> list[Any]:
-    tensors = [_kernels.as_tensor(value, label) for value in values]
+def _on_group(verb: str, values: Sequence[Any], key: OpKey, **attributes: int) -> list[Any]:
+    tensors = [_kernels.as_tensor(value, key) for value in values]
     if not tensors:
         return []
     keeps_rows = verb in ("Allreduce", "Broadcast")
     return [
         _shaped(result, tensor.shape if keeps_rows else _any_rows(tensor.shape))
-        for tensor, result in zip(tensors, _kernels.run(verb, tensors, label, **attributes), strict=True)
+        for tensor, result in zip(tensors, _kernels.run(verb, tensors, key, **attributes), strict=True)
     ]
 
 
-def allreduce(values: Sequence[Any], label: Label, reduction: Reduction) -> list[Any]:
-    return _on_group("Allreduce", values, label, **_kernels.reducing(reduction))
+def allreduce(values: Sequence[Any], key: OpKey, reduction: Reduction) -> list[Any]:
+    return _on_group("Allreduce", values, key, **_kernels.reducing(reduction))
 
 
-def reducescatter(values: Sequence[Any], label: Label, reduction: Reduction) -> list[Any]:
-    return _on_group("Reducescatter", values, label, **_kernels.reducing(reduction))
+def reducescatter(values: Sequence[Any], key: OpKey, reduction: Reduction) -> list[Any]:
+    return _on_group("Reducescatter", values, key, **_kernels.reducing(reduction))
 
 
-def allgather(values: Sequence[Any], label: Label) -> list[Any]:
-    return _on_group("Allgather", values, label)
+def allgather(values: Sequence[Any], key: OpKey) -> list[Any]:
+    return _on_group("Allgather", values, key)
 
 
-def broadcast(values: Sequence[Any], label: Label, root_rank: int) -> list[Any]:
-    return _on_group("Broadcast", values, label, argument=root_rank)
+def broadcast(values: Sequence[Any], key: OpKey, root_rank: int) -> list[Any]:
+    return _on_group("Broadcast", values, key, argument=root_rank)
 
 
-def overwrite(variables: Sequence[Any], label: Label, root_rank: int) -> list[Any]:
+def overwrite(variables: Sequence[Any], key: OpKey, root_rank: int) -> list[Any]:
     """Broadcast into variables, and return their new values. Types that no reduction has go as bytes."""
     values = [tf.convert_to_tensor(variable, variable.dtype.base_dtype) for variable in variables]
     as_bytes = (tf.uint32, tf.uint64, tf.complex64, tf.complex128)
     sent = [tf.bitcast(value, tf.uint8) if value.dtype in as_bytes else value for value in values]
     results = []
-    for variable, value, received in zip(variables, values, broadcast(sent, label, root_rank), strict=True):
+    for variable, value, received in zip(variables, values, broadcast(sent, key, root_rank), strict=True):
         new = received if received.dtype == value.dtype else tf.bitcast(received, value.dtype)
         with tf.control_dependencies([variable.assign(new, read_value=False)]):
             results.append(tf.identity(new))
     return results
 
 
-def alltoall(value: Any, splits: Any, label: Label) -> tuple[Any, Any]:
-    tensor = _kernels.as_tensor(value, label)
+def alltoall(value: Any, splits: Any, key: OpKey) -> tuple[Any, Any]:
+    tensor = _kernels.as_tensor(value, key)
     counts = tf.convert_to_tensor([] if splits is None else splits, dtype_hint=tf.int32)
     if not counts.dtype.is_integer:
         raise ValueError(f"splits must be integers, not {counts.dtype.name}.")
     counts = tf.cast(counts, tf.int32)
-    result, received = _kernels.run("Alltoall", [tensor], label, counts, argument=int(splits is not None))
+    result, received = _kernels.run("Alltoall", [tensor], key, counts, argument=int(splits is not None))
     return _shaped(result, _any_rows(tensor.shape)), _shaped(received, [None])
 
 
 def join() -> Any:
-    return _shaped(_kernels.run("Join", [], Label(None))[0], [])
+    return _shaped(_kernels.run("Join", [], OpKey(None))[0], [])
 
 
-def place(fact: int, name: str | None = None) -> Any:
-    """Read when the graph runs, so that it follows a resize."""
-    return _shaped(_kernels.run("Place", [], Label(name), argument=fact)[0], [])
+def topology(field: TopologyField, name: str | None = None) -> Any:
+    """A scalar that is read when the graph runs, so that it follows a resize."""
+    return _shaped(_kernels.run("Place", [], OpKey(name), argument=field.value)[0], [])
 
 
-def _backward_label(op: Any, part: str = "grad") -> Label:
+def _backward_key(op: Any, part: str = "grad") -> OpKey:
     if hasattr(op.inputs[-1], "numpy"):
         name, bare = op.inputs[-1].numpy().tobytes().decode(), False
     else:
         name = op.outputs[0].op.name.rpartition("/")[2]
         bare = op.get_attr("naming") == _kernels.BY_NODE_WITHOUT_SCOPE
-    return Label(f"{name}.{part}" if name else None, op.get_attr("process_set"), bare)
+    return OpKey(f"{name}.{part}" if name else None, op.get_attr("process_set"), bare)
 
 
 def _dense_like(result: Any, upstream: Any) -> Any:
@@ -115,22 +123,22 @@ def _gradient_of(verb: str) -> Callable[[Callable[[Any, list[Any], list[Any]], l
 
 @_gradient_of("Allreduce")
 def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
-    return allreduce(upstream, _backward_label(op), _kernels.reduction_of(op))
+    return allreduce(upstream, _backward_key(op), _kernels.reduction_of(op))
 
 
 @_gradient_of("Broadcast")
 def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
-    is_root = tf.equal(place(RANK), op.get_attr("argument"))
-    averages = allreduce(upstream, _backward_label(op), (Average, 1.0, 1.0))
+    is_root = tf.equal(topology(TopologyField.RANK), op.get_attr("argument"))
+    averages = allreduce(upstream, _backward_key(op), (Average, 1.0, 1.0))
     return [tf.where(is_root, average, tf.zeros_like(average)) for average in averages]
 
 
 @_gradient_of("Allgather")
 def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
-    rank, rows = place(RANK), [tf.shape(each)[0] for each in inputs]
-    ranks, all_rows = allgather([[rank], [rows]], _backward_label(op, "rows"))
+    rank, rows = topology(TopologyField.RANK), [tf.shape(each)[0] for each in inputs]
+    ranks, all_rows = allgather([[rank], [rows]], _backward_key(op, "rows"))
     starts = tf.reduce_sum(all_rows * tf.cast(ranks < rank, tf.int32)[:, None], 0)
-    averages = allreduce(upstream, _backward_label(op), (Average, 1.0, 1.0))
+    averages = allreduce(upstream, _backward_key(op), (Average, 1.0, 1.0))
     return [
         _shaped(average[starts[index] : starts[index] + rows[index]], inputs[index].shape)
         for index, average in enumerate(averages)
@@ -139,7 +147,7 @@ def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
 
 @_gradient_of("Alltoall")
 def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
-    returned, _ = alltoall(upstream[0], op.outputs[1], _backward_label(op))
+    returned, _ = alltoall(upstream[0], op.outputs[1], _backward_key(op))
     # Rows beyond the splits were sent to nobody.
     whole = tf.concat([returned, tf.zeros_like(inputs[0][tf.shape(returned)[0] :])], 0)
     return [_shaped(whole, inputs[0].shape)]
@@ -148,8 +156,8 @@ def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
 @_gradient_of("Reducescatter")
 def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
     how, prescale, postscale = _kernels.reduction_of(op)
-    *wholes, members = allgather([*upstream, [1]], _backward_label(op))
-    # Not what calculus gives, but what Horovod does.
+    *wholes, members = allgather([*upstream, [1]], _backward_key(op))
+    # This factor is Horovod's, although the true derivative has another.
     count = tf.size(members) if how == Sum else 1
     return [
         _shaped(whole * (prescale * postscale) * tf.cast(count, whole.dtype), source.shape)

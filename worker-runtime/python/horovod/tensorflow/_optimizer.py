@@ -10,7 +10,7 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import _keras_optimizer
 from horovod.tensorflow._accumulator import Accumulator
 from horovod.tensorflow._gradients import Groups, Reducer
-from horovod.tensorflow._kernels import unconverted
+from horovod.tensorflow._kernels import no_autograph
 from horovod.tensorflow._step import Step
 
 
@@ -40,16 +40,16 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
     def _update(self, apply: Callable[[], Any], pairs: list[Any]) -> Any:
         return apply()
 
-    @unconverted
+    @no_autograph
     def minimize(self, *args: Any, **kwargs: Any) -> Any:
         with self._step.minimizing():
             return super().minimize(*args, **kwargs)
 
-    @unconverted
+    @no_autograph
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
         return self._step.compute(lambda: self._optimizer.compute_gradients(*args, **kwargs))
 
-    @unconverted
+    @no_autograph
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None, **kwargs: Any
     ) -> Any:

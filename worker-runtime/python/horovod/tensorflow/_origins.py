@@ -1,7 +1,7 @@
 """Where a gradient has been before it reaches an optimizer, so that it is reduced exactly once.
 
 A tensor carries a mark, which the script's own arithmetic and the edge of a `tf.function` lose. So the
-variable also remembers that a tape has reduced for it, and the values then settle the matter.
+variable also remembers that a tape has reduced for it, and the values then decide.
 """
 
 import enum
@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.tensorflow import _variables
-from horovod.tensorflow._kernels import unconverted
+from horovod.tensorflow._kernels import no_autograph
 
 
 class Origin(enum.Enum):
@@ -59,7 +59,7 @@ def is_clipped(gradient: Any) -> bool:
 
 
 def _marking(clip: Callable[..., Any]) -> Callable[..., Any]:
-    @unconverted
+    @no_autograph
     @functools.wraps(clip)
     def clip_and_mark(*args: Any, **kwargs: Any) -> Any:
         result = clip(*args, **kwargs)

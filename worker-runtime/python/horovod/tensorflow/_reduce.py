@@ -11,26 +11,26 @@ from horovod.common._reduce_ops import Adasum, Average, Sum
 from horovod.common.process_sets import ProcessSet, _label
 from horovod.common.util import num_rank_is_power_2
 from horovod.tensorflow import _ops, _origins
-from horovod.tensorflow._kernels import Label
+from horovod.tensorflow._kernels import OpKey
 
 
-def label(name: str | None, process_set: ProcessSet, ignore_name_scope: bool = False) -> Label:
-    return Label(name, _label("", None, process_set)[1], ignore_name_scope)
+def op_key(name: str | None, process_set: ProcessSet, ignore_name_scope: bool = False) -> OpKey:
+    return OpKey(name, _label("", None, process_set)[1], ignore_name_scope)
 
 
 def compressed(
-    collective: Callable[[Sequence[Any], Label, Reduction], list[Any]],
+    collective: Callable[[Sequence[Any], OpKey, Reduction], list[Any]],
     values: Sequence[Any],
-    label: Label,
+    key: OpKey,
     reduction: Reduction,
     compression: type[Compressor],
 ) -> list[Any]:
     packed = [compression.compress(tf.convert_to_tensor(value)) for value in values]
-    results = collective([tensor for tensor, _ in packed], label, reduction)
+    results = collective([tensor for tensor, _ in packed], key, reduction)
     return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]
 
 
-def _gather_slices(slices: Sequence[Any], label: Label, reduction: Reduction) -> list[Any]:
+def _gather_slices(slices: Sequence[Any], key: OpKey, reduction: Reduction) -> list[Any]:
     op, *scales = reduction
     if op not in (Average, Sum) or scales != [1, 1]:
         raise NotImplementedError(
@@ -38,7 +38,7 @@ def _gather_slices(slices: Sequence[Any], label: Label, reduction: Reduction) ->
             "or use tf.convert_to_tensor."
         )
     parts = [part for each in slices for part in (each.values, each.indices)]
-    *gathered, members = _ops.allgather([*parts, [1]], label)
+    *gathered, members = _ops.allgather([*parts, [1]], key)
     results = []
     for each, values, indices in zip(slices, gathered[::2], gathered[1::2], strict=True):
         if op == Average:
@@ -51,18 +51,18 @@ def _gather_slices(slices: Sequence[Any], label: Label, reduction: Reduction) ->
 
 
 def allreduce(
-    values: Sequence[Any], label: Label, reduction: Reduction, compression: type[Compressor]
+    values: Sequence[Any], key: OpKey, reduction: Reduction, compression: type[Compressor]
 ) -> list[Any]:
     if (
         reduction[0] == Adasum
         and is_initialized()
-        and (label.process_set_id or not num_rank_is_power_2(size()))
+        and (key.process_set_id or not num_rank_is_power_2(size()))
     ):
         raise NotImplementedError("Adasum needs the global process set, and a power of two of ranks.")
     slices = [value for value in values if isinstance(value, tf.IndexedSlices)]
     others = [value for value in values if not isinstance(value, tf.IndexedSlices)]
-    sparse = iter(_gather_slices(slices, label, reduction) if slices else [])
-    dense = iter(compressed(_ops.allreduce, others, label, reduction, compression))
+    sparse = iter(_gather_slices(slices, key, reduction) if slices else [])
+    dense = iter(compressed(_ops.allreduce, others, key, reduction, compression))
     results = [next(sparse if isinstance(value, tf.IndexedSlices) else dense) for value in values]
-    _origins.mark_reduced(results, label.process_set_id)
+    _origins.mark_reduced(results, key.process_set_id)
     return results

@@ -10,7 +10,10 @@ from horovod.tensorflow._gradients import Reducer
 
 
 class Step:
-    """A `LossScaleOptimizer` and its inner optimizer share one, and the outermost call does the work."""
+    """Accumulates and reduces an optimizer's gradients.
+
+    A `LossScaleOptimizer` shares one with its inner optimizer, and the outermost call does the work.
+    """
 
     def __init__(self, reducer: Reducer, passes: Accumulator | None, reduces: bool = True) -> None:
         """Unless it `reduces`, it only adds up the passes."""
@@ -59,7 +62,7 @@ class Step:
 
         reduced = reduce(gradients) if self.passes is None else self.passes.add(gradients, variables, reduce)
         if self._reduces and not self._is_minimizing:
-            self.reducer.hand_out(reduced, variables)
+            self.reducer.mark_returned(reduced, variables)
         return list(zip(reduced, variables, strict=True))
 
     def apply(
@@ -73,7 +76,7 @@ class Step:
         gradients = list(gradients)
         if self._is_nested:
             return update(gradients)
-        reduce = self.reducer.unless_done(gradients, variables) if self._reduces else list
+        reduce = self.reducer.reduce_unless_reduced(gradients, variables) if self._reduces else list
         if self.passes is not None and not self._computes:
             gradients = self.passes.add(gradients, variables, reduce)
         elif not (self._is_minimizing and self._computes):

@@ -8,7 +8,7 @@ from horovod.common._reduce_ops import Average
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import _variables
 from horovod.tensorflow._gradients import Groups, Reducer
-from horovod.tensorflow._kernels import unconverted
+from horovod.tensorflow._kernels import no_autograph
 
 Pairs = list[tuple[Any, Any]]
 
@@ -34,7 +34,7 @@ class _DistributedTape(tf.GradientTape):
         """
         self._reducer.register_local(source)
 
-    @unconverted
+    @no_autograph
     def gradient(
         self,
         target: Any,
@@ -63,10 +63,10 @@ class _DistributedTape(tf.GradientTape):
         gradients = self._reducer.reduce(
             self._inner.gradient(target, flat, output_gradients, **options), flat
         )
-        self._reducer.hand_out(gradients, flat)
+        self._reducer.mark_returned(gradients, flat)
         return tf.nest.pack_sequence_as(list(sources) if isinstance(sources, list) else sources, gradients)
 
-    @unconverted
+    @no_autograph
     def get_local_and_global_gradients(
         self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False
     ) -> tuple[Pairs, Pairs]:
@@ -93,7 +93,7 @@ class _DistributedTape(tf.GradientTape):
         ]
 
 
-@unconverted
+@no_autograph
 def DistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",
@@ -143,7 +143,7 @@ def DistributedGradientTape(
     return _DistributedTape(gradtape, reducer)
 
 
-@unconverted
+@no_autograph
 def PartialDistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",

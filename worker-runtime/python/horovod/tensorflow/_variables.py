@@ -8,7 +8,7 @@ import tensorflow as tf
 
 
 def native(variable: Any) -> Any:
-    """Keras 3 wraps TensorFlow's variables."""
+    """The `tf.Variable` inside a variable of Keras 3, or else `variable` itself."""
     inner = getattr(variable, "_value", None)
     return inner if isinstance(inner, tf.Variable) else variable
 
@@ -18,12 +18,12 @@ def is_variable(source: Any) -> bool:
 
 
 def value(variable: Any) -> Any:
-    """In the type in which it is stored, whatever mixed precision would cast it to."""
+    """The value in the type in which it is stored, whatever mixed precision would cast it to."""
     return tf.convert_to_tensor(native(variable), native(variable).dtype.base_dtype)
 
 
 def key(variable: Any) -> int:
-    """Variables cannot be hashed."""
+    """A key for dicts and sets, since variables cannot be hashed."""
     return id(native(variable))
 
 
@@ -41,12 +41,12 @@ def is_optimizer(value: Any) -> bool:
 
 
 def is_keras_3(part: Any) -> bool:
-    """Takes a layer or an optimizer, or the class of one."""
+    """Whether a layer or an optimizer, or the class of one, is from Keras 3."""
     return hasattr(part, "stateless_apply") or hasattr(part, "stateless_call")
 
 
 def package_of(part: Any) -> Any:
-    """Keras 3 or tf-keras. Before TensorFlow 2.16 the latter was called `keras`."""
+    """The module that `part` is from: Keras 3, or tf-keras, which was `keras` before TensorFlow 2.16."""
     return sys.modules["keras" if is_keras_3(part) or "tf_keras" not in sys.modules else "tf_keras"]
 
 

@@ -11,7 +11,7 @@ from horovod.tensorflow._gradients import is_alone
 
 
 def _may_communicate(model: Any, stock: Any) -> bool:
-    """A training step of the script's own may use any tape or optimizer."""
+    """Whether the model's step may run collectives. One of the script's own may use any tape."""
     optimizer = getattr(model, "optimizer", None)
     optimizers = optimizer, getattr(optimizer, "inner_optimizer", None)
     return (
@@ -38,7 +38,7 @@ def _guard(stock: Any) -> None:
 
 
 def keep_out_of_fit() -> None:
-    """An optimizer is never told of its model, so this must change the class."""
+    """Have `fit` turn XLA off where needed. It patches `Model`, as an optimizer never sees its model."""
     _guard(tf.keras.Model)
     for package in ("keras", "tf_keras"):
         if package in sys.modules:

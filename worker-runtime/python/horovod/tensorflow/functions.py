@@ -7,7 +7,7 @@ import tensorflow as tf
 from horovod.common import _objects
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import _first_step, _ops, _reduce, _variables
-from horovod.tensorflow._kernels import unconverted
+from horovod.tensorflow._kernels import no_autograph
 
 __all__ = [
     "BroadcastGlobalVariablesHook",
@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 
-@unconverted
+@no_autograph
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,
@@ -42,10 +42,10 @@ def broadcast_variables(
     """
     # In tf-keras an optimizer's variables are a method or a list, depending on its age.
     listed = variables if isinstance(variables, Iterable) else variables()
-    label = _reduce.label("HorovodBroadcast_variables", process_set)
+    key = _reduce.op_key("HorovodBroadcast_variables", process_set)
     natives = _variables.distinct(listed)
     _first_step.note_broadcast(natives, root_rank)
-    values = _ops.overwrite(natives, label, root_rank)
+    values = _ops.overwrite(natives, key, root_rank)
     return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(values)
 
 
@@ -89,7 +89,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
         session.run(self.bcast_op)
 
 
-@unconverted
+@no_autograph
 def broadcast_object(
     obj: Any,
     root_rank: int = 0,
@@ -135,7 +135,7 @@ def broadcast_object_fn(
     return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
 
 
-@unconverted
+@no_autograph
 def allgather_object(
     obj: Any, session: Any = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:

@@ -15,10 +15,10 @@ from horovod.common._interface import *
 from horovod.common._reduce_ops import Average
 from horovod.common.process_sets import ProcessSet, _ranks_of, global_process_set
 from horovod.tensorflow import _first_step, _ops, _reduce, _variables
-from horovod.tensorflow._kernels import unconverted as _unconverted
+from horovod.tensorflow._kernels import no_autograph as _no_autograph
 
 
-@_unconverted
+@_no_autograph
 def allreduce(
     tensor: _Any,
     average: bool | None = None,
@@ -55,11 +55,11 @@ def allreduce(
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
     reduction = _reduce_ops.resolve(average, op), prescale_factor, postscale_factor
-    label = _reduce.label(name, process_set, ignore_name_scope)
-    return _reduce.allreduce([tensor], label, reduction, compression)[0]
+    key = _reduce.op_key(name, process_set, ignore_name_scope)
+    return _reduce.allreduce([tensor], key, reduction, compression)[0]
 
 
-@_unconverted
+@_no_autograph
 def grouped_allreduce(
     tensors: _Sequence[_Any],
     average: bool | None = None,
@@ -96,11 +96,11 @@ def grouped_allreduce(
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
     reduction = _reduce_ops.resolve(average, op), prescale_factor, postscale_factor
-    label = _reduce.label(name, process_set, ignore_name_scope)
-    return _reduce.allreduce(tensors, label, reduction, compression)
+    key = _reduce.op_key(name, process_set, ignore_name_scope)
+    return _reduce.allreduce(tensors, key, reduction, compression)
 
 
-@_unconverted
+@_no_autograph
 def allgather(
     tensor: _Any,
     name: str | None = None,
@@ -125,7 +125,7 @@ def allgather(
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
-@_unconverted
+@_no_autograph
 def grouped_allgather(
     tensors: _Sequence[_Any],
     name: str | None = None,
@@ -147,10 +147,10 @@ def grouped_allgather(
         TypeError: The tensor's type is not supported.
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
-    return _ops.allgather(tensors, _reduce.label(name, process_set, ignore_name_scope))
+    return _ops.allgather(tensors, _reduce.op_key(name, process_set, ignore_name_scope))
 
 
-@_unconverted
+@_no_autograph
 def broadcast(
     tensor: _Any,
     root_rank: int,
@@ -174,10 +174,10 @@ def broadcast(
         TypeError: The tensor's type is not supported.
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
-    return _ops.broadcast([tensor], _reduce.label(name, process_set, ignore_name_scope), root_rank)[0]
+    return _ops.broadcast([tensor], _reduce.op_key(name, process_set, ignore_name_scope), root_rank)[0]
 
 
-@_unconverted
+@_no_autograph
 def broadcast_(
     variables: _Sequence[_Any],
     root_rank: int,
@@ -205,10 +205,10 @@ def broadcast_(
     if len({hasattr(each, "handle") for each in natives}) > 1:
         raise ValueError("broadcast_ cannot mix resource variables and reference variables.")
     _first_step.note_broadcast(natives, root_rank)
-    return _ops.overwrite(natives, _reduce.label(name, process_set), root_rank)
+    return _ops.overwrite(natives, _reduce.op_key(name, process_set), root_rank)
 
 
-@_unconverted
+@_no_autograph
 def alltoall(
     tensor: _Any,
     splits: _Any = None,
@@ -232,11 +232,11 @@ def alltoall(
         TypeError: The tensor's type is not supported.
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
-    output, received = _ops.alltoall(tensor, splits, _reduce.label(name, process_set, ignore_name_scope))
+    output, received = _ops.alltoall(tensor, splits, _reduce.op_key(name, process_set, ignore_name_scope))
     return output if splits is None else (output, received)
 
 
-@_unconverted
+@_no_autograph
 def reducescatter(
     tensor: _Any,
     device_dense: str = "",
@@ -268,12 +268,12 @@ def reducescatter(
         TypeError: The tensor's type is not supported.
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
-    label = _reduce.label(name, process_set, ignore_name_scope)
+    key = _reduce.op_key(name, process_set, ignore_name_scope)
     reduction = op, prescale_factor, postscale_factor
-    return _reduce.compressed(_ops.reducescatter, [tensor], label, reduction, compression)[0]
+    return _reduce.compressed(_ops.reducescatter, [tensor], key, reduction, compression)[0]
 
 
-@_unconverted
+@_no_autograph
 def grouped_reducescatter(
     tensors: _Sequence[_Any],
     device_dense: str = "",
@@ -301,11 +301,11 @@ def grouped_reducescatter(
         TypeError: The tensor's type is not supported.
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
-    label, reduction = _reduce.label(None, process_set), (op, prescale_factor, postscale_factor)
-    return _reduce.compressed(_ops.reducescatter, tensors, label, reduction, compression)
+    key, reduction = _reduce.op_key(None, process_set), (op, prescale_factor, postscale_factor)
+    return _reduce.compressed(_ops.reducescatter, tensors, key, reduction, compression)
 
 
-@_unconverted
+@_no_autograph
 def join() -> _Any:
     """Feed zeros to the others' allreduces until all ranks have joined.
 
@@ -315,7 +315,7 @@ def join() -> _Any:
     return _ops.join()
 
 
-@_unconverted
+@_no_autograph
 def rank_op(name: str | None = None) -> _Any:
     """`rank()` at the time when the graph runs.
 
@@ -325,10 +325,10 @@ def rank_op(name: str | None = None) -> _Any:
     Returns:
         An int32 scalar.
     """
-    return _ops.place(_ops.RANK, name)
+    return _ops.topology(_ops.TopologyField.RANK, name)
 
 
-@_unconverted
+@_no_autograph
 def local_rank_op(name: str | None = None) -> _Any:
     """`local_rank()` at the time when the graph runs.
 
@@ -338,10 +338,10 @@ def local_rank_op(name: str | None = None) -> _Any:
     Returns:
         An int32 scalar.
     """
-    return _ops.place(_ops.LOCAL_RANK, name)
+    return _ops.topology(_ops.TopologyField.LOCAL_RANK, name)
 
 
-@_unconverted
+@_no_autograph
 def local_size_op(name: str | None = None) -> _Any:
     """`local_size()` at the time when the graph runs.
 
@@ -351,10 +351,10 @@ def local_size_op(name: str | None = None) -> _Any:
     Returns:
         An int32 scalar.
     """
-    return _ops.place(_ops.LOCAL_SIZE, name)
+    return _ops.topology(_ops.TopologyField.LOCAL_SIZE, name)
 
 
-@_unconverted
+@_no_autograph
 def size_op(process_set_id: int = 0, name: str | None = None) -> _Any:
     """The size of a process set. That of the global set is read when the graph runs.
 
@@ -369,13 +369,13 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> _Any:
         ValueError: No set has this id.
     """
     if process_set_id == 0:
-        return _ops.place(_ops.SIZE, name)
+        return _ops.topology(_ops.TopologyField.SIZE, name)
     if (ranks := _ranks_of(process_set_id)) is None:
         raise ValueError(f"No process set has the id {process_set_id}.")
     return _tf.constant(len(ranks), name=name)
 
 
-@_unconverted
+@_no_autograph
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> _Any:
     """Whether this rank is in a process set, as a tensor.
 

@@ -7,7 +7,7 @@ from horovod.common import _basics
 from horovod.common._reduce_ops import Sum
 from horovod.tensorflow import _ops, _variables
 from horovod.tensorflow._gradients import is_alone
-from horovod.tensorflow._kernels import Label, unconverted
+from horovod.tensorflow._kernels import OpKey, no_autograph
 from tensorflow.python.saved_model import save_context
 
 __all__ = ["SyncBatchNormalization"]
@@ -39,7 +39,7 @@ def _joint_moments(inputs: Any, axes: list[int], mask: Any, epsilon: float) -> t
     # In 32 bits, a large mean would leave nothing of the variance.
     count, mean, variance = (tf.cast(each, tf.float64) for each in _own_moments(inputs, axes, mask))
     own = count * tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
-    label = Label(None if tf.executing_eagerly() else "HorovodAllreduce_moments")
+    label = OpKey(None if tf.executing_eagerly() else "HorovodAllreduce_moments")
     (sums,) = _ops.allreduce([own], label, (Sum, 1.0, 1.0))
     count, total, squares = tf.unstack(sums)
     mean = tf.math.divide_no_nan(total, count + epsilon)
@@ -73,7 +73,7 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
         self.__dict__["_is_training"] = training if tf.is_tensor(training) else True
         return training
 
-    @unconverted
+    @no_autograph
     def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         plain = super()._moments
         is_training = self.__dict__.pop("_is_training", True)

@@ -14,24 +14,24 @@ from horovod.torch._wrapping import Wrapping
 
 @contextmanager
 def combined_step(wrapping: Wrapping) -> Iterator[None]:
-    transport, named = wrapping.transport, {each.name: each.parameter for each in wrapping.gradients.values()}
-    # A rank that has called `join` meanwhile may be the only one that has not compared.
+    config, named = wrapping.config, {each.name: each.parameter for each in wrapping.gradients.values()}
+    # The ranks vote on comparing their models, since one that sat in `join` may be alone in needing it.
     is_new = wrapping.compared_in is not engine()
     if engine().allreduce_max(
-        "DistributedOptimizer.is_new", [is_new], transport.process_set.process_set_id or 0
+        "DistributedOptimizer.is_new", [is_new], config.process_set.process_set_id or 0
     ) != [0]:
-        require_same_model(named, transport.process_set)
+        require_same_model(named, config.process_set)
         wrapping.compared_in = engine()
     parameters = [each.detach() for each in named.values() if each.requires_grad]
     before = [parameter.clone() for parameter in parameters]
     yield
     changes = [parameter - old for parameter, old in zip(parameters, before, strict=True)]
     combined = compressed(
-        transport.compression,
+        config.compression,
         lambda tensors, request, reduction: calls.start_allreduce(tensors, request, reduction).wait(),
         changes,
-        Request("DistributedOptimizer.steps", transport.process_set),
-        transport.reduction,
+        Request("DistributedOptimizer.steps", config.process_set),
+        config.reduction,
     )
     for parameter, old, change in zip(parameters, before, combined, strict=True):
         torch.add(old, change, out=parameter)

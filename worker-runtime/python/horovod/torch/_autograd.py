@@ -10,14 +10,17 @@ from horovod.common._calls import Reduction, Request, Results
 from horovod.common._deadlocks import BACKWARD
 from horovod.common._reduce_ops import Average, Sum
 from horovod.torch._calls import calls
-from horovod.torch._opaque import opaque
+from horovod.torch._dynamo import dynamo_disable
 
 _plain = Results(calls)
 _AVERAGE = Average, 1.0, 1.0
 
 
 def for_backward(request: Request) -> Request:
-    """It meets only other backward passes, so a rank that skips its pass gets an error and no wrong sum."""
+    """The request under which the gradient of `request` is computed.
+
+    It matches only other backward passes, so a rank that skips its pass gets an error and no wrong sum.
+    """
     if request.name == BACKWARD or threading.current_thread() is threading.main_thread():
         return Request(BACKWARD, request.process_set)
     return request._replace(name=request.name and f"{request.name}.grad")
@@ -30,7 +33,7 @@ class _Allreduce(torch.autograd.Function):
         return _plain.allreduce(tensors, request, reduction)
 
     @staticmethod
-    @opaque
+    @dynamo_disable
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         return None, None, *differentiable.allreduce(gradients, *ctx.arguments)
 
@@ -45,7 +48,7 @@ class _Allgather(torch.autograd.Function):
         return _plain.allgather(tensors, request)
 
     @staticmethod
-    @opaque
+    @dynamo_disable
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         (rows,) = differentiable.allgather([torch.tensor([ctx.rows], device="cpu")], ctx.request)
         starts = rows[: ctx.request.process_set.rank()].sum(0).tolist()
@@ -60,7 +63,7 @@ class _Broadcast(torch.autograd.Function):
         return _plain.broadcast(tensor, request, root_rank)
 
     @staticmethod
-    @opaque
+    @dynamo_disable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         (averaged,) = differentiable.allreduce([gradient], ctx.request, _AVERAGE)
         return None, None, averaged if rank() == ctx.root_rank else torch.zeros_like(averaged)
@@ -75,7 +78,7 @@ class _Alltoall(torch.autograd.Function):
         return output, received
 
     @staticmethod
-    @opaque
+    @dynamo_disable
     def backward(ctx: Any, gradient: torch.Tensor, _: object) -> Any:
         returned, _ = differentiable.alltoall(gradient, ctx.received, ctx.request)
         unsent = returned.new_zeros((ctx.shape[0] - len(returned), *ctx.shape[1:]))
@@ -94,7 +97,7 @@ class _Reducescatter(torch.autograd.Function):
         return results
 
     @staticmethod
-    @opaque
+    @dynamo_disable
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         return (
             None,

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 
 import torch
-from horovod.torch._opaque import opaque
+from horovod.torch._dynamo import dynamo_disable
 
 
 def is_in_node() -> bool:
@@ -14,7 +14,7 @@ def is_in_node() -> bool:
 
 
 def is_compiled() -> bool:
-    """Compiled autograd calls hooks from its graph. It runs no nodes and no callbacks."""
+    """Whether compiled autograd runs the pass. It calls hooks from a graph, with no nodes or callbacks."""
     return bool(
         getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
     )
@@ -50,13 +50,13 @@ class EndOfPass:
             weakref.finalize(end, _run_and_keep_error, action, errors)
         return weakref.ref(end)
 
-    @opaque
+    @dynamo_disable
     def _queue(self, *_: object) -> None:
         while self._hooks:
             self._hooks.pop().remove()
         torch.autograd.Variable._execution_engine.queue_callback(self._run)
 
-    @opaque
+    @dynamo_disable
     def _run(self) -> None:
         # A nested pass, as under reentrant checkpointing, ends inside a node of the outer one.
         outer = torch._C._current_autograd_node()
@@ -67,7 +67,7 @@ class EndOfPass:
             self._action()
 
 
-@opaque
+@dynamo_disable
 def _run_and_keep_error(action: Callable[[], None], errors: list[BaseException]) -> None:
     try:
         action()

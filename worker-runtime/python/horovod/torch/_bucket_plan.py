@@ -6,26 +6,29 @@ from typing import NamedTuple
 
 from horovod.common._objects import allgather_among_present
 from horovod.common.process_sets import ProcessSet
-from horovod.torch._buckets import Bucket, FlatBucket, LoneBucket, SparseBucket
+from horovod.torch._buckets import Bucket, FlatBucket, SingleTensorBucket, SparseBucket
 from horovod.torch._gradient import Gradient
-from horovod.torch._model_check import Outline, require_same_outline
+from horovod.torch._model_check import TensorMeta, require_same_meta
 from horovod.torch.compression import Compression
 
-# From this size, copying a gradient into a bucket costs more than a collective of its own.
-_LONE_BYTES = 512 << 10
-# Small enough that a bucket is on its way while the backward pass goes on.
-_BUCKET_BYTES = 2 << 20
-# A GPU copies faster, and NCCL needs megabytes to reach its bandwidth.
+# From this size on, copying a gradient into a bucket costs more than a collective of its own.
+_MIN_SINGLE_TENSOR_BYTES = 512 << 10
+# A bucket is small enough to be on its way while the backward pass goes on.
+_MAX_BUCKET_BYTES = 2 << 20
+# Both limits are this much higher on a GPU, which copies faster, and where NCCL needs megabytes to be fast.
 _GPU_FACTOR = 12
-# A user's compressor may treat each tensor differently.
-_MAY_SHARE = Compression.none, Compression.fp16, Compression.bf16
+# Only these may get several gradients in one tensor. A user's compressor may treat each differently.
+_BUCKETABLE_COMPRESSORS = Compression.none, Compression.fp16, Compression.bf16
 
-# A name, and how many newer optimizers use it too. An older one may be garbage that only some ranks have.
+# Identifies a gradient across ranks: its name, and how many newer optimizers use that name too. It counts
+# from the newest, because an older optimizer may be garbage that only some ranks have collected.
 _Key = tuple[str, int]
 
 
 class _Proposal(NamedTuple):
-    outlines: dict[_Key, Outline]
+    """What one rank contributes to extending the plan."""
+
+    metas: dict[_Key, TensorMeta]
     # The shares that this rank has, in the order of their arrival, and whether each is sparse.
     shares: dict[_Key, bool]
     # The numbers of gradients that no optimizer has any more.
@@ -33,7 +36,10 @@ class _Proposal(NamedTuple):
 
 
 class BucketPlan:
-    """It numbers gradients alike on every rank. A gradient enters when some rank first has a share of it."""
+    """Numbers the gradients alike on every rank, and assigns them to buckets.
+
+    A gradient enters the plan when some rank first has a share of it.
+    """
 
     def __init__(self) -> None:
         self.gradients: dict[int, Gradient] = {}
@@ -47,16 +53,19 @@ class BucketPlan:
         return self.buckets.get(self.numbers.get(gradient, -1))
 
     def forget(self, gradient: Gradient) -> None:
-        """Have it planned anew. Its old bucket gets zeros for it."""
+        """Have `gradient` planned anew. Its old bucket sends zeros in its place."""
         self.numbers.pop(gradient, None)
 
     def extend(
         self, optimizers: Sequence[Iterable[Gradient]], shares: Sequence[Gradient], process_set: ProcessSet
     ) -> list[int]:
-        """A collective. Takes the gradients of each optimizer, oldest first, and returns the new numbers."""
+        """Agree with the other ranks on buckets for the unplanned `shares`, and return their numbers.
+
+        `optimizers` holds the gradients of each optimizer, oldest first.
+        """
         keys, owners = self._keys(optimizers)
         mine = _Proposal(
-            {key: Outline.of(gradient.parameter) for gradient, key in keys.items()},
+            {key: TensorMeta.of(gradient.parameter) for gradient, key in keys.items()},
             {keys[each]: getattr(each.parameter.grad, "is_sparse", False) for each in shares if each in keys},
             {number for number, each in self.gradients.items() if each.after_accumulating is None},
         )
@@ -68,7 +77,7 @@ class BucketPlan:
             for key, sparse in proposal.shares.items():
                 is_sparse[key] = is_sparse.get(key, False) or sparse
         for key in is_sparse:
-            require_same_outline(key[0], {rank: each.outlines.get(key) for rank, each in proposals.items()})
+            require_same_meta(key[0], {rank: each.metas.get(key) for rank, each in proposals.items()})
 
         first = self._next_number
         if len(proposals) == len(process_set.ranks):
@@ -113,17 +122,20 @@ class BucketPlan:
             factor = 1 if parameter.is_cpu else _GPU_FACTOR
             if sparse:
                 self._add(SparseBucket, [gradient])
-            elif gradient.transport.compression in _MAY_SHARE and parameter.nbytes < _LONE_BYTES * factor:
+            elif (
+                gradient.config.compression in _BUCKETABLE_COMPRESSORS
+                and parameter.nbytes < _MIN_SINGLE_TENSOR_BYTES * factor
+            ):
                 kind = owners[gradient], parameter.dtype, parameter.device
                 if room.get(kind, -1) < parameter.nbytes:
                     runs.setdefault(kind, []).append([])
-                    room[kind] = _BUCKET_BYTES * factor
+                    room[kind] = _MAX_BUCKET_BYTES * factor
                 runs[kind][-1].append(gradient)
                 room[kind] -= parameter.nbytes
             else:
-                self._add(LoneBucket, [gradient])
+                self._add(SingleTensorBucket, [gradient])
         for run in (run for kind in runs.values() for run in kind):
-            self._add(FlatBucket if len(run) > 1 else LoneBucket, run)
+            self._add(FlatBucket if len(run) > 1 else SingleTensorBucket, run)
 
     def _add(self, kind: type[Bucket], gradients: list[Gradient]) -> None:
         more = f" and {len(gradients) - 1} more" if len(gradients) > 1 else ""

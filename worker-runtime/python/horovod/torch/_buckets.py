@@ -6,26 +6,26 @@ import torch
 from horovod.common._calls import Request
 from horovod.torch import _sparse, _streams
 from horovod.torch._gradient import Gradient
-from horovod.torch._transport import Transport
+from horovod.torch._reduce_config import ReduceConfig
 
 # Waits for a collective, and returns a result for each of the bucket's gradients.
 Wait = Callable[[], Sequence[torch.Tensor]]
 
 
 class Bucket:
-    """The ranks have agreed on its name and members."""
+    """Gradients that all ranks have agreed to reduce together, under one name."""
 
     def __init__(self, name: str, gradients: list[Gradient]) -> None:
         self.name, self.gradients = name, gradients
-        self.transport = gradients[0].transport
+        self.config = gradients[0].config
 
-    def start(self, sent: Container[Gradient], transport: Transport) -> Wait:
+    def start(self, sent: Container[Gradient], config: ReduceConfig) -> Wait:
         """Send this rank's shares of those in `sent`, and zeros for the others."""
         shares = [each.send() if each in sent else None for each in self.gradients]
         _streams.wait_for((each.stream for each in self.gradients), self.gradients[0].parameter)
-        return self._start(shares, transport)
+        return self._start(shares, config)
 
-    def _start(self, shares: list[torch.Tensor | None], transport: Transport) -> Wait:
+    def _start(self, shares: list[torch.Tensor | None], config: ReduceConfig) -> Wait:
         raise NotImplementedError
 
     def _dense(self, shares: list[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -36,27 +36,29 @@ class Bucket:
 
 
 class FlatBucket(Bucket):
-    """Small gradients. They are copied back out, because a script may keep a `.grad` past its step."""
+    """Small gradients, flattened into one tensor and copied back, since a script may keep a `.grad`."""
 
-    def _start(self, shares: list[torch.Tensor | None], transport: Transport) -> Wait:
+    def _start(self, shares: list[torch.Tensor | None], config: ReduceConfig) -> Wait:
         values = self._dense(shares)
         flat = torch._utils._flatten_dense_tensors(values)
-        finish = transport.start(flat, self.name)
+        finish = config.start(flat, self.name)
 
         def wait() -> list[torch.Tensor]:
             finish()
-            torch._foreach_copy_(values, torch._utils._unflatten_dense_tensors(_streams.borrow(flat), values))
+            torch._foreach_copy_(
+                values, torch._utils._unflatten_dense_tensors(_streams.record_use(flat), values)
+            )
             return values
 
         return wait
 
 
-class LoneBucket(Bucket):
+class SingleTensorBucket(Bucket):
     """One gradient, reduced where autograd left it."""
 
-    def _start(self, shares: list[torch.Tensor | None], transport: Transport) -> Wait:
+    def _start(self, shares: list[torch.Tensor | None], config: ReduceConfig) -> Wait:
         values = self._dense(shares)
-        finish = transport.start(values[0], self.name)
+        finish = config.start(values[0], self.name)
 
         def wait() -> list[torch.Tensor]:
             finish()
@@ -65,13 +67,13 @@ class LoneBucket(Bucket):
         return wait
 
 
-class SparseBucket(LoneBucket):
+class SparseBucket(SingleTensorBucket):
     """One sparse gradient."""
 
-    def _start(self, shares: list[torch.Tensor | None], transport: Transport) -> Wait:
-        if transport.sparse_as_dense:
-            wait = super()._start(shares, transport)
+    def _start(self, shares: list[torch.Tensor | None], config: ReduceConfig) -> Wait:
+        if config.sparse_as_dense:
+            wait = super()._start(shares, config)
             return lambda: [wait()[0].to_sparse(1)]
         share = self._dense(shares)[0] if shares[0] is None else shares[0]
-        started = _sparse.start_allreduce(share, Request(self.name, transport.process_set), transport.op)
+        started = _sparse.start_allreduce(share, Request(self.name, config.process_set), config.op)
         return lambda: [started.wait()]

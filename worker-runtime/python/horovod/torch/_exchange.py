@@ -20,9 +20,10 @@ from horovod.torch._wrapping import Wrapping, scales_of
 
 
 class Exchanges:
-    """Every rank of the set takes part in each exchange, from wherever its script is.
+    """The gradient exchanges of one process set in one membership.
 
-    The ranks first swap their `Status`. All then send what any of them has a share of.
+    In an exchange the ranks swap their `Status`, and then all reduce each gradient that any of them has a
+    share of. Every rank takes part in each exchange, from wherever its script is.
     """
 
     def __init__(self, process_set: ProcessSet, wrappings: Callable[[], list[Wrapping]]) -> None:
@@ -36,21 +37,21 @@ class Exchanges:
         self._history = History.NONE
 
     def send_early(self, bucket: Bucket) -> None:
-        """During a pass. The exchange that ends the pass waits for it."""
+        """Start a full bucket while the pass goes on. The exchange that ends the pass waits for it."""
         shares = {
             each: None
             for each in bucket.gradients
             if each.has_share() and self.plan.bucket_of(each) is bucket
         }
         self._sent_early += shares
-        self.in_flight[bucket] = bucket.start(shares, bucket.transport)
+        self.in_flight[bucket] = bucket.start(shares, bucket.config)
 
     def abandon(self) -> None:
         self.in_flight, self._sent_early = {}, []
         self._last_pass, self._history = [], History.NONE
 
     def history(self) -> History:
-        """Ask before each pass, since that covers the traces of what the script did."""
+        """What the script has done to the last pass's gradients. Ask before a new pass overwrites them."""
         if self._history in (History.KEPT, History.EDITED):
             if any(each.stage is Stage.CLEARED or each.parameter.grad is None for each in self._last_pass):
                 self._history = History.CLEARED
@@ -59,15 +60,15 @@ class Exchanges:
         return self._history
 
     def end_pass(self, shares: Sequence[Gradient], history: History) -> None:
-        """`history` is as of the start of the pass."""
+        """Run the exchange that ends a backward pass. `history` is as of the start of that pass."""
         self._run(self._status(Activity.BACKWARD, history, shares), shares)
 
     def serve(self, other_set: int | None) -> None:
-        """From within another collective, which may be the exchange of the process set `other_set`."""
+        """Take part in an exchange while waiting in another collective, such as that of `other_set`."""
         activity = Activity.WAITING if other_set is None else Activity.ELSEWHERE
         self._run(self._status(activity, self.history(), [])._replace(other_set=other_set), [])
 
-    def settle(self, wrapping: Wrapping, activity: Activity, serve_set: Callable[[int], None]) -> None:
+    def synchronize(self, wrapping: Wrapping, activity: Activity, serve_set: Callable[[int], None]) -> None:
         """Take part in the other ranks' passes, in any process set, until they have come here too."""
         while True:
             shares = wrapping.shares()
@@ -116,12 +117,14 @@ class Exchanges:
             self._require_same_optimizer(statuses, stepping)
 
         own = [] if stepping is None else [*stepping.gradients.values()]
-        if (source := _status.source_for_latecomers(statuses)) is not None:
-            self._mix(self._without_shares([*self.plan.numbers, *earlier, *own]), float(rank() == source))
+        if (source := _status.source_for_missed_pass(statuses)) is not None:
+            self._replace_with_weighted_sum(
+                self._without_shares([*self.plan.numbers, *earlier, *own]), float(rank() == source)
+            )
         elif stepping is not None and len({status.values for status in statuses.values()}) > 1:
-            if stepping.transport.op != Average:
+            if stepping.config.op != Average:
                 self._require_same_but_for_rounding(own)
-            self._mix(own, 1 / len(statuses))
+            self._replace_with_weighted_sum(own, 1 / len(statuses))
         if Activity.BACKWARD in activities:
             self._last_pass = reduced
             self._history = History.KEPT if mine.activity is Activity.BACKWARD else History.MISSED
@@ -130,7 +133,7 @@ class Exchanges:
     def _reduce(
         self, statuses: Statuses, shares: Sequence[Gradient], exactly: bool = False
     ) -> list[Gradient]:
-        """Returns the gradients that any rank had a share of."""
+        """Reduce the gradients that any rank has a share of, and return them."""
         reduced = self._send({number for status in statuses.values() for number in status.shares}, exactly)
         self._send({number for status in statuses.values() for number in status.again}, exactly)
         if any(status.has_unplanned for status in statuses.values()):
@@ -151,12 +154,10 @@ class Exchanges:
             members = wanted.setdefault(plan.buckets[number], {})
             if plan.numbers.get(plan.gradients[number]) == number:
                 members[plan.gradients[number]] = None
-        spoilt = next((each.name for each in self._sent_early if each.is_spoilt()), None)
+        edited = next((each.name for each in self._sent_early if each.was_edited_in_flight()), None)
         for bucket, members in wanted.items():
             if bucket not in waits:
-                waits[bucket] = bucket.start(
-                    members, bucket.transport.exact_sum() if exactly else bucket.transport
-                )
+                waits[bucket] = bucket.start(members, bucket.config.exact_sum() if exactly else bucket.config)
 
         def receive(bucket: Bucket) -> None:
             for gradient, result in zip(bucket.gradients, waits[bucket](), strict=True):
@@ -165,15 +166,15 @@ class Exchanges:
 
         self.in_flight, self._sent_early = {}, []
         wait_for_all(functools.partial(receive, bucket) for bucket in wanted)
-        if spoilt is not None:
+        if edited is not None:
             raise RuntimeError(
-                f'The gradient of "{spoilt}" was changed while it was being reduced. Change it after '
+                f'The gradient of "{edited}" was changed while it was being reduced. Change it after '
                 "backward() has returned, or before it is accumulated, with Tensor.register_hook."
             )
         return [gradient for members in wanted.values() for gradient in members]
 
     def _without_shares(self, gradients: list[Gradient]) -> Iterable[Gradient]:
-        """A collective. Those of which no rank holds a share."""
+        """Those of `gradients` of which no rank holds a share. This is a collective."""
         mine = {self.plan.numbers.get(each) for each in gradients if each.has_share()} - {None}
         held = set().union(
             *allgather_among_present(mine, "DistributedOptimizer.held", self._process_set).values()
@@ -182,7 +183,7 @@ class Exchanges:
             each: None for each in gradients if not (each.has_share() or self.plan.numbers.get(each) in held)
         }
 
-    def _mix(self, gradients: Iterable[Gradient], weight: float) -> None:
+    def _replace_with_weighted_sum(self, gradients: Iterable[Gradient], weight: float) -> None:
         """Replace reduced gradients that differ between ranks with their weighted sum."""
         shares = []
         for gradient in gradients:

@@ -1,4 +1,7 @@
-"""What the `.grad` of one parameter holds: this rank's share, or the value of all ranks."""
+"""Tracks what the `.grad` of one parameter holds.
+
+A rank's *share* of a gradient is the part that it has computed and that has not been reduced yet.
+"""
 
 import enum
 import weakref
@@ -6,9 +9,9 @@ from collections.abc import Callable
 
 import torch
 from horovod.torch import _streams
+from horovod.torch._dynamo import dynamo_disable
 from horovod.torch._norms import norms
-from horovod.torch._opaque import opaque
-from horovod.torch._transport import Transport
+from horovod.torch._reduce_config import ReduceConfig
 
 
 class Stage(enum.Enum):
@@ -23,19 +26,19 @@ class Stage(enum.Enum):
 
 
 class Gradient:
-    """There is one for each parameter, however many optimizers have it. The parameter's hooks keep it."""
+    """The state of one parameter's gradient, however many optimizers have it. Its hooks keep it alive."""
 
-    def __init__(self, parameter: torch.Tensor, name: str, transport: Transport) -> None:
-        self.parameter, self.name, self.transport = parameter, name, transport
+    def __init__(self, parameter: torch.Tensor, name: str, config: ReduceConfig) -> None:
+        self.parameter, self.name, self.config = parameter, name, config
         self.stage = Stage.CLEARED
         # These are None while no optimizer with peers has the parameter.
         self.before_accumulating: Callable[[Gradient], None] | None = None
         self.after_accumulating: Callable[[Gradient], None] | None = None
-        # A bucket that leaves before a pass has reached its parameter for the last time must go twice.
+        # How often the last pass reached the parameter. A bucket that is sent sooner must be sent twice.
         self.expected_arrivals = 1
         self.times_reduced = 0
         self.stream: torch.cuda.Stream | None = None
-        # Its norm when a backward pass last left it local.
+        # The share's norm when a backward pass last left it local.
         self.local_norm: torch.Tensor | None = None
         # What earlier passes have reduced. It waits here during a pass, so that it is not sent again.
         self._earlier: torch.Tensor | None = None
@@ -44,8 +47,8 @@ class Gradient:
         self._stamp: tuple[weakref.ref[torch.Tensor], int] | None = None
 
     @classmethod
-    def hooked(cls, parameter: torch.Tensor, name: str, transport: Transport) -> "Gradient":
-        """The one that the parameter has, or else a new one."""
+    def hooked(cls, parameter: torch.Tensor, name: str, config: ReduceConfig) -> "Gradient":
+        """The `Gradient` that is hooked to `parameter`, which is made if there is none."""
         hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
         for hook in hooks.values():
             if isinstance(known := getattr(hook, "__self__", None), cls):
@@ -55,7 +58,7 @@ class Gradient:
             raise ValueError(
                 f'"{name}" has no shape yet. Run a lazy module once before you wrap its optimizer.'
             )
-        gradient, is_trained = cls(parameter, name, transport), parameter.requires_grad
+        gradient, is_trained = cls(parameter, name, config), parameter.requires_grad
         # A frozen parameter takes no hooks, but keeps those that it has for when it is unfrozen.
         parameter.requires_grad_(True)
         parameter.register_hook(gradient._on_computed)
@@ -71,14 +74,14 @@ class Gradient:
         )
         self.note_cleared()
 
-    @opaque
+    @dynamo_disable
     def _on_computed(self, value: torch.Tensor | None) -> None:
         if self.before_accumulating is not None and value is not None:
             self.before_accumulating(self)
 
     _on_computed.__torch_unserializable__ = True  # type: ignore[attr-defined]
 
-    @opaque
+    @dynamo_disable
     def _on_accumulated(self, parameter: torch.Tensor) -> None:
         if self.after_accumulating is not None and parameter.grad is not None:
             self.stream = _streams.current(parameter)
@@ -117,9 +120,9 @@ class Gradient:
         return self.stage in (Stage.REDUCED, Stage.SENT) or self._included is not None
 
     def set_aside(self, in_place: bool) -> None:
-        """Take that out of `.grad`, so that autograd adds only to this rank's share.
+        """Take earlier work out of `.grad`, so that autograd adds only to this rank's share.
 
-        It must be `in_place` if autograd has already looked up the tensor that it will add to.
+        This must happen `in_place` if autograd has already looked up the tensor that it will add to.
         """
         value = self.parameter.grad
         if self.stage is Stage.LOCAL:
@@ -170,7 +173,7 @@ class Gradient:
         value = self.parameter.grad
         return value.detach() if value is not None and value.requires_grad else value
 
-    def is_spoilt(self) -> bool:
+    def was_edited_in_flight(self) -> bool:
         return self.stage is Stage.SENT and self.is_edited()
 
     def receive(self, result: torch.Tensor) -> None:
@@ -193,9 +196,9 @@ class Gradient:
 
 
 def _added(total: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor | None:
-    """In the memory of `total` if that can be, as autograd would accumulate."""
+    """The sum, in the memory of `total` where possible, as autograd would accumulate it."""
     if total is None or part is None:
         return part if total is None else total
     if total.is_sparse and not part.is_sparse:
         return part.add_(total)
-    return total.add_(_streams.borrow(part))
+    return total.add_(_streams.record_use(part))

@@ -12,7 +12,7 @@ from horovod.common.process_sets import ProcessSet
 _BROADCAST = "Call hvd.broadcast_parameters(model.state_dict(), root_rank=0) before training."
 
 
-class Outline(NamedTuple):
+class TensorMeta(NamedTuple):
     """What must be equal for two ranks' parameters to be reduced together."""
 
     shape: list[int]
@@ -20,11 +20,11 @@ class Outline(NamedTuple):
     on_cpu: bool
 
     @classmethod
-    def of(cls, parameter: torch.Tensor) -> "Outline":
+    def of(cls, parameter: torch.Tensor) -> "TensorMeta":
         return cls(list(parameter.shape), str(parameter.dtype), parameter.is_cpu)
 
 
-def _difference(mine: Outline | None, theirs: Outline | None) -> tuple[str, object, object] | None:
+def _difference(mine: TensorMeta | None, theirs: TensorMeta | None) -> tuple[str, object, object] | None:
     if mine == theirs:
         return None
     if mine is None:
@@ -38,10 +38,10 @@ def _difference(mine: Outline | None, theirs: Outline | None) -> tuple[str, obje
     return "data types", mine.dtype, theirs.dtype
 
 
-def require_same_outline(name: str, by_rank: Mapping[int, Outline | None]) -> None:
+def require_same_meta(name: str, by_rank: Mapping[int, TensorMeta | None]) -> None:
     first_rank, first = next(iter(by_rank.items()))
-    for rank, outline in by_rank.items():
-        if difference := _difference(first, outline):
+    for rank, meta in by_rank.items():
+        if difference := _difference(first, meta):
             what, mine, theirs = difference
             raise _MismatchError(
                 f'allreduce "{name}": Mismatched {what}: {mine} on rank {first_rank}, '
@@ -50,16 +50,16 @@ def require_same_outline(name: str, by_rank: Mapping[int, Outline | None]) -> No
 
 
 def require_same_model(parameters: Mapping[str, torch.Tensor], process_set: ProcessSet) -> None:
-    """A collective."""
-    outlines = {
-        name: Outline.of(each) for name, each in reversed([*parameters.items()]) if each.requires_grad
+    """Raise on every rank if the ranks' parameters differ in form or value. This is a collective."""
+    metas = {
+        name: TensorMeta.of(each) for name, each in reversed([*parameters.items()]) if each.requires_grad
     }
     fingerprints = {
         name: _weights.fingerprint(_weights.sample(each.detach().flatten()).tolist())
         for name, each in parameters.items()
         if each.layout is torch.strided
     }
-    models = allgather_among_present((outlines, fingerprints), "DistributedOptimizer.model", process_set)
+    models = allgather_among_present((metas, fingerprints), "DistributedOptimizer.model", process_set)
     for name in {name: None for theirs, _ in models.values() for name in theirs}:
-        require_same_outline(name, {rank: theirs.get(name) for rank, (theirs, _) in models.items()})
+        require_same_meta(name, {rank: theirs.get(name) for rank, (theirs, _) in models.items()})
     _weights.require_same_on({rank: theirs for rank, (_, theirs) in models.items()}, _BROADCAST)

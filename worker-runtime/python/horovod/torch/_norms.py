@@ -1,4 +1,4 @@
-"""Norms of gradients, by which edits of them are told."""
+"""Norms of gradients, which show whether the script has edited them."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ def norms(values: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
 
 
 def as_numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
-    """With one wait for the GPU, where they are all on it."""
+    """The scalars' values, read with one wait for the GPU and not one for each."""
     if not scalars:
         return []
     numbers: list[float] = torch.stack([each.to(scalars[0].device) for each in scalars]).tolist()

@@ -37,12 +37,12 @@ def is_plain_tensor(value: object) -> bool:
 
 
 def own_gpu(tensors: Iterable[torch.Tensor]) -> torch.device:
-    """That of `tensors`, or else the current one."""
+    """The GPU that `tensors` are on, or else the current one."""
     return next((each.device for each in tensors if not each.is_cpu), torch.device("cuda"))
 
 
 def broadcast_tensors(tensors: Iterable[tuple[str, torch.Tensor]], root_rank: int) -> None:
-    """In place, by name."""
+    """Overwrite named tensors with those of `root_rank`."""
     started = [calls.start_broadcast(tensor, Request(name), root_rank) for name, tensor in tensors]
     wait_for_all(call.wait for call in started)
 
@@ -58,7 +58,7 @@ def broadcast_with_tensors(obj: Any, root_rank: int, name: str, gpu: torch.devic
     pickled, placeholders = broadcast_object(
         (data.getvalue(), [*map(Placeholder.of, tensors)]), root_rank, name
     )
-    # The root's may be views that cannot be written to.
+    # The root's tensors may be views that cannot be written to.
     tensors = [*map(calls.contiguous, tensors)] if is_root else [each.allocate(gpu) for each in placeholders]
     broadcast_tensors(((f"{name}.{index}", tensor) for index, tensor in enumerate(tensors)), root_rank)
     return obj if is_root else _TensorUnpickler(io.BytesIO(pickled), tensors).load()

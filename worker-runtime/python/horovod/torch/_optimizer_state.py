@@ -19,7 +19,7 @@ def update_group(group: dict[str, Any], options: dict[str, Any]) -> None:
 
 @contextmanager
 def keeping_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """`load_state_dict` puts in a new list of new groups, and a new dict of state."""
+    """Move what `load_state_dict` loads into the groups and the dict of state that it has replaced."""
     groups, state = optimizer.param_groups, optimizer.state
     yield
     if optimizer.param_groups is not groups and len(optimizer.param_groups) == len(groups):
@@ -35,7 +35,7 @@ def keeping_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 
 def _rebind(optimizer: torch.optim.Optimizer, name: str, container: object) -> None:
-    """An optimizer such as Lookahead shares its containers with one inside it."""
+    """Put `container` back, also in an inner optimizer that shares it, as that of Lookahead does."""
     loaded = getattr(optimizer, name)
     for holder in (optimizer, *vars(optimizer).values()):
         if isinstance(holder, torch.optim.Optimizer) and vars(holder).get(name) is loaded:

@@ -13,11 +13,11 @@ from horovod.common.exceptions import HorovodInternalError, _MismatchError
 from horovod.common.process_sets import ProcessSet, _label, _registered_as
 from horovod.torch import _backward
 from horovod.torch._buckets import Bucket
+from horovod.torch._dynamo import dynamo_disable
 from horovod.torch._exchange import Exchanges
 from horovod.torch._gradient import Gradient, Stage
-from horovod.torch._opaque import opaque
 from horovod.torch._status import NO_SYNC_ADVICE, Activity, History
-from horovod.torch._wrapping import Wrapping, measure
+from horovod.torch._wrapping import Wrapping, record_norms
 
 _NO_GRAPH = (
     "backward(create_graph=True) cannot reach the parameters of a DistributedOptimizer: the graph of a "
@@ -40,7 +40,7 @@ class _Pass:
     end: "weakref.ref[_backward.EndOfPass]"
     # How often each gradient has been accumulated, in the order of their first arrival.
     arrivals: dict[Gradient, int] = field(default_factory=dict)
-    # The stage that each had before.
+    # The gradients whose earlier work has been set aside, with the stage that each had before.
     set_aside: dict[Gradient, Stage] = field(default_factory=dict)
     reached: set[Wrapping] = field(default_factory=set)
     # Which pass it is since a step, for the optimizer among those that has seen most.
@@ -49,18 +49,21 @@ class _Pass:
     awaited: dict[Bucket, set[Gradient]] = field(default_factory=dict)
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     # The process set whose exchange the thread is in.
     exchanging: int | None = None
     # Whether that exchange ends a pass of this rank.
     ends_pass = False
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 class Reducer:
-    """One serves all optimizers of a process set, since a pass may reach other ones on each rank."""
+    """Reduces the gradients of all optimizers of one process set.
+
+    They share it because a backward pass may reach different optimizers on each rank.
+    """
 
     def __init__(self, process_set: ProcessSet) -> None:
         self._process_set = process_set
@@ -71,7 +74,7 @@ class Reducer:
         self._pass: _Pass | None = None
         # Shares that earlier passes have left unsent.
         self._deferred: dict[Gradient, None] = {}
-        self._unraised: list[BaseException] = []
+        self._pending_errors: list[BaseException] = []
         self._busy = threading.RLock()
         self._training_thread = threading.current_thread()
 
@@ -79,7 +82,7 @@ class Reducer:
         self._wrappings = [*self._wrappings, wrapping]
 
     def remove(self, wrapping: Wrapping) -> None:
-        """An optimizer that the script has dropped must stop sending."""
+        """Stop sending the gradients of an optimizer that the script has dropped."""
         self._wrappings = [each for each in self._wrappings if each is not wrapping]
         self._disown(wrapping, wrapping.gradients.values())
 
@@ -96,10 +99,10 @@ class Reducer:
         self._disown(wrapping, lost)
 
     def _set_owners(self, gradient: Gradient, owners: list[Wrapping]) -> None:
-        """It travels as the newest of them asks."""
-        if gradient.transport != owners[-1].transport and self._exchanges is not None:
+        """Record which optimizers have `gradient`. The newest one's configuration applies to it."""
+        if gradient.config != owners[-1].config and self._exchanges is not None:
             self._exchanges.plan.forget(gradient)
-        self._owners[gradient], gradient.transport = owners, owners[-1].transport
+        self._owners[gradient], gradient.config = owners, owners[-1].config
 
     def _disown(self, wrapping: Wrapping, gradients: Iterable[Gradient]) -> None:
         for gradient in gradients:
@@ -108,13 +111,13 @@ class Reducer:
             elif gradient.after_accumulating == self._count:
                 gradient.release()
 
-    def _connection(self) -> Exchanges | None:
-        """None where there is nobody to reduce with, as on a worker that has yet to join."""
+    def _current_exchanges(self) -> Exchanges | None:
+        """The current membership's exchanges, or None with nobody to reduce with, as before admission."""
         engine = _basics._engine
         if self._exchanges is not None and self._exchanges.engine is not engine:
             self.abandon_pass()
             self._exchanges = None
-            self._unraised.clear()
+            self._pending_errors.clear()
         if engine is None or self._process_set.process_set_id is None:
             return None
         if self._exchanges is None and engine.is_admitted():
@@ -122,7 +125,7 @@ class Reducer:
         return self._exchanges
 
     def _prepare(self, gradient: Gradient) -> None:
-        """Autograd has computed a gradient, and has not accumulated it yet."""
+        """The hook that runs when autograd has computed a gradient, and has not accumulated it yet."""
         if self._pass is not None and self._pass.end() is None:
             self.finish_pass()
         if torch.is_grad_enabled() and _backward.is_accumulating() and not self._is_paused(gradient):
@@ -133,10 +136,10 @@ class Reducer:
 
     def _open_pass(self) -> _Pass:
         if self._pass is None:
-            exchanges = self._connection()
+            exchanges = self._current_exchanges()
             history = History.NONE if exchanges is None else exchanges.history()
             self._pass = _Pass(
-                exchanges, history, _backward.EndOfPass.schedule(self.finish_pass, self._unraised)
+                exchanges, history, _backward.EndOfPass.schedule(self.finish_pass, self._pending_errors)
             )
         return self._pass
 
@@ -144,7 +147,10 @@ class Reducer:
         return any(owner.no_sync_depth for owner in self._owners.get(gradient, ()))
 
     def _is_due(self, gradient: Gradient, current: _Pass) -> bool:
-        """An optimizer that some passes have left out goes by the count of those that they reached."""
+        """Whether this pass should send `gradient`, by `no_sync` and `backward_passes_per_step`.
+
+        An optimizer that some passes have left out goes by the count of the optimizers that they reached.
+        """
         is_due = False
         for owner in self._owners.get(gradient, ()):
             if owner.no_sync_depth:
@@ -153,7 +159,7 @@ class Reducer:
         return is_due
 
     def _count(self, gradient: Gradient) -> None:
-        """Autograd has accumulated a gradient."""
+        """The hook that runs when autograd has accumulated a gradient. It sends the bucket once full."""
         current = self._pass or self._open_pass()
         gradient.stage = Stage.LOCAL
         arrivals = current.arrivals[gradient] = current.arrivals.get(gradient, 0) + 1
@@ -180,16 +186,19 @@ class Reducer:
             current.exchanges.send_early(bucket)
 
     def finish_pass(self) -> None:
-        """Autograd calls this. If the pass raised, or the script steps from a hook, the optimizer does."""
-        exchanges = self._connection()
-        if self._unraised:
-            raise self._unraised.pop()
+        """Reduce what the open pass has left.
+
+        Autograd calls this. If the pass raised, or the script steps from a hook, the optimizer does.
+        """
+        exchanges = self._current_exchanges()
+        if self._pending_errors:
+            raise self._pending_errors.pop()
         if (current := self._pass) is None:
             return
         with self._exchanging(ends_pass=True):
             self._pass = None
             try:
-                shares = self._sort_out(current, is_connected=exchanges is not None)
+                shares = self._split_shares(current, is_connected=exchanges is not None)
                 if exchanges is not None and (shares or exchanges.in_flight):
                     exchanges.end_pass(shares, current.history)
             except BaseException as error:
@@ -199,7 +208,7 @@ class Reducer:
                     error.args = (f"{error} {NO_SYNC_ADVICE}",)
                 raise
 
-    def _sort_out(self, current: _Pass, is_connected: bool) -> list[Gradient]:
+    def _split_shares(self, current: _Pass, is_connected: bool) -> list[Gradient]:
         """Returns the shares to send now, and leaves the others for later."""
         for gradient, stage in current.set_aside.items():
             if gradient not in current.arrivals:
@@ -211,11 +220,11 @@ class Reducer:
         added_to = [each for each in self._deferred if each in current.arrivals]
         for gradient in added_to:
             gradient.keep_local()
-        measure(added_to)
+        record_norms(added_to)
         return [each for each in shares if each not in self._deferred]
 
     def abandon_pass(self) -> None:
-        """The gradients of a pass that failed are part reduced, so nothing may be left of them."""
+        """Clear the gradients of a pass that has failed, since they may be partly reduced."""
         current, self._pass = self._pass, None
         if current is not None:
             for gradient in current.arrivals:
@@ -223,22 +232,22 @@ class Reducer:
             if current.exchanges is not None:
                 current.exchanges.abandon()
 
-    def settle(self, wrapping: Wrapping, activity: Activity) -> None:
+    def synchronize(self, wrapping: Wrapping, activity: Activity) -> None:
         """Make the optimizer's gradients final, on this rank and on those that make further passes."""
         # A process that has come to join is admitted here.
         _basics.engine()
         _label("DistributedOptimizer", None, self._process_set)
         self.finish_pass()
-        if any(each.transport != wrapping.transport for each in wrapping.gradients.values()):
+        if any(each.config != wrapping.config for each in wrapping.gradients.values()):
             raise ValueError("Optimizers that share parameters must be wrapped with the same options.")
-        if (exchanges := self._connection()) is not None:
+        if (exchanges := self._current_exchanges()) is not None:
             with self._exchanging():
-                exchanges.settle(wrapping, activity, _serve_set)
+                exchanges.synchronize(wrapping, activity, _serve_set)
 
     def send_deferred(self) -> None:
         """Reduce what passes have left local, as if a pass had ended. A rank with nothing need not call."""
         shares = [each for each in self._deferred if each.has_share()]
-        if shares and (exchanges := self._connection()) is not None:
+        if shares and (exchanges := self._current_exchanges()) is not None:
             self._deferred = {}
             with self._exchanging(ends_pass=True):
                 exchanges.end_pass(shares, exchanges.history())
@@ -247,7 +256,7 @@ class Reducer:
         """Take part in the exchange of ranks that this thread waits for."""
         if self._pass is not None:
             self.finish_pass()
-        elif (exchanges := self._connection()) is not None:
+        elif (exchanges := self._current_exchanges()) is not None:
             other_set = _thread.exchanging if _thread.ends_pass else None
             with self._exchanging():
                 exchanges.serve(other_set)
@@ -282,8 +291,8 @@ def reducer_of(process_set: ProcessSet) -> Reducer:
     return _reducers[process_set]
 
 
-def _holds_up_training() -> bool:
-    """Another thread's wait proves no deadlock, since the one that trains may yet make the pass."""
+def _blocks_training() -> bool:
+    """Whether this thread's wait stops the rank from training. If not, it may yet make the awaited pass."""
     if _thread.exchanging is not None or _backward.is_in_node():
         return True
     if not _reducers:
@@ -296,20 +305,20 @@ def _serve_set(process_set_id: int) -> None:
         reducer_of(process_set).serve()
 
 
-@opaque
+@dynamo_disable
 def _serve_exchange(process_set_id: int) -> None:
     if _thread.exchanging is None and _backward.is_in_node():
         raise _MismatchError(_COLLECTIVE_IN_BACKWARD)
     # Where two exchanges wait for each other, all ranks run that of the lower set first.
     may_go_first = _thread.exchanging is None or process_set_id < _thread.exchanging
-    if may_go_first and _holds_up_training():
+    if may_go_first and _blocks_training():
         _serve_set(process_set_id)
 
 
-def _refuse_lone_backward(process_set_id: int) -> None:
-    if _holds_up_training():
+def _refuse_partial_backward(process_set_id: int) -> None:
+    if _blocks_training():
         raise _MismatchError(_COLLECTIVE_IN_BACKWARD)
 
 
 _deadlocks.handlers[_deadlocks.GRADIENT_EXCHANGE] = _serve_exchange
-_deadlocks.handlers.update(dict.fromkeys(_deadlocks.BACKWARD_COLLECTIVES, _refuse_lone_backward))
+_deadlocks.handlers.update(dict.fromkeys(_deadlocks.BACKWARD_COLLECTIVES, _refuse_partial_backward))

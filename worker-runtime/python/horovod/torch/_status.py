@@ -13,10 +13,12 @@ from horovod.common.exceptions import _MismatchError
 from horovod.common.process_sets import ProcessSet, _label
 
 NO_SYNC_ADVICE = "Put a backward pass that only some ranks make under `with optimizer.no_sync():`."
-_DIGESTS = 1 << 62
+_DIGEST_MODULUS = 1 << 62
 
 
 class Activity(enum.IntEnum):
+    """Where in its script a rank takes part in an exchange."""
+
     BACKWARD = enum.auto()
     SYNCHRONIZE = enum.auto()
     STEP = enum.auto()
@@ -45,6 +47,8 @@ class Scale(NamedTuple):
 
 
 class Status(NamedTuple):
+    """What one rank tells the others at the start of an exchange."""
+
     activity: Activity
     history: History
     # The numbers of the gradients that the rank has a share of, sent already or not.
@@ -61,7 +65,7 @@ class Status(NamedTuple):
     scales: dict[str, Scale] | None = None
 
     def digest(self) -> int:
-        """Integers hash alike in every process, which texts and None do not."""
+        """A hash that is equal in every process. Texts and None hash differently, so they get a CRC."""
         rare = (
             zlib.crc32(repr((self.other_set, self.scales)).encode())
             if self.scales or self.other_set is not None
@@ -80,7 +84,7 @@ class Status(NamedTuple):
                     rare,
                 )
             )
-            % _DIGESTS
+            % _DIGEST_MODULUS
         )
 
 
@@ -88,10 +92,10 @@ Statuses = Mapping[int, Status]
 
 
 def exchange(mine: Status, process_set: ProcessSet) -> Statuses:
-    """A collective. If all ranks say the same, which one small allreduce shows, it returns only `mine`."""
+    """Swap statuses, by rank. If one small allreduce shows that all are equal, only `mine` is returned."""
     digest = mine.digest()
-    # Neither is below 0, which is what a rank that has joined gives.
-    bounds = [digest, _DIGESTS - digest]
+    # One allreduce gives the largest and the smallest digest. The zeros of a joined rank change neither.
+    bounds = [digest, _DIGEST_MODULUS - digest]
     if engine().allreduce_max(GRADIENT_EXCHANGE, bounds, _label("", None, process_set)[1]) == bounds:
         return {rank(): mine}
     return allgather_among_present(mine, "DistributedOptimizer.status", process_set)
@@ -102,19 +106,19 @@ def rank_in(statuses: Statuses, activity: Activity) -> int | None:
 
 
 def require_consistent(statuses: Statuses) -> None:
-    """Raises if the ranks' loops have parted in a way that has no right result."""
+    """Raises if the ranks' loops have diverged in a way that has no right result."""
     if len(statuses) == 1:
         return
-    problem = _parted_histories(statuses) or _parted_steps(statuses) or _uneven_edits(statuses)
+    problem = _diverged_histories(statuses) or _diverged_steps(statuses) or _uneven_edits(statuses)
     if problem is not None:
         raise _MismatchError(problem)
 
 
-def _parted_histories(statuses: Statuses) -> str | None:
-    """Passes meet in order. An extra one on some rank shows in what the ranks did with the result."""
+def _diverged_histories(statuses: Statuses) -> str | None:
+    """Finds an extra pass on some rank. Passes match in order, so it shows in what became of the result."""
     holders = {status.history: rank for rank, status in statuses.items()}
-    keeper = holders.get(History.KEPT, holders.get(History.EDITED))
-    if keeper is not None and History.CLEARED in holders:
+    holder = holders.get(History.KEPT, holders.get(History.EDITED))
+    if holder is not None and History.CLEARED in holders:
         changer, verb = holders[History.CLEARED], "cleared"
     else:
         went_on = Activity.BACKWARD, History.EDITED
@@ -123,12 +127,12 @@ def _parted_histories(statuses: Statuses) -> str | None:
             return None
         changer, verb = editors[0], "changed"
     return (
-        f"Rank {changer} has {verb} the gradients of a backward pass that rank {keeper} still holds, "
+        f"Rank {changer} has {verb} the gradients of a backward pass that rank {holder} still holds, "
         f"so their passes are out of step. {NO_SYNC_ADVICE} Skip a step on all ranks or on none."
     )
 
 
-def _parted_steps(statuses: Statuses) -> str | None:
+def _diverged_steps(statuses: Statuses) -> str | None:
     if rank_in(statuses, Activity.BACKWARD) is not None:
         return None
     stepping, waiting = rank_in(statuses, Activity.STEP), rank_in(statuses, Activity.WAITING)
@@ -141,7 +145,7 @@ def _parted_steps(statuses: Statuses) -> str | None:
 
 
 def _uneven_edits(statuses: Statuses) -> str | None:
-    """Only a scale that all ranks share does to the shares what it would do to their reduction."""
+    """Finds shares that were scaled differently. Only a common factor commutes with the reduction."""
     edits = {rank: status.scales for rank, status in statuses.items() if status.scales}
     some_are_fresh = rank_in(statuses, Activity.BACKWARD) is not None
     expected: dict[str, float] = {}
@@ -158,7 +162,7 @@ def _uneven_edits(statuses: Statuses) -> str | None:
     return None
 
 
-def source_for_latecomers(statuses: Statuses) -> int | None:
+def source_for_missed_pass(statuses: Statuses) -> int | None:
     """If some rank missed the last pass: one that did not, and whose gradients all should take."""
     if all(status.history is not History.MISSED for status in statuses.values()):
         return None

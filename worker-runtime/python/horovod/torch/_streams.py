@@ -17,7 +17,7 @@ def wait_for(streams: Iterable["torch.cuda.Stream | None"], tensor: torch.Tensor
                 own.wait_stream(stream)
 
 
-def borrow(tensor: torch.Tensor) -> torch.Tensor:
+def record_use(tensor: torch.Tensor) -> torch.Tensor:
     """Keep the stream that allocated `tensor` from reusing its memory while the current one reads it."""
     if tensor.is_cuda and tensor.layout is torch.strided:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))

@@ -7,35 +7,35 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from horovod._roundel import Session
+from horovod._roundel import Engine
 from horovod.torch._gradient import Gradient, Stage
 from horovod.torch._norms import as_numbers, norms, tolerance
+from horovod.torch._reduce_config import ReduceConfig
 from horovod.torch._status import Scale
-from horovod.torch._transport import Transport
 
 _SAMPLE_BYTES = 256
 
 
 class Wrapping:
-    """Its gradients, and where it stands between two steps."""
+    """A wrapped optimizer's gradients, and how far it has come between two steps."""
 
-    def __init__(self, names: Mapping[torch.Tensor, str], transport: Transport, passes_per_step: int) -> None:
-        self.names, self.transport, self.passes_per_step = names, transport, passes_per_step
+    def __init__(self, names: Mapping[torch.Tensor, str], config: ReduceConfig, passes_per_step: int) -> None:
+        self.names, self.config, self.passes_per_step = names, config, passes_per_step
         # By the parameter's `id`.
         self.gradients: dict[int, Gradient] = {}
         self._members: list[int] = []
         self.passes = 0
         self.no_sync_depth = 0
         self._times_reduced_before: dict[Gradient, int] = {}
-        # The membership in which the ranks last compared their models.
-        self.compared_in: Session | None = None
+        # The engine, and so the membership, in which the ranks last compared their models.
+        self.compared_in: Engine | None = None
         # This rank's `synchronize` found others in their step, so its own must meet them, skipping or not.
         self.is_awaited_in_step = False
 
     def follow(
         self,
         groups: list[dict[str, Any]],
-        make: Callable[[torch.Tensor, str, Transport], Gradient] = Gradient,
+        make: Callable[[torch.Tensor, str, ReduceConfig], Gradient] = Gradient,
     ) -> tuple[list[Gradient], list[Gradient]]:
         """Returns the gradients that `groups` has gained and lost."""
         members = [id(parameter) for group in groups for parameter in group["params"]]
@@ -46,19 +46,19 @@ class Wrapping:
             for index, parameter in enumerate(group["params"]):
                 if parameter.is_floating_point() or parameter.is_complex():
                     name = self.names.get(parameter, f"allreduce.noname.{group_index}.{index}")
-                    new[id(parameter)] = old.get(id(parameter)) or make(parameter, name, self.transport)
+                    new[id(parameter)] = old.get(id(parameter)) or make(parameter, name, self.config)
         self.gradients, self._members, self.compared_in = new, members, None
         return [new[key] for key in new if key not in old], [old[key] for key in old if key not in new]
 
     def begin_step(self) -> None:
-        """After a step or `zero_grad`."""
+        """Start counting passes anew, after a step or `zero_grad`."""
         self.passes = 0
         self._times_reduced_before = {each: each.times_reduced for each in self.gradients.values()}
         for gradient in self.gradients.values():
             gradient.stamp()
 
     def is_fresh(self, gradient: Gradient) -> bool:
-        """Whether it has been reduced since the last step. Edits are then of the reduced value."""
+        """Whether `gradient` has been reduced since the last step. Edits are then of the reduced value."""
         return gradient.times_reduced != self._times_reduced_before.get(gradient, 0)
 
     def shares(self) -> list[Gradient]:
@@ -70,7 +70,7 @@ class Wrapping:
         return [gradient for gradient in reversed(self.gradients.values()) if gradient.has_share()]
 
     def checksum_of_values(self) -> int:
-        """It differs between ranks if the script has changed reduced gradients differently on them."""
+        """A checksum of the reduced gradients, which shows if the script changed them differently by rank."""
         held = [
             (gradient, value)
             for gradient in self.gradients.values()
@@ -87,7 +87,7 @@ class Wrapping:
         return checksum
 
 
-def measure(gradients: Sequence[Gradient]) -> None:
+def record_norms(gradients: Sequence[Gradient]) -> None:
     """Note the norms of shares, for `scales_of`."""
     held = {each: value for each in gradients if (value := each.parameter.grad) is not None}
     for gradient, norm in zip(held, norms([*held.values()]), strict=True):
@@ -95,6 +95,7 @@ def measure(gradients: Sequence[Gradient]) -> None:
 
 
 def scales_of(shares: Sequence[Gradient]) -> dict[str, Scale]:
+    """By how much the script has scaled each share since `record_norms`, by name."""
     before = {each: each.local_norm for each in shares if each.local_norm is not None}
     after = norms([value for each in before if (value := each.parameter.grad) is not None])
     factors = as_numbers([new / old for new, old in zip(after, before.values(), strict=True)])

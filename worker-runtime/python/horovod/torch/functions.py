@@ -46,7 +46,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
             raise ValueError(
                 f'"{name}" is a {kind}, not a tensor that can be overwritten. Send it with broadcast_object.'
             )
-    # The engine takes other types as bytes, so it cannot tell them apart.
+    # A type that the engine does not know travels as bytes, so it is compared here, as part of the name.
     labels = [
         str(name) if value.dtype in DTYPE_INDEXES else f"{name} ({value.dtype})" for name, value in named
     ]
@@ -86,12 +86,12 @@ def broadcast_optimizer_state(
 
     options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
     states = [optimizer.state.get(parameter, {}) for parameter in parameters]
-    outline = [
+    layouts = [
         {key: Placeholder.of(value) if is_plain_tensor(value) else value for key, value in state.items()}
         for state in states
     ]
-    options, outline = broadcast_with_tensors(
-        (options, outline), root_rank, "optimizer_outline", own_gpu(parameters)
+    options, layouts = broadcast_with_tensors(
+        (options, layouts), root_rank, "optimizer_outline", own_gpu(parameters)
     )
     if rank() != root_rank:
         for group, values in zip(groups, options, strict=True):
@@ -101,7 +101,7 @@ def broadcast_optimizer_state(
                 key: _allocate_state(value, parameter) if isinstance(value, Placeholder) else value
                 for key, value in state.items()
             }
-            for parameter, state in zip(parameters, outline, strict=True)
+            for parameter, state in zip(parameters, layouts, strict=True)
         ]
         optimizer.state.clear()
         optimizer.state.update(pair for pair in zip(parameters, states, strict=True) if pair[1])

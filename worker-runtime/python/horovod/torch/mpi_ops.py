@@ -10,38 +10,38 @@ from horovod.common._interface import *
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _autograd, _sparse
 from horovod.torch._calls import DTYPE_INDEXES as _DTYPE_INDEXES
-from horovod.torch._opaque import is_compiling as _is_compiling
-from horovod.torch._opaque import opaque as _opaque
+from horovod.torch._dynamo import dynamo_disable as _dynamo_disable
+from horovod.torch._dynamo import is_compiling as _is_compiling
 
 _collectives = _Collectives(_autograd.differentiable)
 _Tensor, _STRIDED = _torch.Tensor, _torch.strided
 
-allreduce = _opaque(_collectives.allreduce, __name__)
-_allreduce_ = _opaque(_collectives.allreduce_)
-allreduce_async = _opaque(_collectives.allreduce_async, __name__)
-allreduce_async_ = _opaque(_collectives.allreduce_async_, __name__)
-grouped_allreduce = _opaque(_collectives.grouped_allreduce, __name__)
-grouped_allreduce_ = _opaque(_collectives.grouped_allreduce_, __name__)
-grouped_allreduce_async = _opaque(_collectives.grouped_allreduce_async, __name__)
-grouped_allreduce_async_ = _opaque(_collectives.grouped_allreduce_async_, __name__)
-allgather = _opaque(_collectives.allgather, __name__)
-allgather_async = _opaque(_collectives.allgather_async, __name__)
-grouped_allgather = _opaque(_collectives.grouped_allgather, __name__)
-grouped_allgather_async = _opaque(_collectives.grouped_allgather_async, __name__)
-broadcast = _opaque(_collectives.broadcast, __name__)
-broadcast_ = _opaque(_collectives.broadcast_, __name__)
-broadcast_async = _opaque(_collectives.broadcast_async, __name__)
-broadcast_async_ = _opaque(_collectives.broadcast_async_, __name__)
-alltoall = _opaque(_collectives.alltoall, __name__)
-alltoall_async = _opaque(_collectives.alltoall_async, __name__)
-reducescatter = _opaque(_collectives.reducescatter, __name__)
-reducescatter_async = _opaque(_collectives.reducescatter_async, __name__)
-grouped_reducescatter = _opaque(_collectives.grouped_reducescatter, __name__)
-grouped_reducescatter_async = _opaque(_collectives.grouped_reducescatter_async, __name__)
-poll = _opaque(_handles.poll, __name__)
-synchronize = _opaque(_handles.synchronize, __name__)
-barrier = _opaque(_handles.barrier, __name__)
-join = _opaque(_handles.join, __name__)
+allreduce = _dynamo_disable(_collectives.allreduce, __name__)
+_allreduce_ = _dynamo_disable(_collectives.allreduce_)
+allreduce_async = _dynamo_disable(_collectives.allreduce_async, __name__)
+allreduce_async_ = _dynamo_disable(_collectives.allreduce_async_, __name__)
+grouped_allreduce = _dynamo_disable(_collectives.grouped_allreduce, __name__)
+grouped_allreduce_ = _dynamo_disable(_collectives.grouped_allreduce_, __name__)
+grouped_allreduce_async = _dynamo_disable(_collectives.grouped_allreduce_async, __name__)
+grouped_allreduce_async_ = _dynamo_disable(_collectives.grouped_allreduce_async_, __name__)
+allgather = _dynamo_disable(_collectives.allgather, __name__)
+allgather_async = _dynamo_disable(_collectives.allgather_async, __name__)
+grouped_allgather = _dynamo_disable(_collectives.grouped_allgather, __name__)
+grouped_allgather_async = _dynamo_disable(_collectives.grouped_allgather_async, __name__)
+broadcast = _dynamo_disable(_collectives.broadcast, __name__)
+broadcast_ = _dynamo_disable(_collectives.broadcast_, __name__)
+broadcast_async = _dynamo_disable(_collectives.broadcast_async, __name__)
+broadcast_async_ = _dynamo_disable(_collectives.broadcast_async_, __name__)
+alltoall = _dynamo_disable(_collectives.alltoall, __name__)
+alltoall_async = _dynamo_disable(_collectives.alltoall_async, __name__)
+reducescatter = _dynamo_disable(_collectives.reducescatter, __name__)
+reducescatter_async = _dynamo_disable(_collectives.reducescatter_async, __name__)
+grouped_reducescatter = _dynamo_disable(_collectives.grouped_reducescatter, __name__)
+grouped_reducescatter_async = _dynamo_disable(_collectives.grouped_reducescatter_async, __name__)
+poll = _dynamo_disable(_handles.poll, __name__)
+synchronize = _dynamo_disable(_handles.synchronize, __name__)
+barrier = _dynamo_disable(_handles.barrier, __name__)
+join = _dynamo_disable(_handles.join, __name__)
 
 
 def allreduce_(
@@ -91,7 +91,7 @@ def allreduce_(
     return _allreduce_(tensor, average, name, op, prescale_factor, postscale_factor, process_set)
 
 
-@_opaque
+@_dynamo_disable
 def sparse_allreduce_async(
     tensor: _torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> _Callable[[], _torch.Tensor]:

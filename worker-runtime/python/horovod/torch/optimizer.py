@@ -16,11 +16,11 @@ from horovod.common.exceptions import HorovodInternalError, _IncurableError
 from horovod.common.process_sets import ProcessSet, _label, _registered_as, global_process_set
 from horovod.torch._adasum import combined_step
 from horovod.torch._closure import ReducingClosure, reads_loss
-from horovod.torch._opaque import opaque
+from horovod.torch._dynamo import dynamo_disable
 from horovod.torch._optimizer_state import keeping_containers
+from horovod.torch._reduce_config import ReduceConfig
 from horovod.torch._reducer import Reducer, reducer_of
 from horovod.torch._status import Activity
-from horovod.torch._transport import Transport
 from horovod.torch._wrapping import Wrapping
 from horovod.torch.compression import Compression, Compressor
 
@@ -28,11 +28,11 @@ __all__ = ["DistributedOptimizer"]
 
 
 class _Distributed(torch.optim.Optimizer):
-    """Goes in front of the class of the user's optimizer."""
+    """A mixin that goes in front of the class of the user's optimizer."""
 
     _plain_class: type[torch.optim.Optimizer]
     _wrapping: Wrapping
-    # There is none if the gradients stay on this rank.
+    # None if the gradients stay on this rank.
     _reducer: Reducer | None
     _unwatch: Callable[[], object] | None = None
     # What a scheduler or the script had put in the place of `step` before the wrapping.
@@ -65,10 +65,10 @@ class _Distributed(torch.optim.Optimizer):
         finally:
             wrapping.no_sync_depth -= 1
 
-    @opaque
+    @dynamo_disable
     def synchronize(self) -> None:
         """Reduce the gradients that no backward pass has reduced, and wait for the other ranks' passes."""
-        self._settle(Activity.SYNCHRONIZE)
+        self._synchronize_gradients(Activity.SYNCHRONIZE)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -79,16 +79,16 @@ class _Distributed(torch.optim.Optimizer):
         finally:
             self._is_skipping = before
 
-    @opaque
+    @dynamo_disable
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         is_alone = self._is_skipping or self._reducer is None
         if not is_alone or self._wrapping.is_awaited_in_step:
-            self._settle(Activity.STEP)
+            self._synchronize_gradients(Activity.STEP)
         if is_alone or closure is None:
             loss = self._plain_step(closure, *args, **kwargs)
         else:
-            transport = self._wrapping.transport if reads_loss(self._plain_class) else None
-            reducing = ReducingClosure(closure, lambda: self._settle(Activity.STEP), transport)
+            config = self._wrapping.config if reads_loss(self._plain_class) else None
+            reducing = ReducingClosure(closure, lambda: self._synchronize_gradients(Activity.STEP), config)
             loss = reducing.as_on_this_rank(self._plain_step(reducing, *args, **kwargs))
         self._follow_groups()
         self._wrapping.begin_step()
@@ -99,10 +99,10 @@ class _Distributed(torch.optim.Optimizer):
         step = self._patched_step or super().step
         return step(*args, **kwargs) if closure is None else step(closure, *args, **kwargs)
 
-    def _settle(self, activity: Activity) -> None:
+    def _synchronize_gradients(self, activity: Activity) -> None:
         self._follow_groups()
         if self._reducer is not None:
-            self._reducer.settle(self._wrapping, activity)
+            self._reducer.synchronize(self._wrapping, activity)
 
     def _follow_groups(self) -> None:
         if self._reducer is None:
@@ -110,7 +110,7 @@ class _Distributed(torch.optim.Optimizer):
         else:
             self._reducer.follow(self._wrapping, self.param_groups)
 
-    @opaque
+    @dynamo_disable
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._follow_groups()
         try:
@@ -140,9 +140,9 @@ class _Distributed(torch.optim.Optimizer):
         """A copy is wrapped like the original, since a plain one would train without the other ranks."""
         own = vars(_Distributed).keys() | _Distributed.__annotations__.keys()
         state = {key: value for key, value in self.__getstate__().items() if key not in own}
-        wrapping, transport = self._wrapping, self._wrapping.transport
+        wrapping, config = self._wrapping, self._wrapping.config
         names = [(each.parameter, each.name) for each in wrapping.gradients.values()]
-        options = transport[:-1], transport.process_set.process_set_id, wrapping.passes_per_step
+        options = config[:-1], config.process_set.process_set_id, wrapping.passes_per_step
         return _unpickle, (self._plain_class, state, names, *options)
 
 
@@ -170,17 +170,17 @@ def _class_for(optimizer: torch.optim.Optimizer, front: type[_Distributed]) -> t
     # wrap it again, which would run the user's step hooks twice.
     functools.update_wrapper(step, plain.step)
     vars(step).update(getattr(optimizer.step, "__dict__", {}), __wrapped__=plain.step, hooked=True)
-    return type(plain.__name__, (front, plain), {"step": opaque(step), "_plain_class": plain})
+    return type(plain.__name__, (front, plain), {"step": dynamo_disable(step), "_plain_class": plain})
 
 
 def _wrap(optimizer: Any, wrapping: Wrapping) -> _Distributed:
-    transport = wrapping.transport
-    has_peers = transport.process_set.included() and (size() > 1 or is_elastic())
-    is_adasum = transport.op == Adasum and has_peers
+    config = wrapping.config
+    has_peers = config.process_set.included() and (size() > 1 or is_elastic())
+    is_adasum = config.op == Adasum and has_peers
     was_wrapped = isinstance(optimizer, _Distributed)
     if was_wrapped and isinstance(optimizer, _AdasumDistributed) != is_adasum:
         raise ValueError("An optimizer that is wrapped already cannot change to or from op=hvd.Adasum.")
-    reducer = reducer_of(transport.process_set) if has_peers and not is_adasum else None
+    reducer = reducer_of(config.process_set) if has_peers and not is_adasum else None
     if reducer is not None:
         reducer.follow(wrapping, optimizer.param_groups)
         reducer.add(wrapping)
@@ -211,7 +211,7 @@ def _unpickle(
         return optimizer
     if (process_set := _registered_as(process_set_id)) is None:
         raise ValueError(f"The optimizer was wrapped for process set {process_set_id}. Add that set first.")
-    return _wrap(optimizer, Wrapping(dict(names), Transport(*options, process_set), passes_per_step))
+    return _wrap(optimizer, Wrapping(dict(names), ReduceConfig(*options, process_set), passes_per_step))
 
 
 def _checked_passes(passes: int) -> int:
@@ -293,5 +293,5 @@ def DistributedOptimizer(
         raise ValueError("gradient_predivide_factor needs op=hvd.Average, and must not be 0.")
     names = {} if named_parameters is None else _checked_names(optimizer, named_parameters)
     reduction = op, 1 / gradient_predivide_factor, gradient_predivide_factor
-    transport = Transport(reduction, compression, sparse_as_dense, process_set)
-    return _wrap(optimizer, Wrapping(names, transport, _checked_passes(backward_passes_per_step)))
+    config = ReduceConfig(reduction, compression, sparse_as_dense, process_set)
+    return _wrap(optimizer, Wrapping(names, config, _checked_passes(backward_passes_per_step)))

@@ -8,7 +8,7 @@ from horovod.common._basics import is_initialized, size
 from horovod.common._calls import Request
 from horovod.common._reduce_ops import Sum
 from horovod.torch._autograd import differentiable, for_backward
-from horovod.torch._opaque import opaque
+from horovod.torch._dynamo import dynamo_disable
 from horovod.torch.mpi_ops import allreduce_
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -50,7 +50,7 @@ class _Normalise(torch.autograd.Function):
         return output, scale
 
     @staticmethod
-    @opaque
+    @dynamo_disable
     def backward(ctx: Any, gradient: torch.Tensor, of_scale: torch.Tensor) -> Any:
         output, count, scale = ctx.saved_tensors
         axes = _other_axes(output)
@@ -60,7 +60,7 @@ class _Normalise(torch.autograd.Function):
         return (gradient - shift - output * tilt) * _by_channel(scale, output), None, None, None
 
 
-@opaque
+@dynamo_disable
 def _normalise_over_ranks(
     input: torch.Tensor,
     running: tuple[torch.Tensor | None, torch.Tensor | None],

@@ -9,7 +9,7 @@ import horovod.torch as hvd
 import pytest
 import torch
 from horovod.torch import _streams
-from horovod.torch._transport import Transport
+from horovod.torch._reduce_config import ReduceConfig
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -28,9 +28,9 @@ def run():
 @pytest.fixture
 def sent(monkeypatch):
     """The names of the buckets that have left."""
-    names, start = [], Transport.start
+    names, start = [], ReduceConfig.start
     monkeypatch.setattr(
-        Transport, "start", lambda *arguments: (names.append(arguments[2]), start(*arguments))[1]
+        ReduceConfig, "start", lambda *arguments: (names.append(arguments[2]), start(*arguments))[1]
     )
     return names
 

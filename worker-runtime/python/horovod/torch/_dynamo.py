@@ -12,14 +12,18 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-# What the compiler does with new frames on this thread, if anything. An older PyTorch does not tell.
+# Gives None unless the compiler is intercepting this thread's frames. An older PyTorch cannot be asked, so
+# there it may be doing so as soon as it is imported.
 _frame_callback = getattr(
     torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo")
 )
 
 
-def opaque(function: Callable[P, R], module: str | None = None) -> Callable[P, R]:
-    """A compiled caller breaks its graph here. With `module`, the result is a function of that module."""
+def dynamo_disable(function: Callable[P, R], module: str | None = None) -> Callable[P, R]:
+    """Wrap `function` so that a compiled caller breaks its graph there.
+
+    With `module`, the wrapper counts as a function of that module, so that it pickles by name.
+    """
     # Unlike torch.compiler.disable, this puts the compiler's slow import off. It takes no method.
     guarded = _disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
 
@@ -27,7 +31,7 @@ def opaque(function: Callable[P, R], module: str | None = None) -> Callable[P, R
         # The guard costs microseconds, which the hooks would pay twice for each parameter.
         return (guarded if is_compiling() or _frame_callback() is not None else function)(*args, **kwargs)
 
-    # The compiler keeps a small cache for each code object.
+    # The compiler's cache for one code object is small, so each wrapper gets its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     functools.update_wrapper(call, function)
     if module is not None:

@@ -1,6 +1,6 @@
-"""What the ranks tell each other before they reduce a step's gradients.
+"""Before a step's gradients are reduced, finds out which ranks have each, and whether dense or sparse.
 
-It is all allreduces to which zeros are neutral, so that it works while some ranks have joined.
+The check uses only allreduces to which zeros are neutral, so that it works while some ranks have joined.
 """
 
 import weakref
@@ -18,12 +18,12 @@ from horovod.tensorflow import _comparison, _first_step, _ops, _reduce, _variabl
 _MAX = Max, 1.0, 1.0
 _KINDS = ("no gradient", "a sparse gradient", "a dense gradient")
 _SPARSE, _DENSE = 1, 2
-# Tutorials broadcast after the first step, which may have two updates.
+# The weights are compared this late because tutorials broadcast after a first step of up to two updates.
 _COMPARED_AT_STEP = 3
 _FIX = "Call hvd.broadcast_variables before the first step, or use BroadcastGlobalVariablesCallback(0)."
 
 
-class _Steps:
+class _StepCounter:
     """Counts the updates of one model. A tape lasts for one step, so its first variable stands for it."""
 
     def __init__(self, variables: Sequence[Any]) -> None:
@@ -31,7 +31,7 @@ class _Steps:
         self._variables = [*map(weakref.ref, variables)]
 
     def advance(self) -> numpy.int32:
-        """Returns whether the weights are due to be compared."""
+        """Count an update. Returns whether the weights are due to be compared."""
         odometer.count_update(self)
         self._count += 1
         if self._count == _COMPARED_AT_STEP:
@@ -39,7 +39,7 @@ class _Steps:
         return numpy.int32(self._count == _COMPARED_AT_STEP)
 
 
-_steps: dict[int, _Steps] = {}
+_steps: dict[int, _StepCounter] = {}
 
 
 def count_step(sources: Sequence[Any]) -> Any:
@@ -48,7 +48,7 @@ def count_step(sources: Sequence[Any]) -> Any:
         return 0
     first = variables[0]
     if id(first) not in _steps:
-        _steps[id(first)] = _Steps(variables)
+        _steps[id(first)] = _StepCounter(variables)
         weakref.finalize(first, _steps.pop, id(first))
     advance = _steps[id(first)].advance
     return advance() if tf.executing_eagerly() else tf.reshape(tf.numpy_function(advance, [], tf.int32), [])
@@ -62,8 +62,8 @@ def _kind(gradient: Any) -> int:
     return 0 if gradient is None else _SPARSE if isinstance(gradient, tf.IndexedSlices) else _DENSE
 
 
-def _stand_in(gradient: Any, source: Any, holders: Any) -> Any:
-    """This rank's gradient, as the kind that can meet the others'."""
+def _matching_gradient(gradient: Any, source: Any, holders: Any) -> Any:
+    """This rank's gradient, or zeros, made dense or sparse to match those of the others."""
     if holders[_DENSE]:
         return tf.zeros_like(source) if gradient is None else tf.convert_to_tensor(gradient)
     if holders[_SPARSE] and gradient is None:
@@ -72,7 +72,7 @@ def _stand_in(gradient: Any, source: Any, holders: Any) -> Any:
     return gradient
 
 
-def _refuse(holders: Any, names: list[str]) -> bool:
+def _refuse_mixed_kinds(holders: Any, names: list[str]) -> bool:
     for name, ranks in zip(names, holders, strict=True):
         kinds = [f"{kind} on rank {rank - 1}" for kind, rank in zip(_KINDS, ranks, strict=True) if rank]
         if len(kinds) > 1:
@@ -83,24 +83,26 @@ def _refuse(holders: Any, names: list[str]) -> bool:
     return True
 
 
-def take(
+def check(
     gradients: list[Any], sources: Sequence[Any], weights: Sequence[Any], process_set: ProcessSet
 ) -> tuple[list[Any], list[Any]]:
     """Returns the gradients to send, and in a graph the ops that must come first."""
     # For each source and kind of gradient: one more than the last rank that has it.
     own = tf.constant(numpy.eye(len(_KINDS), dtype="int32")[[*map(_kind, gradients)]])
-    rank = _basics.rank() if tf.executing_eagerly() else _ops.place(_ops.RANK)
-    label = _reduce.label("HorovodAllreduce_trainable_variables", process_set)
-    holders, due = _ops.allreduce([own * (rank + 1), count_step(sources)], label, _MAX)
+    rank = _basics.rank() if tf.executing_eagerly() else _ops.topology(_ops.TopologyField.RANK)
+    key = _reduce.op_key("HorovodAllreduce_trainable_variables", process_set)
+    holders, due = _ops.allreduce([own * (rank + 1), count_step(sources)], key, _MAX)
     if tf.executing_eagerly():
         if due:
             _compare_weights(sources, weights, process_set)
-        return [*map(_stand_in, gradients, map(_variables.native, sources), holders.numpy())], []
+        return [*map(_matching_gradient, gradients, map(_variables.native, sources), holders.numpy())], []
 
     names = [_variables.name(source, index) for index, source in enumerate(sources)]
     agree = tf.reduce_all(tf.math.count_nonzero(holders, 1) <= 1)
     checked = tf.cond(
-        agree, lambda: True, lambda: tf.numpy_function(lambda each: _refuse(each, names), [holders], tf.bool)
+        agree,
+        lambda: True,
+        lambda: tf.numpy_function(lambda each: _refuse_mixed_kinds(each, names), [holders], tf.bool),
     )
     compared = tf.cond(due > 0, lambda: _compare_weights(sources, weights, process_set), lambda: True)
     return gradients, [checked, compared]

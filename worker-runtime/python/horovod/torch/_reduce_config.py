@@ -1,4 +1,4 @@
-"""How an optimizer's gradients travel."""
+"""How an optimizer's gradients are reduced."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from horovod.torch._calls import calls
 from horovod.torch.compression import Compression, Compressor
 
 
-class Transport(NamedTuple):
+class ReduceConfig(NamedTuple):
     """What the user asked `DistributedOptimizer` to do with gradients."""
 
     reduction: Reduction
@@ -24,7 +24,7 @@ class Transport(NamedTuple):
     def op(self) -> int:
         return self.reduction[0]
 
-    def exact_sum(self) -> "Transport":
+    def exact_sum(self) -> "ReduceConfig":
         return self._replace(reduction=(Sum, 1.0, 1.0), compression=Compression.none)
 
     def start(self, tensor: torch.Tensor, name: str) -> Callable[[], None]:
@@ -37,7 +37,7 @@ class Transport(NamedTuple):
         started = calls.start_allreduce([staged], Request(name, self.process_set), reduction)
 
         def finish() -> None:
-            result = compression.decompress(_streams.borrow(started.wait()[0]), context)
+            result = compression.decompress(_streams.record_use(started.wait()[0]), context)
             if result is not tensor:
                 tensor.copy_(result)
 

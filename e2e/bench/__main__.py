@@ -86,12 +86,26 @@ def crowded(hosts: Network) -> Tables:
 
 
 def slow_links(hosts: Network) -> AbstractContextManager[None]:
-    return limits.shaped(hosts, round(SHAPED_SHARE * 8e-6 / limits.link(hosts)[1]))
+    return limits.shaped(hosts, round(SHAPED_SHARE * 8e-6 / limits.link(hosts).seconds_per_byte))
+
+
+def predicted(place: Place, size: int, link: limits.Link, hierarchical: bool) -> float:
+    """The seconds that the engine's cost model gives an allreduce."""
+    return predict(
+        hosts=place.hosts,
+        slots=place.slots,
+        size=size,
+        latency=link.latency,
+        seconds_per_byte=link.seconds_per_byte,
+        hierarchical=hierarchical,
+    )
 
 
 def projected(gigabits: int) -> dict[str, str]:
-    link = 15e-6, 8e-9 / gigabits
-    flat, levelled = (number(predict(32, 8, RESNET_50_BYTES, link, two) * 1e3) for two in [False, True])
+    link = limits.Link(latency=15e-6, seconds_per_byte=8e-9 / gigabits)
+    flat, levelled = (
+        number(predicted(Place(32, 8), RESNET_50_BYTES, link, two) * 1e3) for two in [False, True]
+    )
     return {"network": f"{gigabits} Gbit/s", "one level": flat, "two levels": levelled}
 
 
@@ -107,23 +121,30 @@ def shaped(hosts: Network) -> Tables:
                 load = limits.Load()
                 running["Roundel"].time(size, 1)
                 busy = load.share()
-            ours, bound = median(samples["Roundel"]), 2 * size * (count - 1) / count * figures[1]
+            ours, bound = (
+                median(samples["Roundel"]),
+                2 * size * (count - 1) / count * figures.seconds_per_byte,
+            )
+            expected = predicted(Place(count, slots), size, figures, hierarchical=slots > 1)
             rows.append({
                 "hosts × ranks": f"{count} × {slots}",
                 "seconds": with_spread(samples["Roundel"], 1),
                 "of the ring's bound": f"{bound / ours:.1%}",
                 "cores busy": f"{busy:.0%}",
-                "the model's error": f"{predict(count, slots, size, figures, slots > 1) / ours - 1:+.1%}",
+                "the model's error": f"{expected / ours - 1:+.1%}",
                 **{name: lead(samples, [name]) if name in samples else "" for name in rivals},
             })  # fmt: skip
-    yield "shaped", f"{table(rows)}\n\nOne stream on these links moved {1e-6 / figures[1]:.1f} MB/s."
+    yield (
+        "shaped",
+        f"{table(rows)}\n\nOne stream on these links moved {1e-6 / figures.seconds_per_byte:.1f} MB/s.",
+    )
     rows = [projected(gigabits) for gigabits in [10, 25, 100]]
     yield "projection", table(rows)
 
 
 def replay(hosts: Network) -> Tables:
     with slow_links(hosts):
-        transfer = 2 * RESNET_50_BYTES * 7 / 8 * limits.link(hosts)[1]
+        transfer = 2 * RESNET_50_BYTES * 7 / 8 * limits.link(hosts).seconds_per_byte
         case: Case = "replay", transfer / 0.6
         samples = measure(["alone", "Roundel", "DDP"], Place(8, 1, hosts), {"": case}, 2, 0)[""]
     efficiency = {name: f"{ratio(samples['alone'], each):.1%}" for name, each in samples.items()}

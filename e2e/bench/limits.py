@@ -7,6 +7,7 @@ import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 
@@ -39,7 +40,12 @@ print(sorted(trips)[100] / 2, (time.perf_counter() - started) / (128 << 20))
 """
 
 
-def link(network: Network) -> tuple[float, float]:
+class Link(NamedTuple):
+    latency: float
+    seconds_per_byte: float
+
+
+def link(network: Network) -> Link:
     """The latency and the seconds per byte of one TCP stream between two hosts."""
     first, second = list(network.addresses)[:2]
     with subprocess.Popen(
@@ -50,7 +56,7 @@ def link(network: Network) -> tuple[float, float]:
         latency, per_byte = subprocess.check_output(
             network.command(first, sys.executable, "-c", _PROBE, second)
         ).split()
-    return float(latency), float(per_byte)
+    return Link(float(latency), float(per_byte))
 
 
 @contextmanager

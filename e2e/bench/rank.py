@@ -48,7 +48,7 @@ def checked_training_step(library: Any, name: str, argument: float) -> Call:
         nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
 
-    # DDP and Roundel both settle their buckets in the first step.
+    # DDP and Roundel both plan their buckets in the first step.
     for _ in range(2):
         step()
     weights = torch.stack([parameter.detach().flatten()[0] for parameter in plain.parameters()]).double()

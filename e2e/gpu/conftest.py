@@ -14,13 +14,11 @@ PRELUDE = """
 import os, sys, time
 import horovod.dlpack as hvd
 import numpy as np
-from framework_double import STREAM, Array, driver, release_exports
+from framework_double import STREAM, SUM, Array, driver, release_exports, run_on_own_stream, start
+from horovod._roundel import GpuStream, Operation, ReduceOp, ReduceSpec
 from horovod.common._basics import engine
 RANK = int(os.environ["HOROVOD_RANK"])
-SUM = hvd.Sum, 1.0, 1.0
-
-def start(array, process_set=0):
-    return engine().allreduce(array.on_own_stream(), (None, process_set), SUM, False)
+MAX = Operation.allreduce(ReduceSpec(ReduceOp.Max))
 
 def until(condition):
     while not condition():

@@ -2,10 +2,11 @@
 
 import ctypes
 import os
-import sys
 
 import numpy as np
-from horovod.common._dlpack import _DLTensor, describe
+from horovod._roundel import DATA_TYPES, GpuStream, Operation, TensorRef
+from horovod.common._basics import engine
+from horovod.common._reduce_ops import Sum, reduce_spec
 
 from harness.doubles import Driver
 
@@ -18,11 +19,46 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 )
 _NAME = b"dltensor"
 _exported = []
+SUM = Operation.allreduce(reduce_spec(Sum))
+
+
+class _ManagedTensor(ctypes.Structure):
+    """`DLManagedTensor`, which is what a framework older than DLPack 1.0 exports."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+# A deleter cannot be Python, since it may run while an exception is set. libc's `time` stands in for one:
+# it overwrites the first word of its argument, which is `data`.
+_DELETER = ctypes.cast(ctypes.CDLL(None).time, ctypes.c_void_p)
 
 
 def release_exports():
-    """A capsule's destructor cannot be Python, since it may run while an exception is set."""
-    _exported[:] = [export for export in _exported if sys.getrefcount(export[0]) > 2]
+    """Let go of the arrays whose deleter has been called."""
+    _exported[:] = [view for view in _exported if view.data == view.exported_data]
+
+
+def start(array, operation=SUM, name=None, process_set_id=0):
+    """Submit a collective as a framework that names its stream does, such as PyTorch. Returns its `Work`."""
+    return engine().submit(operation, [array.on_own_stream()], name, process_set_id)
+
+
+def run_on_own_stream(array, operation=SUM):
+    """`start`, but blocking."""
+    return engine().run(operation, [array.on_own_stream()])
 
 
 class Array:
@@ -65,14 +101,15 @@ class Array:
             driver.after(STREAM, "cuStreamWaitEvent", 0, -1, 0)
         shape, dtype = (ctypes.c_int64 * self.host.ndim)(*self.host.shape), self.host.dtype
         code = 4 if self.bfloat16 else CODES[dtype.kind]
-        view = _DLTensor(
+        view = _ManagedTensor(
             self.address, *self.__dlpack_device__(), len(shape), code, 8 * dtype.itemsize, 1, shape
         )
-        capsule = _new_capsule(ctypes.addressof(view), _NAME, None)
-        _exported.append((capsule, self, view, shape))
-        return capsule
+        view.deleter = _DELETER
+        view.array = self
+        view.exported_data = view.data
+        _exported.append(view)
+        return _new_capsule(ctypes.addressof(view), _NAME, None)
 
     def on_own_stream(self):
-        """How a framework that names its stream, as PyTorch does, describes a tensor."""
-        dtype = describe(Array(self.host, on_gpu=False))[2]
-        return [(self, self.address, dtype, self.host.shape, (driver.ordinal, STREAM))]
+        dtype, stream = DATA_TYPES[self.host.dtype.name], GpuStream(driver.ordinal, STREAM)
+        return TensorRef(self, self.address, dtype, self.host.shape, stream)

@@ -44,7 +44,7 @@ def test_early_completion_returns_while_the_gpu_is_busy(script):
         hvd.init()
         hvd.allreduce_(Array([0]))
         array = Array([1], slow_by=1500)
-        engine().allreduce(array.on_own_stream(), (None, 0), SUM, True)
+        run_on_own_stream(array)
         event = driver.make("cuEventCreate", 0)
         driver.call("cuEventRecord", event, STREAM)
         assert driver.call("cuEventQuery", event) == 600, "the call waited for the GPU"
@@ -99,7 +99,7 @@ def test_a_peer_that_leaves_aborts_nccl_and_raises(script, moment):
             hvd.allreduce_(Array([0]))
         if RANK == 1:
             driver.plant("stall in set-up")
-            engine().allreduce(Array([1], slow_by=60_000).on_own_stream(), (None, 0), SUM, False)
+            start(Array([1], slow_by=60_000))
             time.sleep(1)
             os._exit(0)
         try:
@@ -117,9 +117,7 @@ def test_communicators_whose_kernels_wait_behind_each_other_are_aborted_together
         sets = [hvd.global_process_set, hvd.add_process_set([0, 1])][: 2 - RANK // 2]
         [hvd.allreduce_(Array([0]), process_set=each) for each in sets]
         slow = 60_000 * (RANK == 1)
-        labels = [(None, each.process_set_id) for each in sets]
-        start = lambda label: engine().allreduce(Array([1], slow_by=slow).on_own_stream(), label, SUM, False)
-        calls = [*map(start, labels)]
+        calls = [start(Array([1], slow_by=slow), process_set_id=each.process_set_id) for each in sets]
         if RANK == 1:
             time.sleep(1)
             os._exit(0)
@@ -157,7 +155,7 @@ ELASTIC = """
         while state.total < 20:
             state.array = Array([state.total + 1], slow_by=60_000 if dies(state.total) else 0)
             interfere(state.total)
-            pending = engine().allreduce(state.array.on_own_stream(), (None, 0), (hvd.Max, 1, 1), False)
+            pending = start(state.array, MAX)
             if dies(state.total):
                 time.sleep(0.5)
                 os.kill(os.getpid(), 9)
@@ -179,7 +177,7 @@ def test_survivors_abort_keep_their_commit_and_get_new_communicators(script, var
     assert code == 0 and output.count("total 20 on 2 ranks after 1 aborts") == 2, output
 
 
-def test_a_network_error_costs_an_epoch_and_a_device_error_costs_the_process(script):
+def test_a_network_error_costs_a_membership_and_a_device_error_costs_the_process(script):
     fates = """
     faults = {(1, 3): "network", (2, 9): "device"}
     interfere = lambda total: (RANK, total) in faults and driver.plant(faults.pop((RANK, total)))
@@ -200,7 +198,7 @@ def test_a_network_that_carries_only_the_syncs_does_not_reset_for_ever(script):
     assert "The GPU has failed" not in output
 
 
-def test_cuda_errors_that_peers_cause_cost_only_epochs_while_commits_come_between(script):
+def test_cuda_errors_that_peers_cause_cost_only_memberships_while_commits_come_between(script):
     fates = """
     faults = dict.fromkeys(range(1, 6) if RANK == 1 else [], "peer's memory in the next collective")
     interfere = lambda total: total in faults and driver.plant(faults.pop(total))
@@ -247,19 +245,19 @@ def test_the_toolkits_stub_does_not_hide_the_driver(script, tmp_path):
     assert script("-np 1", "hvd.init(); assert hvd.allreduce_(Array([3])).read() == 3") == (0, "")
 
 
-def test_nothing_leaks_over_100_epochs(script):
+def test_nothing_leaks_over_100_memberships(script):
     source = """
         def usage():
             kinds = ["communicators", "events", "streams", "allocations", "pinned", "modules"]
             held = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
             return [driver.count(kind) for kind in kinds] + held
 
-        for epoch in range(105):
+        for membership in range(105):
             hvd.init()
             array = hvd.allreduce_(Array(np.ones(5, "int16")))
             assert len(hvd.allgather(array, array.empty).read()) == 10
             engine().barrier(0)
-            if epoch % 2:
+            if membership % 2:
                 driver.plant("network")
                 try:
                     hvd.allreduce_(array)
@@ -269,7 +267,7 @@ def test_nothing_leaks_over_100_epochs(script):
             hvd.shutdown()
             del array
             release_exports()
-            if epoch in (4, 104):
+            if membership in (4, 104):
                 time.sleep(0.5)
                 print(usage())
         assert driver.count("aborts") >= 52

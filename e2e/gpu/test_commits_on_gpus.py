@@ -38,7 +38,7 @@ TRAINING = """
             if state.total in breaks:
                 breaks.remove(state.total)
                 driver.plant("link in the next collective")
-            engine().allreduce(state.array.on_own_stream(), (None, 0), (hvd.Max, 1, 1), True)
+            run_on_own_stream(state.array, MAX)
             state.commit()
 
     try:

@@ -9,7 +9,7 @@ PEER_VANISHES = """
     hvd.allreduce_(Array([0]), op=hvd.Sum)
     array = Array([1], slow_by=60_000 * RANK)
     prepare()
-    pending = engine().allreduce(array.on_own_stream(), (None, 0), (hvd.Sum, 1, 2), False)
+    pending = start(array, Operation.allreduce(ReduceSpec(ReduceOp.Sum, postscale=2)))
     until(lambda: driver.count("NCCL groups") == 2)
     if RANK == 1:
         hear("launched")

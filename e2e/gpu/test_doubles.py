@@ -60,15 +60,15 @@ def test_different_orders_across_communicators_are_caught(script):
     "fault, words",
     [
         (
-            "driver.plant('no waits'); start(Array([1]))[0].wait()",
+            "driver.plant('no waits'); start(Array([1])).wait()",
             "a missing event wait: a collective may overtake",
         ),
         (
-            "pending, array = start(Array([1], slow_by=2000)); pending.wait(0); array.read()",
+            "array = Array([1], slow_by=2000); start(array).wait(GpuStream(RANK, 0)); array.read()",
             "a missing event wait: a copy to the host",
         ),
         (
-            "pending, array = start(Array([1], slow_by=2000)); pending.wait(0); array.free()",
+            "array = Array([1], slow_by=2000); start(array).wait(GpuStream(RANK, 0)); array.free()",
             "a buffer was freed too early",
         ),
     ],
@@ -77,7 +77,6 @@ def test_different_orders_across_communicators_are_caught(script):
 def test_a_back_end_that_broke_the_order_of_streams_would_be_caught(script, fault, words):
     source = f"""
         hvd.init()
-        start = lambda array: (engine().allreduce(array.on_own_stream(), (None, 0), SUM, False), array)
         {fault}
     """
     code, output = script("-np 2", source, HOROVOD_ENABLE_ASYNC_COMPLETION="1")

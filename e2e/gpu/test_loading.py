@@ -43,11 +43,13 @@ def test_without_cuda_nothing_panics_and_the_cause_is_named():
     )
     source = """
 import horovod.dlpack as hvd
+from horovod._roundel import DataType, GpuStream, Operation, ReduceOp, ReduceSpec, TensorRef
 from horovod.common._basics import engine
 from horovod.common._build import cuda_built, nccl_built
 hvd.init()
 print(cuda_built(), nccl_built())
-engine().allreduce([(None, 1, 1, [1], (0, 0))], ("x", 0), (0, 1, 1), True)
+on_gpu = TensorRef(None, 1, DataType.Uint8, [1], GpuStream(0, 0))
+engine().run(Operation.allreduce(ReduceSpec(ReduceOp.Average)), [on_gpu], "x")
 """
     output = output_of(sys.executable, "-c", source)
     assert "False 0" in output and 'ValueError: allreduce "x": no CUDA driver' in output

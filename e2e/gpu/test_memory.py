@@ -28,7 +28,7 @@ def test_the_frameworks_cache_makes_room_for_a_result(script, framework, variabl
     assert code == 0, output
 
 
-def test_the_frameworks_cache_makes_room_for_nccl_in_the_next_epoch(script):
+def test_the_frameworks_cache_makes_room_for_nccl_in_the_next_membership(script):
     source = """
     sys.modules["torch"] = stubs["torch"]
     driver.plant("full memory")

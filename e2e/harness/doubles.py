@@ -78,15 +78,9 @@ class Driver:
 
 def pretend_torch_is_on_gpu(ordinal: int) -> None:
     """Send PyTorch's CPU tensors down the GPU's path. They know no stream, so the host waits."""
+    from horovod._roundel import GpuStream
     from horovod.torch import _calls
 
     os.environ["DOUBLE_ANY_MEMORY"] = "1"
-    driver, real_place, real_wrap = Driver(ordinal), _calls._place_of, _calls.calls.wrap
-
-    def wrap(*arguments: Any) -> Any:
-        result = real_wrap(*arguments)
-        driver.synchronize(0)
-        return result
-
-    vars(_calls.calls).update(wrap=wrap)
-    vars(_calls).update(_place_of=lambda tensor: real_place(tensor) or (ordinal, 0))
+    real_stream = _calls._current_stream
+    vars(_calls).update(_current_stream=lambda tensor: real_stream(tensor) or GpuStream(ordinal, 0))

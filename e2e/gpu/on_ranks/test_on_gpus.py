@@ -6,7 +6,8 @@ import random
 import horovod.dlpack as hvd
 import numpy as np
 import pytest
-from framework_double import STREAM, Array, driver
+from framework_double import STREAM, SUM, Array, driver, start
+from horovod._roundel import DataType, GpuStream, Operation, TensorRef
 from horovod.common._basics import engine
 from horovod.common.process_sets import remove_process_set
 
@@ -14,7 +15,6 @@ hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
 THROUGH_NCCL = "GPU" not in os.environ
 DTYPES = ["uint8", "int8", "uint16", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
-SUM = hvd.Sum, 1.0, 1.0
 
 
 def values(rank, shape, dtype="float32"):
@@ -64,16 +64,16 @@ def test_an_average_of_bfloat16_has_no_bias():
 
 
 def test_removing_a_set_frees_its_communicator_after_its_last_collective():
-    def settled_count():
+    def count_when_idle():
         hvd.allreduce_(Array([0.0]))
         return driver.count("communicators")
 
-    before, some, array = settled_count(), hvd.add_process_set(range(1, SIZE)), Array([1], slow_by=50)
+    before, some, array = count_when_idle(), hvd.add_process_set(range(1, SIZE)), Array([1], slow_by=50)
     if some.included():
-        engine().allreduce(array.on_own_stream(), (None, some.process_set_id), SUM, False)
+        start(array, process_set_id=some.process_set_id)
     engine().barrier(0)
     remove_process_set(some)
-    assert settled_count() == before
+    assert count_when_idle() == before
     assert array.read() == (SIZE - 1 if RANK else 1)
 
 
@@ -136,10 +136,10 @@ def test_overlapping_sets_in_any_order_on_a_busy_stream():
         started = []
         for each, index in calls:
             array = Array(np.full(50, RANK + index), slow_by=index)
-            pending = engine().allreduce(array.on_own_stream(), (str(index), each.process_set_id), SUM, False)
-            started.append((pending, array, sum(rank + index for rank in each.ranks)))
-        for pending, array, expected in started:
-            pending.wait(STREAM)
+            work = start(array, name=str(index), process_set_id=each.process_set_id)
+            started.append((work, array, sum(rank + index for rank in each.ranks)))
+        for work, array, expected in started:
+            work.wait(GpuStream(driver.ordinal, STREAM))
             assert set(array.read()) == {expected}
 
 
@@ -147,8 +147,8 @@ def test_memory_that_the_script_has_dropped_lives_until_the_gpu_is_done():
     hvd.allreduce_(Array([0.0]))
     before = driver.count("allocations")
     for _ in range(10):
-        engine().allreduce(Array(np.ones(9), slow_by=10).on_own_stream(), (None, 0), SUM, False)
-    engine().allgather(Array(np.ones(9)).on_own_stream(), (None, 0), False)
+        start(Array(np.ones(9), slow_by=10))
+    start(Array(np.ones(9)), Operation.allgather())
     hvd.allreduce_(Array([0.0]))
     engine().synchronize()
     assert driver.count("allocations") <= before + 1
@@ -169,7 +169,7 @@ def test_mistakes_are_named_and_do_no_harm():
     ):
         hvd.allreduce_(Array([1.0], on_gpu=RANK == 0))
     with pytest.raises(ValueError, match="Use one GPU in each process"):
-        engine().allreduce([(None, 1, 1, [1], (driver.ordinal + 1, 0))], (None, 0), SUM, True)
+        engine().run(SUM, [TensorRef(None, 1, DataType.Uint8, [1], GpuStream(driver.ordinal + 1, 0))])
     with pytest.raises(ValueError, match="must be contiguous"):
         hvd.allreduce_(np.ones((2, 3)).T)
     with pytest.raises(ValueError, match="Pass splits"):

@@ -5,14 +5,14 @@ only when the GPU is done.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar, cast
 
-from horovod._roundel import Gathered
-from horovod.common._basics import engine, init, local_rank, local_size, rank, shutdown, size
-from horovod.common._dlpack import Described, Tensor, describe, describe_writable
-from horovod.common._reduce_ops import Average, Max, Min, Product, Sum
+from horovod._roundel import TensorRef, import_dlpack
+from horovod.common._basics import init, local_rank, local_size, rank, shutdown, size
+from horovod.common._calls import Calls, Request
+from horovod.common._reduce_ops import Average, Max, Min, Product, Sum, reduce_spec
 from horovod.common.exceptions import HorovodInternalError
-from horovod.common.process_sets import ProcessSet, _label, add_process_set, global_process_set
+from horovod.common.process_sets import ProcessSet, add_process_set, global_process_set
 
 __all__ = [
     "Average",
@@ -38,7 +38,49 @@ __all__ = [
     "size",
 ]
 
+# These frameworks do not mark their exports as read-only, although they cache and share the values.
+_IMMUTABLE = {"jax": "JAX", "jaxlib": "JAX", "tensorflow": "TensorFlow"}
+
+
+class Tensor(Protocol):
+    """Any object that exports its memory through DLPack."""
+
+    def __dlpack__(self, *, stream: int | None = None) -> object: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
 T = TypeVar("T", bound=Tensor)
+
+
+class _DlpackCalls(Calls[Tensor]):
+    """DLPack cannot make a tensor, so a collective with an output needs the script's `empty`.
+
+    That runs on the calling thread, whose current device and stream it may depend on.
+    """
+
+    waits_for_gpu = True
+
+    def __init__(self, empty: Callable[[tuple[int, ...]], Tensor] | None = None) -> None:
+        self._empty = empty
+
+    def describe(self, contiguous: Tensor) -> TensorRef:
+        return import_dlpack(contiguous)
+
+    def describe_writable(self, contiguous: Tensor) -> TensorRef:
+        if framework := _IMMUTABLE.get(type(contiguous).__module__.partition(".")[0]):
+            raise TypeError(
+                f"{framework} arrays never change, so no call can work on one in place. "
+                "Use allgather, or copy it into an array of CuPy, NumPy or PyTorch."
+            )
+        return import_dlpack(contiguous)
+
+    def allocator(self, like: Tensor) -> Callable[[tuple[int, ...]], Tensor]:
+        if not callable(self._empty):
+            raise TypeError(f"empty must be a function from a shape to a tensor, not {self._empty!r}.")
+        return self._empty
+
+
+_in_place = _DlpackCalls()
 
 
 def allreduce_(
@@ -69,9 +111,7 @@ def allreduce_(
         ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    label = _label("allreduce", name, process_set)
-    engine().allreduce([describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True)
-    engine().synchronize()
+    _in_place.run_allreduce_(tensor, name, reduce_spec(op, prescale_factor, postscale_factor), process_set)
     return tensor
 
 
@@ -103,11 +143,8 @@ def grouped_allreduce_(
         ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    label = _label("grouped_allreduce", name, process_set)
-    engine().allreduce(
-        [*map(describe_writable, tensors)], label, (op, prescale_factor, postscale_factor), True
-    )
-    engine().synchronize()
+    spec = reduce_spec(op, prescale_factor, postscale_factor)
+    _in_place.allreduce_(tensors, Request(name, process_set, is_grouped=True), spec).run()
     return tensors
 
 
@@ -139,12 +176,8 @@ def reducescatter_(
         ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    label = _label("reducescatter", name, process_set)
-    (rows,) = engine().reducescatter(
-        [describe_writable(tensor)], label, (op, prescale_factor, postscale_factor), True
-    )
-    engine().synchronize()
-    return slice(*rows)
+    spec = reduce_spec(op, prescale_factor, postscale_factor)
+    return _in_place.reducescatter_([tensor], Request(name, process_set), spec).run()[0]
 
 
 def broadcast_(
@@ -167,16 +200,8 @@ def broadcast_(
         ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    engine().broadcast([describe_writable(tensor)], _label("broadcast", name, process_set), root_rank, True)
-    engine().synchronize()
+    _in_place.broadcast_(tensor, Request(name, process_set), root_rank).run()
     return tensor
-
-
-def _collect(source: Described, gathered: Gathered, empty: Callable[[tuple[int, ...]], T]) -> T:
-    engine().synchronize()
-    result = empty((sum(gathered.rows), *source[3][1:]))
-    gathered.move_to(describe(result), True)
-    return result
 
 
 def allgather(
@@ -190,7 +215,7 @@ def allgather(
 
     Args:
         tensor: This rank's input.
-        empty: Makes the result from its shape, with the input's type and device. Any thread may call it.
+        empty: Makes the result from its shape, with the input's type and device.
         name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
         process_set: The ranks that take part.
 
@@ -201,9 +226,7 @@ def allgather(
         ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    source = describe(tensor)
-    (gathered,) = engine().allgather([source], _label("allgather", name, process_set), True)
-    return _collect(source, gathered, empty)
+    return cast("T", _DlpackCalls(empty).allgather([tensor], Request(name, process_set)).run()[0])
 
 
 def alltoall(
@@ -218,7 +241,7 @@ def alltoall(
 
     Args:
         tensor: This rank's input.
-        empty: Makes the result from its shape, with the input's type and device. Any thread may call it.
+        empty: Makes the result from its shape, with the input's type and device.
         splits: How many rows go to each rank. By default, equally many.
         name: Calls of one name are matched across ranks. Unnamed ones are matched in order.
         process_set: The ranks that take part.
@@ -230,6 +253,5 @@ def alltoall(
         ValueError: An argument is not valid, or a tensor is not contiguous or not of a supported type.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    source = describe(tensor)
-    (gathered,) = engine().alltoall([source], _label("alltoall", name, process_set), splits, True)
-    return _collect(source, gathered, empty), gathered.rows
+    received = _DlpackCalls(empty).alltoall(tensor, splits, Request(name, process_set)).run()
+    return cast("T", received.tensor), received.rows

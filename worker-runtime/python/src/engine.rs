@@ -2,214 +2,148 @@
 
 use std::sync::Arc;
 
-use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use roundel_collectives::{DataType, Rank, ReduceOp};
+use roundel_collectives::{Rank, ReduceOp};
 use roundel_engine::{
-    Buffer, Deadlock, DeadlockHandler, Handle, HostMemory, Layout, Operation, Outcome, Output, Request,
-    SetId, SmallAllreduce, Tensor,
+    Buffer, Deadlock, DeadlockHandler, HostMemory, Layout, Output, Request, SetId, SmallAllreduce, Tensor,
 };
-use roundel_gpu::Stream;
 
+use crate::data_type::DataType;
 use crate::errors::exception;
-use crate::operation::{self, How};
-use crate::tensor::{self, Described, Gathered, tensor};
+use crate::operation::Operation;
+use crate::outcome::Outcome;
+use crate::reduce::ReduceSpec;
+use crate::tensor::{self, TensorRef};
+use crate::threads::identify_thread;
+use crate::work::Work;
 
-/// Later work on `stream`, or on the stream that the tensors came from, sees the result.
-fn result(
-    py: Python<'_>,
-    outcome: roundel_engine::Result<Outcome>,
-    stream: Option<usize>,
-) -> PyResult<Py<PyAny>> {
-    let Outcome { tensors, output, pending } = outcome.map_err(|error| exception(py, error))?;
-    if let (Some(pending), Some(Tensor { buffer: Buffer::Device(memory), .. })) = (pending, tensors.first()) {
-        pending
-            .precede(Stream(stream.unwrap_or(memory.stream)))
-            .map_err(|error| exception(py, error.into()))?;
-    }
-    match output {
-        Output::Rows(all) => {
-            all.into_iter().map(|rows| (rows.start, rows.end)).collect::<Vec<_>>().into_py_any(py)
-        }
-        Output::None => Ok(py.None()),
-        Output::Gathered(all) => all.into_iter().map(Gathered::from).collect::<Vec<_>>().into_py_any(py),
-        Output::Joined(Rank(number)) | Output::ProcessSet(SetId(number)) => number.into_py_any(py),
-    }
-}
-
-/// A request's name, and the id of its process set.
-type Label = (Option<String>, usize);
+/// The fast path keeps a tensor's shape on the stack, so it declines one with more dimensions.
+const MAX_FAST_PATH_DIMENSIONS: usize = 8;
 
 /// Runs collectives among the ranks of one membership.
 #[pyclass(frozen, module = "horovod._roundel")]
 pub(crate) struct Engine(pub(crate) Arc<roundel_session::Session>);
 
-impl Engine {
-    /// With `wait`, returns the operation's result. Without, a `Pending`.
-    fn perform(
-        &self,
-        py: Python<'_>,
-        operation: Operation,
-        tensors: Vec<Described>,
-        (name, set): Label,
-        wait: bool,
-    ) -> PyResult<Py<PyAny>> {
-        let request = Request {
-            set: SetId(set),
-            name,
-            operation,
-            tensors: tensors.into_iter().map(tensor).collect::<PyResult<_>>()?,
-        };
-        if wait {
-            return result(py, py.detach(|| self.0.run(request)), None);
-        }
-        let handle = self.0.submit(request).map_err(|error| exception(py, error))?;
-        Pending { session: self.0.clone(), handle }.into_py_any(py)
-    }
-}
-
 #[pymethods]
 impl Engine {
-    fn allreduce(
+    /// Runs a collective to its end, on this thread if the engine is idle.
+    #[pyo3(signature = (operation, tensors, name = None, process_set_id = 0))]
+    fn run(
         &self,
         py: Python<'_>,
-        tensors: Vec<Described>,
-        label: Label,
-        how: How,
-        wait: bool,
-    ) -> PyResult<Py<PyAny>> {
-        self.perform(
-            py,
-            operation::allreduce(how).map_err(|error| exception(py, error))?,
-            tensors,
-            label,
-            wait,
-        )
+        operation: &Operation,
+        tensors: Vec<Bound<'_, TensorRef>>,
+        name: Option<String>,
+        process_set_id: usize,
+    ) -> PyResult<Outcome> {
+        let request = operation.request(py, &tensors, name, SetId(process_set_id))?;
+        Outcome::new(py, py.detach(|| self.0.run(request)), None)
     }
 
-    /// A small blocking allreduce, by the shortest way. If it returns false, nothing has happened.
-    #[expect(clippy::too_many_arguments, reason = "a tuple would cost time")]
+    /// Starts a collective in the background.
+    #[pyo3(signature = (operation, tensors, name = None, process_set_id = 0))]
+    fn submit(
+        &self,
+        py: Python<'_>,
+        operation: &Operation,
+        tensors: Vec<Bound<'_, TensorRef>>,
+        name: Option<String>,
+        process_set_id: usize,
+    ) -> PyResult<Work> {
+        let request = operation.request(py, &tensors, name, SetId(process_set_id))?;
+        let handle = self.0.submit(request).map_err(|error| exception(py, error))?;
+        Ok(Work { session: self.0.clone(), handle })
+    }
+
+    /// The fast path of a small blocking allreduce in host memory, among all ranks. It takes a bare
+    /// address, since making a `TensorRef` would show in its time. If it returns false, nothing has happened.
     fn try_small_allreduce(
         &self,
         py: Python<'_>,
         address: usize,
-        dtype: usize,
+        dtype: DataType,
         shape: &Bound<'_, PyTuple>,
         name: Option<&str>,
-        op: i64,
-        prescale: f64,
-        postscale: f64,
+        spec: &ReduceSpec,
     ) -> PyResult<bool> {
         if name.is_none() {
-            crate::threads::identify_thread(py)?;
+            identify_thread(py)?;
         }
-        let mut extents = [0; 8];
-        let (Some(extents), Ok(reduction), Some(&dtype)) = (
-            extents.get_mut(..shape.len()),
-            operation::reduction((op, prescale, postscale)),
-            DataType::ALL.get(dtype),
-        ) else {
+        let mut extents = [0; MAX_FAST_PATH_DIMENSIONS];
+        let (Some(extents), Some(reduction), None) =
+            (extents.get_mut(..shape.len()), spec.elementwise(), spec.wire)
+        else {
             return Ok(false);
         };
         for (extent, item) in extents.iter_mut().zip(shape.iter_borrowed()) {
             *extent = item.extract()?;
         }
-        let (shape, name) = (&*extents, name.map(|name| ["allreduce.", name].concat()));
-        let Some(mut memory) =
-            tensor::held_by_caller(address, shape.iter().product::<usize>() * dtype.size())
-        else {
-            return Ok(false);
-        };
-        let run = || {
-            self.0.try_small_allreduce(SmallAllreduce {
-                name: name.as_deref(),
-                reduction,
-                dtype,
-                shape,
-                data: memory.bytes(),
-            })
-        };
-        py.detach(run).map_err(|error| exception(py, error))
+        let dtype = roundel_collectives::DataType::from(dtype);
+        let length = extents.iter().product::<usize>() * dtype.size();
+        let Some(mut memory) = tensor::held_by_caller(address, length) else { return Ok(false) };
+        let name = name.map(|name| ["allreduce.", name].concat());
+        let call =
+            SmallAllreduce { name: name.as_deref(), reduction, dtype, shape: extents, data: memory.bytes() };
+        py.detach(|| self.0.try_small_allreduce(call)).map_err(|error| exception(py, error))
     }
 
-    fn reducescatter(
+    /// A collective that gives the largest value that any member of the set has for each number.
+    #[pyo3(signature = (name, numbers, process_set_id = 0))]
+    fn allreduce_max(
         &self,
         py: Python<'_>,
-        tensors: Vec<Described>,
-        label: Label,
-        how: How,
-        wait: bool,
-    ) -> PyResult<Py<PyAny>> {
-        self.perform(
-            py,
-            operation::reducescatter(how).map_err(|error| exception(py, error))?,
-            tensors,
-            label,
-            wait,
-        )
+        name: String,
+        numbers: Vec<i64>,
+        process_set_id: usize,
+    ) -> PyResult<Vec<i64>> {
+        let layout = Layout { dtype: roundel_collectives::DataType::Int64, shape: vec![numbers.len()] };
+        let bytes: Vec<_> = numbers.into_iter().flat_map(i64::to_ne_bytes).collect();
+        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
+        let operation = roundel_engine::Operation::Allreduce(ReduceOp::Max.into());
+        let request = Request { set: SetId(process_set_id), name: Some(name), operation, tensors };
+        let mut outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
+        Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
     }
 
-    fn allgather(
-        &self,
-        py: Python<'_>,
-        tensors: Vec<Described>,
-        label: Label,
-        wait: bool,
-    ) -> PyResult<Py<PyAny>> {
-        self.perform(py, Operation::Allgather, tensors, label, wait)
+    fn barrier(&self, py: Python<'_>, process_set_id: usize) -> PyResult<()> {
+        identify_thread(py)?;
+        self.run_without_tensors(py, roundel_engine::Operation::Barrier, None, SetId(process_set_id))?;
+        Ok(())
     }
 
-    fn alltoall(
-        &self,
-        py: Python<'_>,
-        tensors: Vec<Described>,
-        label: Label,
-        splits: Option<Vec<i64>>,
-        wait: bool,
-    ) -> PyResult<Py<PyAny>> {
-        let splits = splits.map(|splits| splits.into_iter().map(usize::try_from).collect()).transpose();
-        let splits = splits.map_err(|_| PyValueError::new_err("splits must not be negative."))?;
-        self.perform(py, Operation::Alltoall { splits }, tensors, label, wait)
+    /// Returns the new set's id.
+    fn add_process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<usize> {
+        let operation =
+            roundel_engine::Operation::AddProcessSet { ranks: ranks.into_iter().map(Rank).collect() };
+        match self.run_without_tensors(py, operation, Some("add_process_set"), SetId::GLOBAL)? {
+            Output::ProcessSet(SetId(id)) => Ok(id),
+            _ => unreachable!("the engine answers add_process_set with a set"),
+        }
     }
 
-    fn broadcast(
-        &self,
-        py: Python<'_>,
-        tensors: Vec<Described>,
-        label: Label,
-        root: i64,
-        wait: bool,
-    ) -> PyResult<Py<PyAny>> {
-        let root = root.try_into().map_err(|_| PyValueError::new_err(format!("invalid root rank {root}")))?;
-        self.perform(py, Operation::Broadcast { root: Rank(root) }, tensors, label, wait)
+    fn remove_process_set(&self, py: Python<'_>, process_set_id: usize) -> PyResult<()> {
+        let operation = roundel_engine::Operation::RemoveProcessSet(SetId(process_set_id));
+        self.run_without_tensors(py, operation, Some("remove_process_set"), SetId::GLOBAL)?;
+        Ok(())
     }
 
-    fn barrier(&self, py: Python<'_>, set: usize) -> PyResult<Py<PyAny>> {
-        self.perform(py, Operation::Barrier, Vec::new(), (None, set), true)
+    /// Returns the last rank to join.
+    fn join(&self, py: Python<'_>) -> PyResult<usize> {
+        match self.run_without_tensors(py, roundel_engine::Operation::Join, None, SetId::GLOBAL)? {
+            Output::Joined(Rank(last)) => Ok(last),
+            _ => unreachable!("the engine answers join with a rank"),
+        }
     }
 
-    fn add_process_set(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Py<PyAny>> {
-        let operation = Operation::AddProcessSet { ranks: ranks.into_iter().map(Rank).collect() };
-        self.perform(py, operation, Vec::new(), (Some("add_process_set".into()), SetId::GLOBAL.0), true)
-    }
-
-    fn remove_process_set(&self, py: Python<'_>, set: usize) -> PyResult<Py<PyAny>> {
-        let label = (Some("remove_process_set".into()), SetId::GLOBAL.0);
-        self.perform(py, Operation::RemoveProcessSet(SetId(set)), Vec::new(), label, true)
-    }
-
-    fn join(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        self.perform(py, Operation::Join, Vec::new(), (None, SetId::GLOBAL.0), true)
-    }
-
+    /// Waits for the GPU to run every collective that has been matched.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.synchronize()).map_err(|error| exception(py, error))
     }
 
-    /// A waiting caller runs `resolve(set, name)` for each deadlock with a collective of one of `names`.
+    /// Has a waiting caller run `resolve(process_set_id, name)` for each deadlock with one of `names`.
     fn on_deadlock(&self, names: Vec<String>, resolve: Py<PyAny>) {
+        // An exception stays set on the waiting thread, where `exception` finds it.
         let resolve = move |Deadlock { set, name }: &Deadlock| {
             Python::attach(|py| {
                 resolve.call1(py, (set.0, &**name)).map_err(|error| error.restore(py)).is_ok()
@@ -219,48 +153,22 @@ impl Engine {
         self.0.on_deadlock(DeadlockHandler { names, resolve: Arc::new(resolve) });
     }
 
-    /// A collective: the largest that any member of `set` has of each number.
-    #[pyo3(signature = (name, numbers, set = 0))]
-    fn allreduce_max(
-        &self,
-        py: Python<'_>,
-        name: String,
-        numbers: Vec<i64>,
-        set: usize,
-    ) -> PyResult<Vec<i64>> {
-        let layout = Layout { dtype: DataType::Int64, shape: vec![numbers.len()] };
-        let bytes: Vec<_> = numbers.into_iter().flat_map(i64::to_ne_bytes).collect();
-        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
-        let operation = Operation::Allreduce(ReduceOp::Max.into());
-        let request = Request { set: SetId(set), name: Some(name), operation, tensors };
-        let mut outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
-        Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
-    }
-
+    /// Whether this process is in a membership. One that has come to join a running job is not yet.
     fn is_admitted(&self) -> bool {
         self.0.is_admitted()
     }
 }
 
-/// An operation that runs in the background.
-#[pyclass(frozen, module = "horovod._roundel")]
-pub(crate) struct Pending {
-    session: Arc<roundel_session::Session>,
-    handle: Handle,
-}
-
-#[pymethods]
-impl Pending {
-    fn is_done(&self) -> bool {
-        self.handle.is_done()
-    }
-
-    fn poll(&self, py: Python<'_>) -> PyResult<bool> {
-        self.session.poll(&self.handle).map_err(|error| exception(py, error))
-    }
-
-    #[pyo3(signature = (stream = None))]
-    fn wait(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<Py<PyAny>> {
-        result(py, py.detach(|| self.session.wait(&self.handle)), stream)
+impl Engine {
+    fn run_without_tensors(
+        &self,
+        py: Python<'_>,
+        operation: roundel_engine::Operation,
+        name: Option<&str>,
+        set: SetId,
+    ) -> PyResult<Output> {
+        let request = Request { set, name: name.map(String::from), operation, tensors: Vec::new() };
+        let outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
+        Ok(outcome.output)
     }
 }

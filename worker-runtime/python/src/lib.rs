@@ -1,97 +1,55 @@
 //! `horovod._roundel`, the private native module of the `horovod` package. It turns Python's
-//! arguments into engine requests and the engine's errors into Horovod's exceptions. A tensor
-//! arrives as an address and the object that keeps it alive, or through a TensorFlow kernel.
+//! arguments into engine requests and the engine's errors into Horovod's exceptions.
+//!
+//! Python describes each tensor as a `TensorRef`, and the collective as an `Operation`. `Engine::run`
+//! gives its `Outcome`, and `Engine::submit` a `Work` to wait for. TensorFlow's tensors come through
+//! its kernels instead. The module links to no framework, and `_roundel.pyi` gives its types.
 
 mod checkpoint;
+mod commands;
+mod cost_model;
+mod data_type;
+mod dlpack;
 mod engine;
 mod errors;
+mod gpu_libraries;
 mod launch;
 mod operation;
+mod outcome;
+mod reduce;
 mod session;
 mod stacks;
 mod tensor;
 mod tensorflow;
 mod threads;
+mod work;
 
-use std::ffi::OsString;
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
-
-use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-use roundel_collectives::{CostModel, Link, Overrides, Placement};
-
-/// Runs `horovodrun`, and returns its exit code, or `None` for `--check-build`.
-#[pyfunction]
-fn horovodrun(py: Python<'_>, arguments: Vec<OsString>, remote_command: Vec<String>) -> Option<u8> {
-    py.detach(|| roundel_agent::horovodrun(&arguments, remote_command))
-}
-
-/// What is wrong with these arguments of `horovodrun`, if anything.
-#[pyfunction]
-fn check_horovodrun(arguments: Vec<OsString>) -> Option<String> {
-    roundel_agent::check_horovodrun(&arguments)
-}
-
-/// Runs `roundel-agent`, and returns its exit code.
-#[pyfunction]
-fn agent(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| roundel_agent::agent(arguments))
-}
-
-/// The CUDA driver's version.
-#[pyfunction]
-fn cuda_version() -> PyResult<u32> {
-    roundel_gpu::driver_version().map_err(|error| PyOSError::new_err(error.to_string()))
-}
-
-/// NCCL's version as a code and as text, and where it was found.
-#[pyfunction]
-fn nccl_version(py: Python<'_>) -> PyResult<(u32, String, String)> {
-    let library =
-        py.detach(roundel_gpu::nccl::library).map_err(|error| PyOSError::new_err(error.to_string()))?;
-    Ok((library.version.0, library.version.to_string(), library.origin.clone()))
-}
-
-/// Names the folders in which pip's NCCL is looked for.
-#[pyfunction]
-fn search_python_path(folders: Vec<PathBuf>) {
-    roundel_gpu::nccl::search_python_path(folders);
-}
-
-/// The cost model's seconds for an allreduce, given the network's latency and seconds per byte.
-#[pyfunction]
-fn predict(
-    hosts: NonZeroUsize,
-    slots: NonZeroUsize,
-    bytes: usize,
-    network: (f64, f64),
-    hierarchical: bool,
-) -> f64 {
-    let placement = Placement { ranks: hosts.get() * slots.get(), hosts: hosts.get(), slots: slots.get() };
-    let model = CostModel {
-        network: Link { latency: network.0, seconds_per_byte: network.1 },
-        ..CostModel::default()
-    };
-    let overrides = Overrides { algorithm: None, hierarchical: Some(hierarchical) };
-    model.seconds(model.best(overrides, placement, bytes), placement, bytes)
-}
 
 #[pymodule]
 fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("DATA_TYPES", roundel_collectives::DataType::ALL.map(|dtype| dtype.to_string()))?;
+    module.add("DATA_TYPES", data_type::by_name())?;
+    module.add_class::<data_type::DataType>()?;
     module.add_class::<engine::Engine>()?;
-    module.add_class::<engine::Pending>()?;
-    module.add_class::<tensor::Gathered>()?;
-    session::add_to(module)?;
-    module.add_function(wrap_pyfunction!(threads::identify_thread, module)?)?;
-    module.add_function(wrap_pyfunction!(predict, module)?)?;
-    module.add_function(wrap_pyfunction!(cuda_version, module)?)?;
-    module.add_function(wrap_pyfunction!(nccl_version, module)?)?;
-    module.add_function(wrap_pyfunction!(search_python_path, module)?)?;
+    module.add_class::<gpu_libraries::NcclLibrary>()?;
+    module.add_class::<operation::Operation>()?;
+    module.add_class::<outcome::Gathered>()?;
+    module.add_class::<outcome::Outcome>()?;
+    module.add_class::<reduce::ReduceOp>()?;
+    module.add_class::<reduce::ReduceSpec>()?;
+    module.add_class::<tensor::GpuStream>()?;
+    module.add_class::<tensor::TensorRef>()?;
+    module.add_class::<work::Work>()?;
+    module.add_function(wrap_pyfunction!(commands::agent, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::check_horovodrun, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::horovodrun, module)?)?;
+    module.add_function(wrap_pyfunction!(cost_model::predict, module)?)?;
+    module.add_function(wrap_pyfunction!(dlpack::import_dlpack, module)?)?;
+    module.add_function(wrap_pyfunction!(gpu_libraries::cuda_version, module)?)?;
+    module.add_function(wrap_pyfunction!(gpu_libraries::find_nccl, module)?)?;
+    module.add_function(wrap_pyfunction!(gpu_libraries::search_python_path, module)?)?;
     module.add_function(wrap_pyfunction!(tensorflow::register_tensorflow_ops, module)?)?;
     module.add_function(wrap_pyfunction!(tensorflow::use_in_kernels, module)?)?;
-    module.add_function(wrap_pyfunction!(check_horovodrun, module)?)?;
-    module.add_function(wrap_pyfunction!(horovodrun, module)?)?;
-    module.add_function(wrap_pyfunction!(agent, module)?)
+    module.add_function(wrap_pyfunction!(threads::identify_thread, module)?)?;
+    session::add_to(module)
 }

@@ -1,49 +1,82 @@
-//! Horovod's constants for the ways to reduce, as operations of the engine.
+//! What Python can ask the engine to do with tensors.
 
-use roundel_collectives::{DataType, ReduceOp, Reduction};
-use roundel_engine::{Error, Operation, Result};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use roundel_collectives::Rank;
+use roundel_engine::{Request, SetId};
 
-/// One of the constants, the prescale and the postscale.
-pub(crate) type How = (i64, f64, f64);
+use crate::errors::exception;
+use crate::reduce::ReduceSpec;
+use crate::tensor::TensorRef;
+use crate::threads::identify_thread;
 
-const ADASUM: i64 = 2;
-/// Added to an op so many times, it names the index of the type that float32 travels as.
-const WIRE: i64 = 256;
+/// A collective and its parameters, without its tensors.
+#[pyclass(frozen, module = "horovod._roundel")]
+pub(crate) struct Operation {
+    kind: roundel_engine::Operation,
+    /// Makes the outputs of an allgather or an alltoall. Without it, the engine holds them.
+    allocate: Option<Py<PyAny>>,
+}
 
-pub(crate) fn allreduce(how: How) -> Result<Operation> {
-    match how {
-        (ADASUM, prescale, postscale) => Ok(Operation::Adasum { prescale, postscale }),
-        (op, prescale, postscale)
-            if let Some(wire @ (DataType::Float16 | DataType::Bfloat16)) =
-                DataType::ALL.get((op / WIRE) as usize) =>
-        {
-            Ok(Operation::Compressed(reduction((op % WIRE, prescale, postscale))?, *wire))
-        }
-        _ => reduction(how).map(Operation::Allreduce),
+#[pymethods]
+impl Operation {
+    #[staticmethod]
+    fn allreduce(spec: &ReduceSpec) -> Self {
+        Self { kind: spec.allreduce(), allocate: None }
+    }
+
+    #[staticmethod]
+    fn reducescatter(py: Python<'_>, spec: &ReduceSpec) -> PyResult<Self> {
+        Ok(Self { kind: spec.reducescatter().map_err(|error| exception(py, error))?, allocate: None })
+    }
+
+    #[staticmethod]
+    fn broadcast(root_rank: i64) -> PyResult<Self> {
+        let root = root_rank
+            .try_into()
+            .map_err(|_| PyValueError::new_err(format!("invalid root rank {root_rank}")))?;
+        Ok(Self { kind: roundel_engine::Operation::Broadcast { root: Rank(root) }, allocate: None })
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (allocate = None))]
+    fn allgather(allocate: Option<Py<PyAny>>) -> Self {
+        Self { kind: roundel_engine::Operation::Allgather, allocate }
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (splits, allocate = None))]
+    fn alltoall(splits: Option<Vec<i64>>, allocate: Option<Py<PyAny>>) -> PyResult<Self> {
+        let splits = splits.map(|splits| splits.into_iter().map(usize::try_from).collect()).transpose();
+        let splits = splits.map_err(|_| PyValueError::new_err("splits must not be negative."))?;
+        Ok(Self { kind: roundel_engine::Operation::Alltoall { splits }, allocate })
     }
 }
 
-pub(crate) fn reducescatter(how: How) -> Result<Operation> {
-    match how {
-        (ADASUM, ..) => Err(Error::Rejected(
-            "reducescatter has no Adasum. It takes AVERAGE and SUM, and Min, Max and Product.".into(),
-        )),
-        _ => reduction(how).map(Operation::Reducescatter),
-    }
-}
+impl Operation {
+    /// The request to run this on `tensors`. Call it on the thread that submits the request.
+    pub(crate) fn request(
+        &self,
+        py: Python<'_>,
+        tensors: &[Bound<'_, TensorRef>],
+        name: Option<String>,
+        set: SetId,
+    ) -> PyResult<Request> {
+        use roundel_engine::Operation::{Allgather, Alltoall};
 
-pub(crate) fn reduction((op, prescale, postscale): How) -> Result<Reduction> {
-    let op = match op {
-        0 => ReduceOp::Average,
-        1 => ReduceOp::Sum,
-        3 => ReduceOp::Min,
-        4 => ReduceOp::Max,
-        5 => ReduceOp::Product,
-        _ => {
-            return Err(Error::Invalid(format!(
-                "op must be Average, Sum, Adasum, Min, Max or Product, not {op}"
-            )));
+        if name.is_none() {
+            identify_thread(py)?;
         }
-    };
-    Ok(Reduction { op, prescale, postscale })
+        let only_reads = matches!(self.kind, Allgather | Alltoall { .. });
+        let tensors = tensors
+            .iter()
+            .map(
+                |tensor| {
+                    if only_reads { Ok(tensor.get().for_reading(py)) } else { tensor.get().for_writing(py) }
+                },
+            )
+            .collect::<PyResult<_>>()?;
+        let _ = &self.allocate;
+        Ok(Request { set, name, operation: self.kind.clone(), tensors })
+    }
 }

@@ -1,15 +1,103 @@
-//! Memory that crosses between Python and the engine.
+//! Memory that a framework lends to the engine.
 #![expect(unsafe_code, reason = "frameworks hand over raw addresses")]
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
-use roundel_collectives::DataType;
 use roundel_engine::{Buffer, DeviceMemory, HostMemory, Layout, Tensor};
-use roundel_gpu::Stream;
 
-/// The owner, the address, an index into `DATA_TYPES`, the shape, and for a GPU tensor its device
-/// and stream.
-pub(crate) type Described = (Py<PyAny>, usize, usize, Vec<usize>, Option<(u32, usize)>);
+use crate::data_type::DataType;
+
+/// A CUDA stream, and the GPU that it belongs to.
+#[pyclass(frozen, get_all, from_py_object, module = "horovod._roundel")]
+#[derive(Clone, Copy)]
+pub(crate) struct GpuStream {
+    /// The GPU's ordinal.
+    pub(crate) device: u32,
+    /// The stream's `CUstream`. That of the default stream is 0.
+    pub(crate) handle: usize,
+}
+
+#[pymethods]
+impl GpuStream {
+    #[new]
+    fn new(device: u32, handle: usize) -> Self {
+        Self { device, handle }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    ReadOnly,
+    Writable,
+}
+
+/// A framework's contiguous tensor.
+#[pyclass(frozen, module = "horovod._roundel")]
+pub(crate) struct TensorRef {
+    /// Keeps the memory alive. If an engine thread drops it, Python frees it later, under the GIL.
+    owner: Py<PyAny>,
+    address: usize,
+    layout: Layout,
+    /// The stream on which a GPU tensor's data becomes ready. A tensor in host memory has none.
+    stream: Option<GpuStream>,
+    access: Access,
+}
+
+#[pymethods]
+impl TensorRef {
+    #[new]
+    #[pyo3(signature = (owner, address, dtype, shape, stream = None))]
+    fn py_new(
+        owner: Py<PyAny>,
+        address: usize,
+        dtype: DataType,
+        shape: Vec<usize>,
+        stream: Option<GpuStream>,
+    ) -> PyResult<Self> {
+        Self::new(owner, address, Layout { dtype: dtype.into(), shape }, stream, Access::Writable)
+    }
+}
+
+impl TensorRef {
+    pub(crate) fn new(
+        owner: Py<PyAny>,
+        address: usize,
+        layout: Layout,
+        stream: Option<GpuStream>,
+        access: Access,
+    ) -> PyResult<Self> {
+        if address == 0 && layout.bytes() > 0 {
+            return Err(PyValueError::new_err("a tensor that has no memory of its own is not supported"));
+        }
+        Ok(Self { owner, address, layout, stream, access })
+    }
+
+    /// The engine's view of it, for an operation that leaves it as it is.
+    pub(crate) fn for_reading(&self, py: Python<'_>) -> Tensor {
+        let (address, owner) = (self.address, self.owner.clone_ref(py));
+        let buffer = match self.stream {
+            None => Buffer::Host(Box::new(FrameworkMemory {
+                address,
+                length: self.layout.bytes(),
+                _owner: Some(owner),
+            })),
+            Some(GpuStream { device, handle }) => {
+                Buffer::Device(DeviceMemory { address, device, stream: handle, owner: Box::new(owner) })
+            }
+        };
+        Tensor { layout: self.layout.clone(), buffer }
+    }
+
+    /// The engine's view of it, for an operation that overwrites it.
+    pub(crate) fn for_writing(&self, py: Python<'_>) -> PyResult<Tensor> {
+        match self.access {
+            Access::Writable => Ok(self.for_reading(py)),
+            Access::ReadOnly => Err(PyBufferError::new_err(
+                "The tensor is exported as read-only, or as a copy, so no call can write to it.",
+            )),
+        }
+    }
+}
 
 struct FrameworkMemory {
     address: usize,
@@ -28,7 +116,7 @@ impl HostMemory for FrameworkMemory {
     }
 }
 
-/// For the length of one call, whose caller keeps the tensor alive.
+/// Host memory for the length of one call, whose caller keeps it alive. `None` if the address is null.
 pub(crate) fn held_by_caller(address: usize, length: usize) -> Option<impl HostMemory> {
     (address != 0).then_some(FrameworkMemory { address, length, _owner: None })
 }
@@ -40,24 +128,6 @@ pub(crate) fn memory((owner, address, length): Span) -> impl HostMemory {
     FrameworkMemory { address, length, _owner: Some(owner) }
 }
 
-pub(crate) fn tensor((owner, address, dtype, shape, device): Described) -> PyResult<Tensor> {
-    let dtype =
-        *DataType::ALL.get(dtype).ok_or_else(|| PyValueError::new_err("this data type is not supported"))?;
-    let layout = Layout { dtype, shape };
-    if address == 0 && layout.bytes() > 0 {
-        return Err(PyValueError::new_err("a tensor that has no memory of its own is not supported"));
-    }
-    let buffer = match device {
-        None => {
-            Buffer::Host(Box::new(FrameworkMemory { address, length: layout.bytes(), _owner: Some(owner) }))
-        }
-        Some((device, stream)) => {
-            Buffer::Device(DeviceMemory { address, device, stream, owner: Box::new(owner) })
-        }
-    };
-    Ok(Tensor { layout, buffer })
-}
-
 /// Has the frameworks that are loaded give their unused GPU memory back to the driver. If one cannot,
 /// the allocation that needed the room says so.
 pub(crate) fn free_framework_caches() {
@@ -67,51 +137,4 @@ pub(crate) fn free_framework_caches() {
         let _ = loaded("cupy")
             .and_then(|cupy| cupy.call_method0("get_default_memory_pool")?.call_method0("free_all_blocks"));
     });
-}
-
-/// The result of an allgather or an alltoall. In host memory, the framework wraps it and keeps this
-/// object alive. On a GPU, the framework has it moved into memory of its own.
-#[pyclass(module = "horovod._roundel")]
-pub(crate) struct Gathered {
-    /// How many came from each rank.
-    #[pyo3(get)]
-    rows: Vec<usize>,
-    #[pyo3(get)]
-    address: usize,
-    #[pyo3(get)]
-    length: usize,
-    memory: Vec<u8>,
-    on_device: Option<roundel_gpu::Buffer>,
-}
-
-#[pymethods]
-impl Gathered {
-    /// With `wait`, this returns only when the target holds the result.
-    fn move_to(&mut self, py: Python<'_>, target: Described, wait: bool) -> PyResult<()> {
-        let Tensor { layout, buffer } = tensor(target)?;
-        match (buffer, self.on_device.take()) {
-            (Buffer::Host(mut host), None) if layout.bytes() == self.length => {
-                host.bytes().copy_from_slice(&self.memory)
-            }
-            (Buffer::Device(memory), Some(result)) if layout.bytes() == result.bytes => {
-                let copy = || {
-                    let moved = result.move_to(memory.address as u64, Stream(memory.stream))?;
-                    if wait { moved.wait() } else { Ok(()) }
-                };
-                py.detach(copy).map_err(|error| crate::errors::exception(py, error.into()))?;
-            }
-            _ => {
-                return Err(PyValueError::new_err(
-                    "the result needs a tensor of the input's type and device",
-                ));
-            }
-        }
-        Ok(())
-    }
-}
-
-impl From<roundel_engine::Gathered> for Gathered {
-    fn from(roundel_engine::Gathered { rows, mut bytes, on_device }: roundel_engine::Gathered) -> Self {
-        Self { rows, address: bytes.as_mut_ptr() as usize, length: bytes.len(), memory: bytes, on_device }
-    }
 }

@@ -7,13 +7,20 @@ use roundel_engine::ThreadRole;
 
 thread_local!(static HAS_LASTING_ROLE: Cell<bool> = const { Cell::new(false) });
 
-/// Call this before each unnamed request. For most threads it asks Python only once.
+/// `horovod.common._threads.Role`.
+#[derive(FromPyObject)]
+struct Role {
+    number: u32,
+    is_lasting: bool,
+}
+
+/// Gives this thread its role, which each unnamed request needs. For most threads it asks Python only once.
 #[pyfunction]
 pub(crate) fn identify_thread(py: Python<'_>) -> PyResult<()> {
     if !HAS_LASTING_ROLE.get() {
-        let (role, lasts) = py.import("horovod.common._threads")?.call_method0("current_role")?.extract()?;
-        ThreadRole(role).assume();
-        HAS_LASTING_ROLE.set(lasts);
+        let role: Role = py.import("horovod.common._threads")?.call_method0("current_role")?.extract()?;
+        ThreadRole(role.number).assume();
+        HAS_LASTING_ROLE.set(role.is_lasting);
     }
     Ok(())
 }

@@ -15,15 +15,15 @@ def look_for_nccl_on_python_path() -> None:
     _roundel.search_python_path([str(folder) for folder in sys.path])
 
 
-def _find_nccl() -> tuple[int, str, str]:
+def _find_nccl() -> _roundel.NcclLibrary:
     look_for_nccl_on_python_path()
-    return _roundel.nccl_version()
+    return _roundel.find_nccl()
 
 
 def nccl_built() -> int:
     """NCCL's version code, such as 22703, or 0 if there is no NCCL or no CUDA driver."""
     try:
-        return _roundel.cuda_version() and _find_nccl()[0]
+        return _roundel.cuda_version() and _find_nccl().version_code
     except OSError:
         return 0
 
@@ -109,10 +109,11 @@ def _cuda() -> str:
 
 def _nccl() -> str:
     try:
-        _, version, origin = _find_nccl()
+        nccl = _find_nccl()
     except OSError as error:
         return f"[ ] NCCL: {error}"
-    return f"[X] NCCL {version} ({origin})" if cuda_built() else f"[ ] NCCL: {version} ({origin}) needs CUDA"
+    found = f"{nccl.version} ({nccl.origin})"
+    return f"[X] NCCL {found}" if cuda_built() else f"[ ] NCCL: {found} needs CUDA"
 
 
 def report() -> str:

@@ -1,23 +1,15 @@
-"""Hands a framework's tensors to the engine. Nothing here is differentiable."""
+"""Turns a framework's tensors into calls of the engine. Nothing here is differentiable."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from horovod._roundel import DATA_TYPES, Gathered, Pending
-from horovod.common._basics import engine
+from horovod._roundel import GpuStream, Operation, Outcome, ReduceOp, ReduceSpec, TensorRef, Work
+from horovod.common._basics import current_engine, engine
 from horovod.common._compression import Compressor, NoneCompressor
-from horovod.common._dlpack import Described
-from horovod.common._reduce_ops import Adasum
 from horovod.common.exceptions import HorovodInternalError
-from horovod.common.process_sets import ProcessSet, _label, global_process_set
-
-# The op, the prescale factor and the postscale factor.
-Reduction = tuple[int, float, float]
-
-# Added to an op so many times, it names the type that float32 travels as.
-_WIRE = 256
+from horovod.common.process_sets import ProcessSet, _id_of, global_process_set
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,160 +17,77 @@ U = TypeVar("U")
 
 
 class Request(NamedTuple):
-    """What makes calls meet."""
+    """What matches a call with those of the other ranks."""
 
     name: str | None
     process_set: ProcessSet = global_process_set
-    prefix: str = ""
+    is_grouped: bool = False
 
-    def label(self, verb: str) -> tuple[str | None, int]:
-        return _label(self.prefix + verb, self.name, self.process_set)
+    def full_name(self, verb: str) -> str | None:
+        """The name for the engine. With the verb in it, different collectives may share a user's name."""
+        if self.name is None:
+            return None
+        return f"grouped_{verb}.{self.name}" if self.is_grouped else f"{verb}.{self.name}"
 
 
 @dataclass(slots=True)
-class Started(Generic[R]):
-    """A collective in flight. After a blocking call, `pending` is its outcome instead."""
+class Call(Generic[R]):
+    """A collective that is ready to be run or started, once."""
 
-    pending: Any
-    # The stream that must see the result, asked for when the result is.
-    stream: Callable[[], int | None]
-    finish: Callable[[Any], R]
+    operation: Operation
+    tensors: list[TensorRef]
+    name: str | None
+    process_set_id: int
+    # Makes the framework's result.
+    finish: Callable[[Outcome], R]
+    # Gives the stream that must see the result, at the time when the script waits for it.
+    current_stream: Callable[[], GpuStream | None]
 
-    def is_done(self) -> bool:
-        return not isinstance(self.pending, Pending) or self.pending.is_done()
+    def run(self) -> R:
+        """Block until the result is there. This thread drives the engine meanwhile, if no other does."""
+        return self.finish(engine().run(self.operation, self.tensors, self.name, self.process_set_id))
 
-    def poll(self) -> bool:
-        """`is_done`, for a caller that may do nothing else until it is."""
-        return not isinstance(self.pending, Pending) or self.pending.poll()
+    def start(self) -> "InFlight[R]":
+        work = engine().submit(self.operation, self.tensors, self.name, self.process_set_id)
+        return InFlight(work, self.finish, self.current_stream)
+
+    def then(self, change: Callable[[R], U]) -> "Call[U]":
+        """The same collective, with `change` applied to its result."""
+        finish = self.finish
+        return Call(
+            self.operation,
+            self.tensors,
+            self.name,
+            self.process_set_id,
+            lambda outcome: change(finish(outcome)),
+            self.current_stream,
+        )
+
+
+@dataclass(slots=True)
+class InFlight(Generic[R]):
+    """A `Call` that has been started."""
+
+    work: Work
+    finish: Callable[[Outcome], R]
+    current_stream: Callable[[], GpuStream | None]
 
     def wait(self) -> R:
-        is_pending = isinstance(self.pending, Pending)
-        return self.finish(self.pending.wait(self.stream()) if is_pending else self.pending)
-
-    def then(self, change: Callable[[R], U]) -> "Started[U]":
-        return Started(self.pending, self.stream, lambda outcome: change(self.finish(outcome)))
+        return self.finish(self.work.wait(self.current_stream()))
 
 
-def only(group: Started[tuple[T, ...]]) -> Started[T]:
+@dataclass(slots=True)
+class Received(Generic[T]):
+    """One result of an allgather or an alltoall."""
+
+    tensor: T
+    # How many of its rows came from each rank.
+    rows: list[int]
+
+
+def single(group: Call[tuple[T, ...]]) -> Call[T]:
+    """A call on a group of one tensor, as a call on that tensor."""
     return group.then(lambda results: results[0])
-
-
-class Calls(ABC, Generic[T]):
-    """A framework supplies the abstract methods. With `wait`, a `start_` method runs its call to the end."""
-
-    @abstractmethod
-    def describe(self, contiguous: T) -> Described: ...
-
-    @abstractmethod
-    def contiguous(self, tensor: T) -> T:
-        """The tensor itself, or a copy if the engine cannot work in its memory."""
-
-    @abstractmethod
-    def copy(self, tensor: T) -> T:
-        """A contiguous one."""
-
-    @abstractmethod
-    def wrap(self, like: T, gathered: Gathered) -> T: ...
-
-    @abstractmethod
-    def counts(self, rows: list[int], splits: object) -> T:
-        """An int32 tensor, on the device of `splits`."""
-
-    def describe_any(self, contiguous: T) -> Described:
-        """For a broadcast, which can send a type that the engine does not know as bytes."""
-        return self.describe(contiguous)
-
-    def overwrite(self, tensor: Any, values: T) -> None:
-        tensor[...] = values
-
-    def rows(self, tensor: Any, start: int, end: int) -> T:
-        return self.copy(tensor[start:end])
-
-    def is_plain_float32(self, tensor: T) -> bool:
-        """Whether the engine can compress it as it is sent, which takes float32 in host memory."""
-        return False
-
-    def compressing(
-        self, compression: type[Compressor], tensors: Sequence[T], reduction: Reduction
-    ) -> tuple[type[Compressor], Reduction]:
-        """Leaves an allreduce's compression to the engine where it can, and returns what remains."""
-        op, prescale, postscale = reduction
-        # A user's subclass may compress in its own way, so this is not inherited.
-        wire = getattr(compression, "__dict__", {}).get("_wire")
-        if wire is None or op == Adasum or not all(map(self.is_plain_float32, tensors)):
-            return compression, reduction
-        return NoneCompressor, (op + _WIRE * DATA_TYPES.index(wire), prescale, postscale)
-
-    def stream(self, tensor: T) -> int | None:
-        return None
-
-    def _describe_all(self, tensors: Sequence[T]) -> list[Described]:
-        if not tensors:
-            raise ValueError("A group needs at least one tensor.")
-        return [*map(self.describe, tensors)]
-
-    def _deliver(self, tensor: T, staged: T) -> T:
-        if staged is not tensor:
-            self.overwrite(tensor, staged)
-        return tensor
-
-    def _started(self, pending: Any, first: T, finish: Callable[[Any], R]) -> Started[R]:
-        return Started(pending, lambda: self.stream(first), finish)
-
-    def allreduce(self, tensor: T, name: str | None, reduction: Reduction, among: ProcessSet) -> T:
-        """In place and blocking, by the shortest way."""
-        staged = self.contiguous(tensor)
-        engine().allreduce([self.describe(staged)], _label("allreduce", name, among), reduction, True)
-        return self._deliver(tensor, staged)
-
-    def start_allreduce(
-        self, tensors: Sequence[T], request: Request, reduction: Reduction, wait: bool = False
-    ) -> Started[tuple[T, ...]]:
-        """In place."""
-        tensors = list(tensors)
-        staged = [*map(self.contiguous, tensors)]
-        pending = engine().allreduce(self._describe_all(staged), request.label("allreduce"), reduction, wait)
-        return self._started(pending, staged[0], lambda _: tuple(map(self._deliver, tensors, staged)))
-
-    def start_broadcast(self, tensor: T, request: Request, root_rank: int, wait: bool = False) -> Started[T]:
-        """In place."""
-        staged = self.contiguous(tensor)
-        pending = engine().broadcast([self.describe_any(staged)], request.label("broadcast"), root_rank, wait)
-        return self._started(pending, staged, lambda _: self._deliver(tensor, staged))
-
-    def start_allgather(
-        self, tensors: Sequence[T], request: Request, wait: bool = False
-    ) -> Started[tuple[T, ...]]:
-        staged = [*map(self.contiguous, tensors)]
-        pending = engine().allgather(self._describe_all(staged), request.label("allgather"), wait)
-        return self._started(pending, staged[0], lambda results: tuple(map(self.wrap, staged, results)))
-
-    def start_reducescatter(
-        self, tensors: Sequence[T], request: Request, reduction: Reduction, wait: bool = False
-    ) -> Started[tuple[T, ...]]:
-        copies = [*map(self.copy, tensors)]
-        pending = engine().reducescatter(
-            self._describe_all(copies), request.label("reducescatter"), reduction, wait
-        )
-
-        def cut(shares: list[tuple[int, int]]) -> tuple[T, ...]:
-            return tuple(self.rows(whole, *share) for whole, share in zip(copies, shares, strict=True))
-
-        return self._started(pending, copies[0], cut)
-
-    def start_alltoall(
-        self, tensor: T, splits: Any, request: Request, wait: bool = False
-    ) -> Started[tuple[T, T]]:
-        staged, counts = self.contiguous(tensor), splits.tolist() if hasattr(splits, "tolist") else splits
-        is_list = isinstance(counts, Sequence) and all(isinstance(count, int) for count in counts)
-        if not (counts is None or is_list):
-            raise ValueError(f"splits must be a list of integers or a 1-D integer tensor, not {splits!r}.")
-        pending = engine().alltoall([self.describe(staged)], request.label("alltoall"), counts, wait)
-        return self._started(
-            pending,
-            staged,
-            lambda results: (self.wrap(staged, results[0]), self.counts(results[0].rows, splits)),
-        )
 
 
 def wait_for_all(waits: Iterable[Callable[[], object]]) -> None:
@@ -197,23 +106,227 @@ def wait_for_all(waits: Iterable[Callable[[], object]]) -> None:
         errors.clear()
 
 
-class Results(Generic[T]):
-    """The blocking collectives that make new tensors. A framework with gradients overrides them."""
+class Calls(ABC, Generic[T]):
+    """The collectives on one kind of tensor. A subclass says how to describe and to allocate one."""
 
-    def __init__(self, calls: Calls[T]) -> None:
+    # Whether the engine may call what `allocator` gives, from a thread of its own, and so write results
+    # straight into the framework's memory. If not, they are copied there on the thread that waits.
+    allocates_on_any_thread = False
+    # Whether a result waits for the GPU, because the framework has no stream that could wait in its place.
+    waits_for_gpu = False
+
+    @abstractmethod
+    def describe(self, contiguous: T) -> TensorRef: ...
+
+    @abstractmethod
+    def allocator(self, like: T) -> Callable[[tuple[int, ...]], T]:
+        """A function from a shape to a new tensor with the type and the device of `like`."""
+
+    def describe_writable(self, contiguous: T) -> TensorRef:
+        """`describe`, for a reduction that overwrites the tensor."""
+        return self.describe(contiguous)
+
+    def describe_any(self, contiguous: T) -> TensorRef:
+        """`describe`, for a broadcast, which can send a type that the engine does not know as bytes."""
+        return self.describe_writable(contiguous)
+
+    def contiguous(self, tensor: T) -> T:
+        """The tensor itself, or a copy if the engine cannot work in its memory."""
+        return tensor
+
+    def overwrite(self, tensor: Any, values: T) -> None:
+        tensor[...] = values
+
+    def current_stream(self, tensor: T) -> GpuStream | None:
+        """The stream that this thread uses on the tensor's GPU, if the framework tells."""
+        return None
+
+    def run_allreduce_(self, tensor: T, name: str | None, spec: ReduceSpec, process_set: ProcessSet) -> T:
+        """`single(allreduce_(...)).run()` with fewer objects, whose making would show for a small tensor."""
+        staged = self.contiguous(tensor)
+        full_name = None if name is None else f"allreduce.{name}"
+        engine().run(
+            Operation.allreduce(spec), [self.describe_writable(staged)], full_name, _id_of(process_set)
+        )
+        if self.waits_for_gpu:
+            current_engine().synchronize()
+        return self._copy_back(tensor, staged)
+
+    def allreduce_(self, tensors: Sequence[T], request: Request, spec: ReduceSpec) -> Call[tuple[T, ...]]:
+        tensors = list(tensors)
+        staged = [*map(self.contiguous, tensors)]
+        return self._call(
+            "allreduce",
+            Operation.allreduce(spec),
+            staged,
+            self.describe_writable,
+            request,
+            lambda _: tuple(map(self._copy_back, tensors, staged)),
+        )
+
+    def broadcast_(self, tensor: T, request: Request, root_rank: int) -> Call[T]:
+        staged = self.contiguous(tensor)
+        return self._call(
+            "broadcast",
+            Operation.broadcast(root_rank),
+            [staged],
+            self.describe_any,
+            request,
+            lambda _: self._copy_back(tensor, staged),
+        )
+
+    def reducescatter_(
+        self, contiguous: Sequence[T], request: Request, spec: ReduceSpec
+    ) -> Call[list[slice]]:
+        """Its result is the rows of each tensor that hold this rank's part. The others are undefined."""
+        return self._call(
+            "reducescatter",
+            Operation.reducescatter(spec),
+            contiguous,
+            self.describe_writable,
+            request,
+            lambda outcome: outcome.reduced_rows,
+        )
+
+    def allgather(self, tensors: Sequence[T], request: Request) -> Call[tuple[T, ...]]:
+        call = self.allgather_with_rows(tensors, request)
+        return call.then(lambda results: tuple(each.tensor for each in results))
+
+    def allgather_with_rows(self, tensors: Sequence[T], request: Request) -> Call[tuple[Received[T], ...]]:
+        return self._gather("allgather", Operation.allgather, tensors, request)
+
+    def alltoall(self, tensor: T, splits: Any, request: Request) -> Call[Received[T]]:
+        counts = splits.tolist() if hasattr(splits, "tolist") else splits
+        is_list = isinstance(counts, Sequence) and all(isinstance(count, int) for count in counts)
+        if not (counts is None or is_list):
+            raise ValueError(f"splits must be a list of integers or a 1-D integer tensor, not {splits!r}.")
+        return single(
+            self._gather("alltoall", lambda allocate: Operation.alltoall(counts, allocate), [tensor], request)
+        )
+
+    def _gather(
+        self,
+        verb: str,
+        make_operation: Callable[[Callable[[int, list[int]], TensorRef] | None], Operation],
+        tensors: Sequence[T],
+        request: Request,
+    ) -> Call[tuple[Received[T], ...]]:
+        """A collective whose outputs have sizes that are known only once the ranks' calls are matched."""
+        staged = [*map(self.contiguous, tensors)]
+        allocators = [*map(self.allocator, staged)]
+        outputs: dict[int, T] = {}
+
+        def allocate(index: int, shape: list[int]) -> TensorRef:
+            outputs[index] = allocators[index](tuple(shape))
+            return self.describe(outputs[index])
+
+        def finish(outcome: Outcome) -> tuple[Received[T], ...]:
+            results = []
+            for index, gathered in enumerate(outcome.gathered):
+                if index not in outputs:
+                    gathered.move_to(allocate(index, gathered.shape))
+                results.append(Received(outputs[index], gathered.rows))
+            return tuple(results)
+
+        operation = make_operation(allocate if self.allocates_on_any_thread else None)
+        return self._call(verb, operation, staged, self.describe, request, finish)
+
+    def _call(
+        self,
+        verb: str,
+        operation: Operation,
+        staged: Sequence[T],
+        describe: Callable[[T], TensorRef],
+        request: Request,
+        finish: Callable[[Outcome], R],
+    ) -> Call[R]:
+        if not staged:
+            raise ValueError("A group needs at least one tensor.")
+        return Call(
+            operation,
+            [*map(describe, staged)],
+            request.full_name(verb),
+            _id_of(request.process_set),
+            _after_gpu(finish) if self.waits_for_gpu else finish,
+            lambda: self.current_stream(staged[0]),
+        )
+
+    def _copy_back(self, tensor: T, staged: T) -> T:
+        if staged is not tensor:
+            self.overwrite(tensor, staged)
+        return tensor
+
+
+def _after_gpu(finish: Callable[[Outcome], R]) -> Callable[[Outcome], R]:
+    def wait_and_finish(outcome: Outcome) -> R:
+        current_engine().synchronize()
+        return finish(outcome)
+
+    return wait_and_finish
+
+
+class FrameworkCalls(Calls[T]):
+    """Adds the collectives that leave their inputs alone, for a framework whose tensors can be copied."""
+
+    @abstractmethod
+    def copy(self, tensor: T) -> T:
+        """A contiguous copy."""
+
+    @abstractmethod
+    def counts(self, rows: list[int], splits: object) -> T:
+        """`rows` as an int32 tensor, on the device of `splits`."""
+
+    def copy_rows(self, tensor: Any, rows: slice) -> T:
+        return self.copy(tensor[rows])
+
+    def is_host_float32(self, tensor: T) -> bool:
+        """Whether it is float32 in host memory, which the engine can compress as it sends it."""
+        return False
+
+    def offload_compression(
+        self, compression: type[Compressor], tensors: Sequence[T], spec: ReduceSpec
+    ) -> tuple[type[Compressor], ReduceSpec]:
+        """Leave an allreduce's compression to the engine where it can. Returns what then remains to use."""
+        # A user's subclass may compress in its own way, so `_wire` is not inherited.
+        wire = getattr(compression, "__dict__", {}).get("_wire")
+        if wire is None or spec.op == ReduceOp.Adasum or not all(map(self.is_host_float32, tensors)):
+            return compression, spec
+        return NoneCompressor, ReduceSpec(spec.op, spec.prescale, spec.postscale, wire)
+
+    def allreduce(self, tensors: Sequence[T], request: Request, spec: ReduceSpec) -> Call[tuple[T, ...]]:
+        return self.allreduce_([*map(self.copy, tensors)], request, spec)
+
+    def broadcast(self, tensor: T, request: Request, root_rank: int) -> Call[T]:
+        return self.broadcast_(self.copy(tensor), request, root_rank)
+
+    def reducescatter(self, tensors: Sequence[T], request: Request, spec: ReduceSpec) -> Call[tuple[T, ...]]:
+        copies = [*map(self.copy, tensors)]
+        call = self.reducescatter_(copies, request, spec)
+        return call.then(lambda rows: tuple(map(self.copy_rows, copies, rows)))
+
+    def alltoall_with_counts(self, tensor: T, splits: Any, request: Request) -> Call[tuple[T, T]]:
+        """Its result is Horovod's pair: the rows that arrived, and a tensor of how many from each rank."""
+        call = self.alltoall(tensor, splits, request)
+        return call.then(lambda received: (received.tensor, self.counts(received.rows, splits)))
+
+
+class BlockingCalls(Generic[T]):
+    """Runs the collectives that make new tensors. PyTorch overrides these with differentiable ones."""
+
+    def __init__(self, calls: FrameworkCalls[T]) -> None:
         self.calls = calls
 
-    def allreduce(self, tensors: Sequence[T], request: Request, reduction: Reduction) -> tuple[T, ...]:
-        return self.calls.start_allreduce([*map(self.calls.copy, tensors)], request, reduction, True).wait()
+    def allreduce(self, tensors: Sequence[T], request: Request, spec: ReduceSpec) -> tuple[T, ...]:
+        return self.calls.allreduce(tensors, request, spec).run()
 
     def allgather(self, tensors: Sequence[T], request: Request) -> tuple[T, ...]:
-        return self.calls.start_allgather(tensors, request, True).wait()
+        return self.calls.allgather(tensors, request).run()
 
     def broadcast(self, tensor: T, request: Request, root_rank: int) -> T:
-        return self.calls.start_broadcast(self.calls.copy(tensor), request, root_rank, True).wait()
+        return self.calls.broadcast(tensor, request, root_rank).run()
 
     def alltoall(self, tensor: T, splits: Any, request: Request) -> tuple[T, T]:
-        return self.calls.start_alltoall(tensor, splits, request, True).wait()
+        return self.calls.alltoall_with_counts(tensor, splits, request).run()
 
-    def reducescatter(self, tensors: Sequence[T], request: Request, reduction: Reduction) -> tuple[T, ...]:
-        return self.calls.start_reducescatter(tensors, request, reduction, True).wait()
+    def reducescatter(self, tensors: Sequence[T], request: Request, spec: ReduceSpec) -> tuple[T, ...]:
+        return self.calls.reducescatter(tensors, request, spec).run()

@@ -1,30 +1,32 @@
 """Horovod's collectives with handles, for any framework whose tensors can be changed in place.
 
-Calls with equal names meet, in whatever order the ranks make them. Calls with no name meet in the
-order in which they are made. Leave a tensor alone while an in-place call on it is in flight.
+Calls with equal names are matched, in whatever order the ranks make them. Calls with no name are matched
+in the order in which they are made. Leave a tensor alone while an in-place call on it is in flight.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from horovod.common._calls import Reduction, Request, Results, only
+from horovod._roundel import ReduceSpec
+from horovod.common._calls import BlockingCalls, Request, single
 from horovod.common._compression import Compressor, NoneCompressor
 from horovod.common._handles import register
-from horovod.common._reduce_ops import Average, resolve
+from horovod.common._reduce_ops import Average, reduce_spec, resolve_op
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 T = TypeVar("T")
 
 
-def compressed(
+def run_compressed(
     compression: type[Compressor],
-    collective: Callable[[Sequence[T], Request, Reduction], Sequence[T]],
+    collective: Callable[[Sequence[T], Request, ReduceSpec], Sequence[T]],
     tensors: Sequence[T],
     request: Request,
-    reduction: Reduction,
+    spec: ReduceSpec,
 ) -> list[T]:
+    """Compress `tensors`, pass them through `collective`, and decompress its results."""
     packed = [*map(compression.compress, tensors)]
-    results = collective([each for each, _ in packed], request, reduction)
+    results = collective([each for each, _ in packed], request, spec)
     return [
         compression.decompress(result, context) for result, (_, context) in zip(results, packed, strict=True)
     ]
@@ -33,8 +35,9 @@ def compressed(
 class Collectives(Generic[T]):
     """A framework's module offers these methods as its functions."""
 
-    def __init__(self, results: Results[T]) -> None:
-        self._results, self._calls = results, results.calls
+    def __init__(self, blocking: BlockingCalls[T]) -> None:
+        self._blocking = blocking
+        self._calls = blocking.calls
 
     def allreduce(
         self,
@@ -66,10 +69,10 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        reduction = resolve(average, op), prescale_factor, postscale_factor
-        compression, reduction = self._calls.compressing(compression, [tensor], reduction)
-        return compressed(
-            compression, self._results.allreduce, [tensor], Request(name, process_set), reduction
+        spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+        compression, spec = self._calls.offload_compression(compression, [tensor], spec)
+        return run_compressed(
+            compression, self._blocking.allreduce, [tensor], Request(name, process_set), spec
         )[0]
 
     def allreduce_(
@@ -100,8 +103,8 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        reduction = resolve(average, op), prescale_factor, postscale_factor
-        return self._calls.allreduce(tensor, name, reduction, process_set)
+        spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+        return self._calls.run_allreduce_(tensor, name, spec, process_set)
 
     def allreduce_async(
         self,
@@ -130,12 +133,8 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        reduction = resolve(average, op), prescale_factor, postscale_factor
-        return register(
-            only(
-                self._calls.start_allreduce([self._calls.copy(tensor)], Request(name, process_set), reduction)
-            )
-        )
+        spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+        return register(single(self._calls.allreduce([tensor], Request(name, process_set), spec)).start())
 
     def allreduce_async_(
         self,
@@ -164,8 +163,8 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        reduction = resolve(average, op), prescale_factor, postscale_factor
-        return register(only(self._calls.start_allreduce([tensor], Request(name, process_set), reduction)))
+        spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+        return register(single(self._calls.allreduce_([tensor], Request(name, process_set), spec)).start())
 
     def grouped_allreduce(
         self,
@@ -197,11 +196,10 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        reduction = resolve(average, op), prescale_factor, postscale_factor
-        compression, reduction = self._calls.compressing(compression, tensors, reduction)
-        return compressed(
-            compression, self._results.allreduce, tensors, Request(name, process_set, "grouped_"), reduction
-        )
+        spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+        compression, spec = self._calls.offload_compression(compression, tensors, spec)
+        request = Request(name, process_set, is_grouped=True)
+        return run_compressed(compression, self._blocking.allreduce, tensors, request, spec)
 
     def grouped_allreduce_(
         self,
@@ -231,10 +229,9 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        reduction = resolve(average, op), prescale_factor, postscale_factor
-        return self._calls.start_allreduce(
-            tensors, Request(name, process_set, "grouped_"), reduction, True
-        ).wait()
+        spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+        request = Request(name, process_set, is_grouped=True)
+        return self._calls.allreduce_(tensors, request, spec).run()
 
     def grouped_allreduce_async(
         self,
@@ -263,11 +260,9 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        reduction = resolve(average, op), prescale_factor, postscale_factor
-        copies = [*map(self._calls.copy, tensors)]
-        return register(
-            self._calls.start_allreduce(copies, Request(name, process_set, "grouped_"), reduction)
-        )
+        spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+        request = Request(name, process_set, is_grouped=True)
+        return register(self._calls.allreduce(tensors, request, spec).start())
 
     def grouped_allreduce_async_(
         self,
@@ -296,10 +291,9 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        reduction = resolve(average, op), prescale_factor, postscale_factor
-        return register(
-            self._calls.start_allreduce(tensors, Request(name, process_set, "grouped_"), reduction)
-        )
+        spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+        request = Request(name, process_set, is_grouped=True)
+        return register(self._calls.allreduce_(tensors, request, spec).start())
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -318,7 +312,7 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        return self._results.allgather([tensor], Request(name, process_set))[0]
+        return self._blocking.allgather([tensor], Request(name, process_set))[0]
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -336,7 +330,7 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        return register(only(self._calls.start_allgather([tensor], Request(name, process_set))))
+        return register(single(self._calls.allgather([tensor], Request(name, process_set))).start())
 
     def grouped_allgather(
         self, tensors: Sequence[T], name: str | None = None, process_set: ProcessSet = global_process_set
@@ -355,7 +349,7 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        return self._results.allgather(tensors, Request(name, process_set, "grouped_"))
+        return self._blocking.allgather(tensors, Request(name, process_set, is_grouped=True))
 
     def grouped_allgather_async(
         self, tensors: Sequence[T], name: str | None = None, process_set: ProcessSet = global_process_set
@@ -373,7 +367,7 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        return register(self._calls.start_allgather(tensors, Request(name, process_set, "grouped_")))
+        return register(self._calls.allgather(tensors, Request(name, process_set, is_grouped=True)).start())
 
     def broadcast(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -393,7 +387,7 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        return self._results.broadcast(tensor, Request(name, process_set), root_rank)
+        return self._blocking.broadcast(tensor, Request(name, process_set), root_rank)
 
     def broadcast_(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -413,7 +407,7 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        return self._calls.start_broadcast(tensor, Request(name, process_set), root_rank, True).wait()
+        return self._calls.broadcast_(tensor, Request(name, process_set), root_rank).run()
 
     def broadcast_async(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -432,7 +426,7 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        return self.broadcast_async_(self._calls.copy(tensor), root_rank, name, process_set)
+        return register(self._calls.broadcast(tensor, Request(name, process_set), root_rank).start())
 
     def broadcast_async_(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -451,7 +445,7 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        return register(self._calls.start_broadcast(tensor, Request(name, process_set), root_rank))
+        return register(self._calls.broadcast_(tensor, Request(name, process_set), root_rank).start())
 
     def alltoall(
         self,
@@ -475,7 +469,7 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        output, received = self._results.alltoall(tensor, splits, Request(name, process_set))
+        output, received = self._blocking.alltoall(tensor, splits, Request(name, process_set))
         return output if splits is None else (output, received)
 
     def alltoall_async(
@@ -500,7 +494,7 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        return register(self._calls.start_alltoall(tensor, splits, Request(name, process_set)))
+        return register(self._calls.alltoall_with_counts(tensor, splits, Request(name, process_set)).start())
 
     def reducescatter(
         self,
@@ -530,10 +524,9 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        reduction = op, prescale_factor, postscale_factor
-        return compressed(
-            compression, self._results.reducescatter, [tensor], Request(name, process_set), reduction
-        )[0]
+        spec = reduce_spec(op, prescale_factor, postscale_factor)
+        request = Request(name, process_set)
+        return run_compressed(compression, self._blocking.reducescatter, [tensor], request, spec)[0]
 
     def reducescatter_async(
         self,
@@ -560,10 +553,8 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        reduction = op, prescale_factor, postscale_factor
-        return register(
-            only(self._calls.start_reducescatter([tensor], Request(name, process_set), reduction))
-        )
+        spec = reduce_spec(op, prescale_factor, postscale_factor)
+        return register(single(self._calls.reducescatter([tensor], Request(name, process_set), spec)).start())
 
     def grouped_reducescatter(
         self,
@@ -593,14 +584,9 @@ class Collectives(Generic[T]):
             ValueError: An argument is not valid, or the tensor's type is not supported.
             HorovodInternalError: The ranks' calls do not match, or a rank is lost.
         """
-        reduction = op, prescale_factor, postscale_factor
-        return compressed(
-            compression,
-            self._results.reducescatter,
-            tensors,
-            Request(name, process_set, "grouped_"),
-            reduction,
-        )
+        spec = reduce_spec(op, prescale_factor, postscale_factor)
+        request = Request(name, process_set, is_grouped=True)
+        return run_compressed(compression, self._blocking.reducescatter, tensors, request, spec)
 
     def grouped_reducescatter_async(
         self,
@@ -627,7 +613,6 @@ class Collectives(Generic[T]):
         Raises:
             ValueError: An argument is not valid, or the tensor's type is not supported.
         """
-        reduction = op, prescale_factor, postscale_factor
-        return register(
-            self._calls.start_reducescatter(tensors, Request(name, process_set, "grouped_"), reduction)
-        )
+        spec = reduce_spec(op, prescale_factor, postscale_factor)
+        request = Request(name, process_set, is_grouped=True)
+        return register(self._calls.reducescatter(tensors, request, spec).start())

@@ -5,24 +5,24 @@ from collections import deque
 from typing import Any
 
 from horovod.common._basics import engine
-from horovod.common._calls import Started
-from horovod.common.process_sets import ProcessSet, _label, global_process_set
+from horovod.common._calls import InFlight
+from horovod.common.process_sets import ProcessSet, _id_of, global_process_set
 
 __all__ = ["barrier", "join", "poll", "synchronize"]
 
-_in_flight: dict[int, Started[Any]] = {}
+_in_flight: dict[int, InFlight[Any]] = {}
 _numbers = itertools.count(1)
 # The latest numbers whose handles were dropped, in case the script has kept only a copy of the number.
 _dropped: deque[int] = deque(maxlen=4096)
 
 
 class _Handle(int):
-    """When the script drops it, the collective runs to its end and its tensors are freed."""
+    """An integer that, when the script drops it, lets the collective run to its end and free its tensors."""
 
     __slots__ = ()
 
     def __del__(
-        self, in_flight: dict[int, Started[Any]] = _in_flight, dropped: deque[int] = _dropped
+        self, in_flight: dict[int, InFlight[Any]] = _in_flight, dropped: deque[int] = _dropped
     ) -> None:
         # The arguments outlive the module's names, which go first when Python exits.
         if in_flight.pop(self, None) is not None:
@@ -38,13 +38,13 @@ class _Handle(int):
         return self
 
 
-def register(started: Started[Any]) -> int:
+def register(call: InFlight[Any]) -> int:
     number = next(_numbers)
-    _in_flight[number] = started
+    _in_flight[number] = call
     return _Handle(number)
 
 
-def _find(handle: int) -> Started[Any] | None:
+def _find(handle: int) -> InFlight[Any] | None:
     if handle not in _in_flight and handle in _dropped.copy():
         raise ValueError(f"Handle {handle} was dropped, and its result with it. Keep the handle, not a copy.")
     return _in_flight.get(handle)
@@ -62,9 +62,9 @@ def poll(handle: int) -> bool:
     Raises:
         ValueError: The handle is unknown, or has been synchronized or dropped.
     """
-    if (started := _find(handle)) is None:
+    if (call := _find(handle)) is None:
         raise ValueError(f"Handle {handle} was never made, or has been synchronized already.")
-    return started.poll()
+    return call.work.poll()
 
 
 def synchronize(handle: int) -> Any:
@@ -80,13 +80,13 @@ def synchronize(handle: int) -> Any:
         ValueError: The script has dropped the handle, and kept only a copy of its number.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    if (started := _find(handle)) is None:
+    if (call := _find(handle)) is None:
         return None
     try:
-        return started.wait()
+        return call.wait()
     finally:
         # After Ctrl-C the call is still in flight, and may be waited for again.
-        if started.is_done():
+        if call.work.is_done():
             del _in_flight[handle]
 
 
@@ -99,7 +99,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     Raises:
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    engine().barrier(_label("barrier", None, process_set)[1])
+    engine().barrier(_id_of(process_set))
 
 
 def join(device: int = -1) -> int:

@@ -3,13 +3,14 @@
 import ctypes
 import itertools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
-from horovod._roundel import DATA_TYPES
+from horovod._roundel import DataType, TensorRef
 from horovod.common._basics import engine, rank
-from horovod.common._dlpack import Described, memory_of
-from horovod.common._reduce_ops import Max
-from horovod.common.process_sets import ProcessSet, _label, global_process_set
+from horovod.common._calls import Calls, Request
+from horovod.common._reduce_ops import Max, reduce_spec
+from horovod.common.process_sets import ProcessSet, _id_of, global_process_set
 
 try:
     from cloudpickle import Pickler as Pickler
@@ -21,12 +22,19 @@ except ImportError:
 
 __all__ = ["allgather_object", "broadcast_object"]
 
-_BYTES = DATA_TYPES.index("uint8")
+
+class _BytesCalls(Calls[bytearray]):
+    allocates_on_any_thread = True
+
+    def describe(self, contiguous: bytearray) -> TensorRef:
+        view = (ctypes.c_char * len(contiguous)).from_buffer(contiguous)
+        return TensorRef(view, ctypes.addressof(view), DataType.Uint8, [len(contiguous)])
+
+    def allocator(self, like: bytearray) -> Callable[[tuple[int, ...]], bytearray]:
+        return lambda shape: bytearray(shape[0])
 
 
-def _describe(data: bytearray) -> Described:
-    view = (ctypes.c_char * len(data)).from_buffer(data)
-    return view, ctypes.addressof(view), _BYTES, [len(data)], None
+_calls = _BytesCalls()
 
 
 def broadcast_object(
@@ -48,9 +56,8 @@ def broadcast_object(
     """
 
     def broadcast(data: bytearray, part: str) -> bytearray:
-        label = _label("broadcast", None if name is None else f"{name}.{part}", process_set)
-        engine().broadcast([_describe(data)], label, root_rank, True)
-        return data
+        request = Request(None if name is None else f"{name}.{part}", process_set)
+        return _calls.broadcast_(data, request, root_rank).run()
 
     # A process that has come to join knows its rank only once it is admitted.
     engine()
@@ -62,23 +69,23 @@ def broadcast_object(
 
 
 def allgather_among(obj: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
-    label = _label("allgather", None if name is None else f"{name}.t", process_set)
-    (gathered,) = engine().allgather([_describe(bytearray(dumps(obj)))], label, True)
-    everyone, edges = memoryview(memory_of(gathered)), itertools.accumulate(gathered.rows, initial=0)
+    """Every member's `obj`, in rank order."""
+    request = Request(None if name is None else f"{name}.t", process_set)
+    (received,) = _calls.allgather_with_rows([bytearray(dumps(obj))], request).run()
+    everyone, edges = memoryview(received.tensor), itertools.accumulate(received.rows, initial=0)
     return [pickle.loads(everyone[start:end]) for start, end in itertools.pairwise(edges)]
 
 
 def allgather_among_present(obj: Any, name: str, process_set: ProcessSet) -> dict[int, Any]:
-    """By rank. It is made of allreduces, so it leaves out the ranks that have called `join`."""
+    """The members' objects by rank. It uses allreduces, so it works without those that have called `join`."""
     data, lengths = dumps(obj), [0] * len(process_set.ranks)
     position = process_set.ranks.index(rank())
     lengths[position] = len(data)
-    label = _label("allreduce", name, process_set)
-    lengths = engine().allreduce_max(f"allreduce.{name}.lengths", lengths, label[1])
+    lengths = engine().allreduce_max(f"allreduce.{name}.lengths", lengths, _id_of(process_set))
     edges = [*itertools.accumulate(lengths, initial=0)]
     everyone = bytearray(edges[-1])
     everyone[edges[position] : edges[position + 1]] = data
-    engine().allreduce([_describe(everyone)], label, (Max, 1.0, 1.0), True)
+    _calls.run_allreduce_(everyone, name, reduce_spec(Max), process_set)
     spans = zip(process_set.ranks, itertools.pairwise(edges), strict=True)
     return {member: pickle.loads(everyone[start:end]) for member, (start, end) in spans if end > start}
 

@@ -2,6 +2,8 @@
 
 import warnings
 
+from horovod._roundel import ReduceOp, ReduceSpec
+
 Average = 0
 Sum = 1
 Adasum = 2
@@ -9,8 +11,26 @@ Min = 3
 Max = 4
 Product = 5
 
+# The reductions without scales, by Horovod's constant. Most calls use one of these.
+UNSCALED = {
+    Average: ReduceSpec(ReduceOp.Average),
+    Sum: ReduceSpec(ReduceOp.Sum),
+    Adasum: ReduceSpec(ReduceOp.Adasum),
+    Min: ReduceSpec(ReduceOp.Min),
+    Max: ReduceSpec(ReduceOp.Max),
+    Product: ReduceSpec(ReduceOp.Product),
+}
 
-def resolve(average: bool | None, op: int | None) -> int:
+
+def reduce_spec(op: int, prescale: float = 1.0, postscale: float = 1.0) -> ReduceSpec:
+    """The reduction that one of Horovod's constants and two scales stand for."""
+    unscaled = UNSCALED.get(op)
+    if unscaled is None:
+        raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}.")
+    return unscaled if prescale == 1.0 == postscale else ReduceSpec(unscaled.op, prescale, postscale)
+
+
+def resolve_op(average: bool | None, op: int | None) -> int:
     """The operation that the deprecated `average` flag or its successor `op` asks for."""
     if average is None:
         return Average if op is None else op

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
-from horovod._roundel import identify_thread
 from horovod.common import _basics
 from horovod.runner import _mpi
 
@@ -161,12 +160,9 @@ def _ranks_of(process_set_id: int) -> list[int] | None:
     return None if (found := _registered_as(process_set_id)) is None else found.ranks
 
 
-def _label(verb: str, name: str | None, process_set: ProcessSet) -> tuple[str | None, int]:
-    """What makes requests meet."""
+def _id_of(process_set: ProcessSet) -> int:
+    """The id by which the engine knows the set. Raises ValueError if it is not registered."""
     number = 0 if process_set is global_process_set else getattr(process_set, "process_set_id", None)
     if number is None:
         raise ValueError(f"{process_set} is not a registered process set. Pass it to hvd.add_process_set.")
-    if name is None:
-        identify_thread()
-        return None, number
-    return f"{verb}.{name}", number
+    return number

@@ -1,14 +1,12 @@
 """Hands MXNet's NDArrays to the engine, once MXNet's own engine has done with them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import mxnet
-from horovod._roundel import Gathered
-from horovod.common._basics import current_engine
-from horovod.common._calls import Calls, Started
-from horovod.common._dlpack import Described, describe_capsule
+from horovod._roundel import TensorRef, import_dlpack
+from horovod.common._calls import FrameworkCalls
 from horovod.common.exceptions import HorovodInternalError
 
 NDArray = Any
@@ -42,16 +40,20 @@ def _in_kind(result: NDArray, like: NDArray) -> NDArray:
     return result.as_np_ndarray() if isinstance(like, mxnet.np.ndarray) else result
 
 
-def _empty(rows: int, like: NDArray) -> NDArray:
-    # Otherwise an extent of 0 would mean one that is not known.
+def _empty(shape: tuple[int, ...], like: NDArray) -> NDArray:
+    # Without NumPy's rules for shapes, an extent of 0 would mean one that is not known.
     with mxnet.np_shape():
-        return _in_kind(mxnet.nd.empty((rows, *like.shape[1:]), like.ctx, like.dtype), like)
+        return _in_kind(mxnet.nd.empty(shape, like.ctx, like.dtype), like)
 
 
-class _NDArrayCalls(Calls[NDArray]):
-    def describe(self, contiguous: NDArray) -> Described:
+class _NDArrayCalls(FrameworkCalls[NDArray]):
+    waits_for_gpu = True
+
+    def describe(self, contiguous: NDArray) -> TensorRef:
         # The capsule's destructor is Python code, which would swallow an exception that is on its way up.
-        return contiguous, *describe_capsule(contiguous.to_dlpack_for_write())[1:]
+        # In a variable, it lives as long as the traceback.
+        capsule = contiguous.to_dlpack_for_write()
+        return import_dlpack(capsule)
 
     def contiguous(self, tensor: NDArray) -> NDArray:
         if _has_plain_memory(tensor):
@@ -67,25 +69,16 @@ class _NDArrayCalls(Calls[NDArray]):
         with mxnet.autograd.pause():
             values.copyto(tensor)
 
-    def rows(self, tensor: NDArray, start: int, end: int) -> NDArray:
-        return super().rows(tensor, start, end) if start < end else _empty(0, tensor)
+    def copy_rows(self, tensor: NDArray, rows: slice) -> NDArray:
+        if rows.start < rows.stop:
+            return super().copy_rows(tensor, rows)
+        return _empty((0, *tensor.shape[1:]), tensor)
 
-    def wrap(self, like: NDArray, gathered: Gathered) -> NDArray:
-        result = _empty(sum(gathered.rows), like)
-        if sum(gathered.rows):
-            gathered.move_to(self.describe(result), True)
-        return result
+    def allocator(self, like: NDArray) -> Callable[[tuple[int, ...]], NDArray]:
+        return lambda shape: _empty(shape, like)
 
     def counts(self, rows: list[int], splits: object) -> NDArray:
         return mxnet.nd.array(rows, dtype="int32")
-
-    def _started(self, pending: Any, first: NDArray, finish: Any) -> Started[Any]:
-        def finish_on_host(outcome: object) -> Any:
-            # MXNet's streams are its own, so a result is handed over only once the GPU has made it.
-            current_engine().synchronize()
-            return finish(outcome)
-
-        return super()._started(pending, first, finish_on_host)
 
 
 calls = _NDArrayCalls()

@@ -8,10 +8,10 @@ from typing import Any
 import mxnet
 from horovod.common import _weights
 from horovod.common._calls import Request
-from horovod.common._collectives import compressed
+from horovod.common._collectives import run_compressed
 from horovod.common._objects import allgather_among
 from horovod.common._odometer import odometer
-from horovod.common._reduce_ops import Average
+from horovod.common._reduce_ops import Average, reduce_spec
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.mxnet._calls import NDArray, calls, mxnet_errors
 from horovod.mxnet.compression import Compression, Compressor
@@ -24,7 +24,6 @@ class _Averager:
         if predivide == 0:
             raise ValueError("gradient_predivide_factor must not be 0.")
         self._compression, self.predivide, self.process_set = compression, predivide, process_set
-        self._reduction = Average, 1 / predivide, predivide
         self._compared: set[str] = set()
 
     @mxnet_errors()
@@ -34,14 +33,12 @@ class _Averager:
         if name not in self._compared:
             self._compare(name, weights)
             self._compared.add(name)
-        results = compressed(
+        results = run_compressed(
             self._compression,
-            lambda tensors, request, reduction: calls.start_allreduce(
-                tensors, request, reduction, True
-            ).wait(),
+            lambda tensors, request, spec: calls.allreduce_(tensors, request, spec).run(),
             gradients,
             Request(name, self.process_set),
-            self._reduction,
+            reduce_spec(Average, 1 / self.predivide, self.predivide),
         )
         for gradient, result in zip(gradients, results, strict=True):
             if result is not gradient:

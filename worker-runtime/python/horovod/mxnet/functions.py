@@ -35,7 +35,7 @@ def _broadcast_when_made(parameter: Any, name: str, root_rank: int) -> None:
     def initialise_and_broadcast(*arguments: Any, **options: Any) -> None:
         del parameter._init_impl
         initialise(*arguments, **options)
-        calls.start_broadcast(parameter.data(), Request(name), root_rank, True).wait()
+        calls.broadcast_(parameter.data(), Request(name), root_rank).run()
 
     parameter._init_impl = initialise_and_broadcast
 
@@ -66,5 +66,5 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
         except mxnet.gluon.parameter.DeferredInitializationError:
             _broadcast_when_made(value, name, root_rank)
         else:
-            started.append(calls.start_broadcast(tensor, Request(name), root_rank))
+            started.append(calls.broadcast_(tensor, Request(name), root_rank).start())
     wait_for_all(call.wait for call in started)

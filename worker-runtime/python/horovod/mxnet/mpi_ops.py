@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from horovod.common._calls import Request, Results
-from horovod.common._reduce_ops import Average, resolve
+from horovod.common._calls import Request
+from horovod.common._reduce_ops import Average, reduce_spec, resolve_op
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.mxnet._calls import NDArray, calls, mxnet_errors
 
@@ -21,8 +21,6 @@ __all__ = [
     "grouped_reducescatter",
     "reducescatter",
 ]
-
-_results = Results(calls)
 
 
 @mxnet_errors()
@@ -55,8 +53,8 @@ def allreduce(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    reduction = resolve(average, op), prescale_factor, postscale_factor
-    return _results.allreduce([tensor], Request(name, process_set), reduction)[0]
+    spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+    return calls.allreduce([tensor], Request(name, process_set), spec).run()[0]
 
 
 @mxnet_errors()
@@ -89,8 +87,8 @@ def allreduce_(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    reduction = resolve(average, op), prescale_factor, postscale_factor
-    return calls.start_allreduce([tensor], Request(name, process_set), reduction, True).wait()[0]
+    spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+    return calls.run_allreduce_(tensor, name, spec, process_set)
 
 
 @mxnet_errors()
@@ -123,8 +121,8 @@ def grouped_allreduce(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    reduction = resolve(average, op), prescale_factor, postscale_factor
-    return [*_results.allreduce(tensors, Request(name, process_set, "grouped_"), reduction)]
+    spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+    return [*calls.allreduce(tensors, Request(name, process_set, is_grouped=True), spec).run()]
 
 
 @mxnet_errors()
@@ -157,8 +155,8 @@ def grouped_allreduce_(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    reduction = resolve(average, op), prescale_factor, postscale_factor
-    return [*calls.start_allreduce(tensors, Request(name, process_set, "grouped_"), reduction, True).wait()]
+    spec = reduce_spec(resolve_op(average, op), prescale_factor, postscale_factor)
+    return [*calls.allreduce_(tensors, Request(name, process_set, is_grouped=True), spec).run()]
 
 
 @mxnet_errors()
@@ -180,7 +178,7 @@ def allgather(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    return _results.allgather([tensor], Request(name, process_set))[0]
+    return calls.allgather([tensor], Request(name, process_set)).run()[0]
 
 
 @mxnet_errors()
@@ -205,7 +203,7 @@ def grouped_allgather(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    return [*_results.allgather(tensors, Request(name, process_set, "grouped_"))]
+    return [*calls.allgather(tensors, Request(name, process_set, is_grouped=True)).run()]
 
 
 @mxnet_errors()
@@ -232,7 +230,7 @@ def broadcast(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    return _results.broadcast(tensor, Request(name, process_set), root_rank)
+    return calls.broadcast(tensor, Request(name, process_set), root_rank).run()
 
 
 @mxnet_errors()
@@ -259,7 +257,7 @@ def broadcast_(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    return calls.start_broadcast(tensor, Request(name, process_set), root_rank, True).wait()
+    return calls.broadcast_(tensor, Request(name, process_set), root_rank).run()
 
 
 @mxnet_errors()
@@ -287,7 +285,7 @@ def alltoall(
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
     counts = splits.asnumpy() if hasattr(splits, "asnumpy") else splits
-    output, received = _results.alltoall(tensor, counts, Request(name, process_set))
+    output, received = calls.alltoall_with_counts(tensor, counts, Request(name, process_set)).run()
     return output if splits is None else (output, received)
 
 
@@ -319,8 +317,8 @@ def reducescatter(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    reduction = op, prescale_factor, postscale_factor
-    return _results.reducescatter([tensor], Request(name, process_set), reduction)[0]
+    spec = reduce_spec(op, prescale_factor, postscale_factor)
+    return calls.reducescatter([tensor], Request(name, process_set), spec).run()[0]
 
 
 @mxnet_errors()
@@ -351,5 +349,5 @@ def grouped_reducescatter(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    reduction = op, prescale_factor, postscale_factor
-    return [*_results.reducescatter(tensors, Request(name, process_set, "grouped_"), reduction)]
+    spec = reduce_spec(op, prescale_factor, postscale_factor)
+    return [*calls.reducescatter(tensors, Request(name, process_set, is_grouped=True), spec).run()]

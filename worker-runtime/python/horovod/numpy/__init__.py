@@ -1,6 +1,6 @@
 """Horovod for NumPy arrays, with the calls of `horovod.torch`. For programs with no framework."""
 
-from horovod.common._calls import Results as _Results
+from horovod.common._calls import BlockingCalls as _BlockingCalls
 from horovod.common._collectives import Collectives as _Collectives
 from horovod.common._handles import *
 from horovod.common._interface import *
@@ -9,7 +9,7 @@ from horovod.numpy import elastic as elastic
 from horovod.numpy._calls import ArrayCalls as _ArrayCalls
 from horovod.numpy.compression import Compression as Compression
 
-_collectives = _Collectives(_Results(_ArrayCalls()))
+_collectives = _Collectives(_BlockingCalls(_ArrayCalls()))
 
 allreduce = _collectives.allreduce
 allreduce_ = _collectives.allreduce_

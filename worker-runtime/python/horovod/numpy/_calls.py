@@ -1,25 +1,28 @@
 """Hands NumPy arrays to the engine."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
-from horovod._roundel import DATA_TYPES, Gathered
-from horovod.common._calls import Calls
-from horovod.common._dlpack import Described, memory_of
+from horovod._roundel import DATA_TYPES, TensorRef
+from horovod.common._calls import FrameworkCalls, InFlight, Request
+from horovod.common._reduce_ops import reduce_spec
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
 
-class ArrayCalls(Calls[Array]):
-    def describe(self, contiguous: Array) -> Described:
-        # By name, so that the bfloat16 of ml_dtypes works.
+class ArrayCalls(FrameworkCalls[Array]):
+    allocates_on_any_thread = True
+
+    def describe(self, contiguous: Array) -> TensorRef:
+        # Types are looked up by name, so that the bfloat16 of ml_dtypes works.
         dtype = contiguous.dtype
         if dtype.name not in DATA_TYPES or not dtype.isnative:
             raise ValueError(f"Arrays of type {dtype} are not supported.")
-        return contiguous, contiguous.ctypes.data, DATA_TYPES.index(dtype.name), contiguous.shape, None
+        return TensorRef(contiguous, contiguous.ctypes.data, DATA_TYPES[dtype.name], contiguous.shape)
 
-    def describe_any(self, contiguous: Array) -> Described:
+    def describe_any(self, contiguous: Array) -> TensorRef:
         if (contiguous.dtype.name in DATA_TYPES and contiguous.dtype.isnative) or contiguous.dtype.hasobject:
             return self.describe(contiguous)
         return self.describe(contiguous[..., None].view(numpy.uint8))
@@ -34,11 +37,21 @@ class ArrayCalls(Calls[Array]):
     def overwrite(self, tensor: Array, values: Array) -> None:
         numpy.copyto(tensor, values)
 
-    def is_plain_float32(self, tensor: Array) -> bool:
+    def is_host_float32(self, tensor: Array) -> bool:
         return isinstance(tensor, numpy.ndarray) and tensor.dtype == numpy.float32
 
-    def wrap(self, like: Array, gathered: Gathered) -> Array:
-        return numpy.ndarray((sum(gathered.rows), *like.shape[1:]), like.dtype, memory_of(gathered))
+    def allocator(self, like: Array) -> Callable[[tuple[int, ...]], Array]:
+        return lambda shape: numpy.empty(shape, like.dtype)
 
     def counts(self, rows: list[int], splits: object) -> Array:
         return numpy.array(rows, numpy.int32)
+
+    def start_broadcast(self, array: Array, request: Request, root_rank: int) -> InFlight[Array]:
+        """Start overwriting a variable's snapshot, for TensorFlow's elastic state."""
+        return self.broadcast_(array, request, root_rank).start()
+
+    def start_allreduce(
+        self, arrays: Sequence[Array], request: Request, reduction: tuple[int, float, float], wait: bool
+    ) -> InFlight[tuple[Array, ...]]:
+        """Start reducing accumulated gradients in place, for TensorFlow's elastic state, which then waits."""
+        return self.allreduce_(arrays, request, reduce_spec(*reduction)).start()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy
+from horovod._roundel import DataType
 from horovod.common._compression import Compressor, NoneCompressor
 
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
@@ -11,7 +12,7 @@ __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 class FP16Compressor(Compressor):
     """Sends floating-point arrays as float16."""
 
-    _wire = "float16"
+    _wire = DataType.Float16
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:

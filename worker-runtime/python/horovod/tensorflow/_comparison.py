@@ -10,11 +10,11 @@ from typing import Any
 import numpy
 import tensorflow as tf
 from horovod.common import _weights
-from horovod.common._reduce_ops import Sum
+from horovod.common._reduce_ops import Sum, reduce_spec
 from horovod.common.process_sets import ProcessSet
 from horovod.tensorflow import _ops, _reduce, _variables
 
-_SUM = Sum, 1.0, 1.0
+_SUM = reduce_spec(Sum)
 _SAMPLES = 16
 _TOLERANCE, _HALF_TOLERANCE = 1e-5, 2e-2
 # Weights gather the rounding of several updates.

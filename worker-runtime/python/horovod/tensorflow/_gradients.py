@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 from horovod.common import _basics
 from horovod.common._compression import Compressor
-from horovod.common._reduce_ops import Average
-from horovod.common.process_sets import ProcessSet
+from horovod.common._reduce_ops import Average, reduce_spec
+from horovod.common.process_sets import ProcessSet, _id_of
 from horovod.common.util import split_list
 from horovod.tensorflow import (
     _comparison,
@@ -122,7 +122,7 @@ class Reducer:
 
     @property
     def _set_id(self) -> int:
-        return _reduce.op_key(None, self._process_set).process_set_id
+        return _id_of(self._process_set)
 
     def _is_idle(self) -> bool:
         return is_alone() or not self._process_set.included()
@@ -239,10 +239,8 @@ class Reducer:
                 first = group[0]
                 # Keras numbers its layers, so a variable's name depends on what else a rank has built.
                 key = _reduce.op_key(f"HorovodAllreduce_grad_{first}", self._process_set)
-                reduction = (self.op, 1.0, 1.0) if first in sparse else (self.op, *self._scales)
-                results = _reduce.allreduce(
-                    [gradients[each] for each in group], key, reduction, self._compression
-                )
+                spec = reduce_spec(self.op) if first in sparse else reduce_spec(self.op, *self._scales)
+                results = _reduce.allreduce([gradients[each] for each in group], key, spec, self._compression)
                 for index, result in zip(group, results, strict=True):
                     gradients[index] = result
         return gradients

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import tensorflow as tf
-from horovod._roundel import DATA_TYPES, register_tensorflow_ops
-from horovod.common._calls import Reduction
+from horovod._roundel import DATA_TYPES, ReduceSpec, register_tensorflow_ops
+from horovod.common._reduce_ops import reduce_spec
 
 # The modules on which the wrappers that TensorFlow generates for custom ops are built.
 from tensorflow.python.eager import context, execute
@@ -46,23 +46,25 @@ def is_compiling() -> bool:
     )
 
 
-def reducing(reduction: Reduction) -> dict[str, int]:
-    op, *scales = reduction
-    prescale, postscale = struct.unpack("2q", struct.pack("2d", *scales))
-    return {"argument": op, "prescale_bits": prescale, "postscale_bits": postscale}
+def attributes_of(spec: ReduceSpec) -> dict[str, int]:
+    """A float attribute has only 32 bits, so each scale is kept as the bits of an integer."""
+    prescale, postscale = struct.unpack("2q", struct.pack("2d", spec.prescale, spec.postscale))
+    return {"argument": int(spec.op), "prescale_bits": prescale, "postscale_bits": postscale}
 
 
-def reduction_of(op: Any) -> Reduction:
-    bits = struct.pack("2q", op.get_attr("prescale_bits"), op.get_attr("postscale_bits"))
-    prescale, postscale = struct.unpack("2d", bits)
-    return op.get_attr("argument"), prescale, postscale
+def spec_of(node: Any) -> ReduceSpec:
+    """The reverse of `attributes_of`."""
+    bits = struct.pack("2q", node.get_attr("prescale_bits"), node.get_attr("postscale_bits"))
+    return reduce_spec(node.get_attr("argument"), *struct.unpack("2d", bits))
 
 
 def as_tensor(value: Any, key: OpKey) -> Any:
     tensor = tf.convert_to_tensor(value)
     if tensor.dtype.base_dtype.name not in DATA_TYPES:
         which = key.name or getattr(value, "name", None) or "a tensor"
-        raise TypeError(f"The type {tensor.dtype.name} of {which} is not supported. Use one of {DATA_TYPES}.")
+        raise TypeError(
+            f"The type {tensor.dtype.name} of {which} is not supported. Use one of {[*DATA_TYPES]}."
+        )
     return tensor
 
 
@@ -108,7 +110,7 @@ def _add_node(verb: str, key: OpKey, first: Sequence[Any], arguments: dict[str, 
         order.run_independently(node)
     if execute.must_record_gradient():
         names = (*ATTRIBUTES, "naming")
-        attributes = tuple(each for key in names for each in (key, node.get_attr(key)))
+        attributes = tuple(each for attribute in names for each in (attribute, node.get_attr(attribute)))
         execute.record_gradient(node.type, node.inputs, attributes, outputs[:])
     return list(outputs)
 

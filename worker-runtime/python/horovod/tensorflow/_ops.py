@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from horovod.common._calls import Reduction
-from horovod.common._reduce_ops import Average, Sum
+from horovod._roundel import ReduceOp, ReduceSpec
+from horovod.common._reduce_ops import Average, reduce_spec
 from horovod.tensorflow import _kernels
 from horovod.tensorflow._kernels import OpKey
 
@@ -41,12 +41,12 @@ def _on_group(verb: str, values: Sequence[Any], key: OpKey, **attributes: int) -
     ]
 
 
-def allreduce(values: Sequence[Any], key: OpKey, reduction: Reduction) -> list[Any]:
-    return _on_group("Allreduce", values, key, **_kernels.reducing(reduction))
+def allreduce(values: Sequence[Any], key: OpKey, spec: ReduceSpec) -> list[Any]:
+    return _on_group("Allreduce", values, key, **_kernels.attributes_of(spec))
 
 
-def reducescatter(values: Sequence[Any], key: OpKey, reduction: Reduction) -> list[Any]:
-    return _on_group("Reducescatter", values, key, **_kernels.reducing(reduction))
+def reducescatter(values: Sequence[Any], key: OpKey, spec: ReduceSpec) -> list[Any]:
+    return _on_group("Reducescatter", values, key, **_kernels.attributes_of(spec))
 
 
 def allgather(values: Sequence[Any], key: OpKey) -> list[Any]:
@@ -123,13 +123,13 @@ def _gradient_of(verb: str) -> Callable[[Callable[[Any, list[Any], list[Any]], l
 
 @_gradient_of("Allreduce")
 def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
-    return allreduce(upstream, _backward_key(op), _kernels.reduction_of(op))
+    return allreduce(upstream, _backward_key(op), _kernels.spec_of(op))
 
 
 @_gradient_of("Broadcast")
 def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
     is_root = tf.equal(topology(TopologyField.RANK), op.get_attr("argument"))
-    averages = allreduce(upstream, _backward_key(op), (Average, 1.0, 1.0))
+    averages = allreduce(upstream, _backward_key(op), reduce_spec(Average))
     return [tf.where(is_root, average, tf.zeros_like(average)) for average in averages]
 
 
@@ -138,7 +138,7 @@ def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
     rank, rows = topology(TopologyField.RANK), [tf.shape(each)[0] for each in inputs]
     ranks, all_rows = allgather([[rank], [rows]], _backward_key(op, "rows"))
     starts = tf.reduce_sum(all_rows * tf.cast(ranks < rank, tf.int32)[:, None], 0)
-    averages = allreduce(upstream, _backward_key(op), (Average, 1.0, 1.0))
+    averages = allreduce(upstream, _backward_key(op), reduce_spec(Average))
     return [
         _shaped(average[starts[index] : starts[index] + rows[index]], inputs[index].shape)
         for index, average in enumerate(averages)
@@ -155,12 +155,12 @@ def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
 
 @_gradient_of("Reducescatter")
 def _(op: Any, inputs: list[Any], upstream: list[Any]) -> list[Any]:
-    how, prescale, postscale = _kernels.reduction_of(op)
+    spec = _kernels.spec_of(op)
     *wholes, members = allgather([*upstream, [1]], _backward_key(op))
     # This factor is Horovod's, although the true derivative has another.
-    count = tf.size(members) if how == Sum else 1
+    count = tf.size(members) if spec.op == ReduceOp.Sum else 1
     return [
-        _shaped(whole * (prescale * postscale) * tf.cast(count, whole.dtype), source.shape)
+        _shaped(whole * (spec.prescale * spec.postscale) * tf.cast(count, whole.dtype), source.shape)
         for whole, source in zip(wholes, inputs, strict=True)
     ]
 

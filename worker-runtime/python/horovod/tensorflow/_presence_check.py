@@ -11,11 +11,11 @@ import numpy
 import tensorflow as tf
 from horovod.common import _basics
 from horovod.common._odometer import odometer
-from horovod.common._reduce_ops import Max
+from horovod.common._reduce_ops import Max, reduce_spec
 from horovod.common.process_sets import ProcessSet
 from horovod.tensorflow import _comparison, _first_step, _ops, _reduce, _variables
 
-_MAX = Max, 1.0, 1.0
+_MAX = reduce_spec(Max)
 _KINDS = ("no gradient", "a sparse gradient", "a dense gradient")
 _SPARSE, _DENSE = 1, 2
 # The weights are compared this late because tutorials broadcast after a first step of up to two updates.

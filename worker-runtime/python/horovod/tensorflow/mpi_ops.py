@@ -1,7 +1,7 @@
 """Collectives on TensorFlow's tensors, in eager mode and in graphs. All are differentiable.
 
-In a graph, nodes of one name meet, in whatever order the ranks run them. In eager mode calls of one
-name meet, and those with no name meet in the order in which they are made.
+In a graph, nodes of one name are matched, in whatever order the ranks run them. In eager mode calls of one
+name are matched, and those with no name in the order in which they are made.
 """
 
 from collections.abc import Sequence as _Sequence
@@ -54,9 +54,9 @@ def allreduce(
         TypeError: The tensor's type is not supported.
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
-    reduction = _reduce_ops.resolve(average, op), prescale_factor, postscale_factor
+    spec = _reduce_ops.reduce_spec(_reduce_ops.resolve_op(average, op), prescale_factor, postscale_factor)
     key = _reduce.op_key(name, process_set, ignore_name_scope)
-    return _reduce.allreduce([tensor], key, reduction, compression)[0]
+    return _reduce.allreduce([tensor], key, spec, compression)[0]
 
 
 @_no_autograph
@@ -95,9 +95,9 @@ def grouped_allreduce(
         TypeError: The tensor's type is not supported.
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
-    reduction = _reduce_ops.resolve(average, op), prescale_factor, postscale_factor
+    spec = _reduce_ops.reduce_spec(_reduce_ops.resolve_op(average, op), prescale_factor, postscale_factor)
     key = _reduce.op_key(name, process_set, ignore_name_scope)
-    return _reduce.allreduce(tensors, key, reduction, compression)
+    return _reduce.allreduce(tensors, key, spec, compression)
 
 
 @_no_autograph
@@ -269,8 +269,8 @@ def reducescatter(
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
     key = _reduce.op_key(name, process_set, ignore_name_scope)
-    reduction = op, prescale_factor, postscale_factor
-    return _reduce.compressed(_ops.reducescatter, [tensor], key, reduction, compression)[0]
+    spec = _reduce_ops.reduce_spec(op, prescale_factor, postscale_factor)
+    return _reduce.run_compressed(_ops.reducescatter, [tensor], key, spec, compression)[0]
 
 
 @_no_autograph
@@ -301,8 +301,9 @@ def grouped_reducescatter(
         TypeError: The tensor's type is not supported.
         tf.errors.OpError: The ranks' calls do not match, or a rank is lost. A graph raises it when it runs.
     """
-    key, reduction = _reduce.op_key(None, process_set), (op, prescale_factor, postscale_factor)
-    return _reduce.compressed(_ops.reducescatter, tensors, key, reduction, compression)
+    key = _reduce.op_key(None, process_set)
+    spec = _reduce_ops.reduce_spec(op, prescale_factor, postscale_factor)
+    return _reduce.run_compressed(_ops.reducescatter, tensors, key, spec, compression)
 
 
 @_no_autograph

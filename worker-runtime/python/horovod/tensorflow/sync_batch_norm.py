@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.common import _basics
-from horovod.common._reduce_ops import Sum
+from horovod.common._reduce_ops import Sum, reduce_spec
 from horovod.tensorflow import _ops, _variables
 from horovod.tensorflow._gradients import is_alone
 from horovod.tensorflow._kernels import OpKey, no_autograph
@@ -39,8 +39,8 @@ def _joint_moments(inputs: Any, axes: list[int], mask: Any, epsilon: float) -> t
     # In 32 bits, a large mean would leave nothing of the variance.
     count, mean, variance = (tf.cast(each, tf.float64) for each in _own_moments(inputs, axes, mask))
     own = count * tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
-    label = OpKey(None if tf.executing_eagerly() else "HorovodAllreduce_moments")
-    (sums,) = _ops.allreduce([own], label, (Sum, 1.0, 1.0))
+    key = OpKey(None if tf.executing_eagerly() else "HorovodAllreduce_moments")
+    (sums,) = _ops.allreduce([own], key, reduce_spec(Sum))
     count, total, squares = tf.unstack(sums)
     mean = tf.math.divide_no_nan(total, count + epsilon)
     variance = tf.math.divide_no_nan(squares - mean * (2 * total - count * mean), count + epsilon)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from horovod.common._basics import engine
 from horovod.common._calls import Request
-from horovod.common._collectives import compressed
+from horovod.common._collectives import run_compressed
 from horovod.torch._calls import calls
 from horovod.torch._model_check import require_same_model
 from horovod.torch._wrapping import Wrapping
@@ -26,12 +26,12 @@ def combined_step(wrapping: Wrapping) -> Iterator[None]:
     before = [parameter.clone() for parameter in parameters]
     yield
     changes = [parameter - old for parameter, old in zip(parameters, before, strict=True)]
-    combined = compressed(
+    combined = run_compressed(
         config.compression,
-        lambda tensors, request, reduction: calls.start_allreduce(tensors, request, reduction).wait(),
+        lambda tensors, request, spec: calls.allreduce_(tensors, request, spec).run(),
         changes,
         Request("DistributedOptimizer.steps", config.process_set),
-        config.reduction,
+        config.spec,
     )
     for parameter, old, change in zip(parameters, before, combined, strict=True):
         torch.add(old, change, out=parameter)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from horovod._roundel import ReduceOp, ReduceSpec
 from horovod.common._basics import rank
-from horovod.common._calls import Reduction, Request, Results
+from horovod.common._calls import BlockingCalls, Request
 from horovod.common._deadlocks import BACKWARD
-from horovod.common._reduce_ops import Average, Sum
 from horovod.torch._calls import calls
 from horovod.torch._dynamo import dynamo_disable
 
-_plain = Results(calls)
-_AVERAGE = Average, 1.0, 1.0
+_plain = BlockingCalls(calls)
+_AVERAGE = ReduceSpec(ReduceOp.Average)
 
 
 def for_backward(request: Request) -> Request:
@@ -28,9 +28,9 @@ def for_backward(request: Request) -> Request:
 
 class _Allreduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: Request, reduction: Reduction, *tensors: torch.Tensor) -> Any:
-        ctx.arguments = for_backward(request), reduction
-        return _plain.allreduce(tensors, request, reduction)
+    def forward(ctx: Any, request: Request, spec: ReduceSpec, *tensors: torch.Tensor) -> Any:
+        ctx.arguments = for_backward(request), spec
+        return _plain.allreduce(tensors, request, spec)
 
     @staticmethod
     @dynamo_disable
@@ -41,10 +41,8 @@ class _Allreduce(torch.autograd.Function):
 class _Allgather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, *tensors: torch.Tensor) -> Any:
-        ctx.request, ctx.rows = (
-            for_backward(request),
-            [len(tensor) if tensor.dim() else 0 for tensor in tensors],
-        )
+        ctx.request = for_backward(request)
+        ctx.rows = [len(tensor) if tensor.dim() else 0 for tensor in tensors]
         return _plain.allgather(tensors, request)
 
     @staticmethod
@@ -87,13 +85,11 @@ class _Alltoall(torch.autograd.Function):
 
 class _Reducescatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: Request, reduction: Reduction, *tensors: torch.Tensor) -> Any:
-        op, prescale, postscale = reduction
-        results = _plain.reducescatter(tensors, request, reduction)
-        ctx.request, ctx.factor = (
-            for_backward(request),
-            prescale * postscale * (len(request.process_set.ranks) if op == Sum else 1),
-        )
+    def forward(ctx: Any, request: Request, spec: ReduceSpec, *tensors: torch.Tensor) -> Any:
+        results = _plain.reducescatter(tensors, request, spec)
+        ranks = len(request.process_set.ranks) if spec.op == ReduceOp.Sum else 1
+        ctx.request = for_backward(request)
+        ctx.factor = spec.prescale * spec.postscale * ranks
         return results
 
     @staticmethod
@@ -106,11 +102,11 @@ class _Reducescatter(torch.autograd.Function):
         )
 
 
-class _Differentiable(Results[torch.Tensor]):
+class _Differentiable(BlockingCalls[torch.Tensor]):
     def allreduce(
-        self, tensors: Sequence[torch.Tensor], request: Request, reduction: Reduction
+        self, tensors: Sequence[torch.Tensor], request: Request, spec: ReduceSpec
     ) -> tuple[torch.Tensor, ...]:
-        return tuple(_Allreduce.apply(request, reduction, *tensors))
+        return tuple(_Allreduce.apply(request, spec, *tensors))
 
     def allgather(self, tensors: Sequence[torch.Tensor], request: Request) -> tuple[torch.Tensor, ...]:
         return tuple(_Allgather.apply(request, *tensors))
@@ -126,9 +122,9 @@ class _Differentiable(Results[torch.Tensor]):
         return output, received
 
     def reducescatter(
-        self, tensors: Sequence[torch.Tensor], request: Request, reduction: Reduction
+        self, tensors: Sequence[torch.Tensor], request: Request, spec: ReduceSpec
     ) -> tuple[torch.Tensor, ...]:
-        return tuple(_Reducescatter.apply(request, reduction, *tensors))
+        return tuple(_Reducescatter.apply(request, spec, *tensors))
 
 
 differentiable = _Differentiable(calls)

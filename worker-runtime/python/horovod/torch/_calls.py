@@ -1,11 +1,12 @@
 """Hands PyTorch tensors to the engine."""
 
-import torch
-from horovod._roundel import DATA_TYPES, Gathered
-from horovod.common._calls import Calls
-from horovod.common._dlpack import Described, memory_of
+from collections.abc import Callable
 
-DTYPE_INDEXES = {getattr(torch, name): index for index, name in enumerate(DATA_TYPES) if hasattr(torch, name)}
+import torch
+from horovod._roundel import DATA_TYPES, DataType, GpuStream, TensorRef
+from horovod.common._calls import FrameworkCalls
+
+TORCH_DATA_TYPES = {getattr(torch, name): dtype for name, dtype in DATA_TYPES.items() if hasattr(torch, name)}
 
 
 def _check(tensor: torch.Tensor) -> None:
@@ -17,28 +18,37 @@ def _check(tensor: torch.Tensor) -> None:
         raise ValueError(f"Tensors of layout {tensor.layout} are not supported. Call to_dense() first.")
 
 
-def _place_of(tensor: torch.Tensor) -> tuple[int, int] | None:
-    """A GPU tensor's device, and the stream that is current there."""
+def _current_stream(tensor: torch.Tensor) -> GpuStream | None:
+    """This thread's stream on the tensor's GPU, or None for a tensor in host memory."""
     if tensor.is_cpu:
         return None
     if not tensor.is_cuda:
         raise ValueError(f"Tensors on {tensor.device} are not supported.")
-    return tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream
+    return GpuStream(tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream)
 
 
-class _TorchCalls(Calls[torch.Tensor]):
-    def describe(self, contiguous: torch.Tensor) -> Described:
-        if contiguous.dtype not in DTYPE_INDEXES:
+def _reference(contiguous: torch.Tensor, dtype: DataType, shape: tuple[int, ...]) -> TensorRef:
+    # The engine holds the storage, because the tensor could be pointed at another in the meantime.
+    storage = contiguous.untyped_storage()
+    return TensorRef(storage, contiguous.data_ptr(), dtype, shape, _current_stream(contiguous))
+
+
+class _TorchCalls(FrameworkCalls[torch.Tensor]):
+    allocates_on_any_thread = True
+
+    def describe(self, contiguous: torch.Tensor) -> TensorRef:
+        dtype = TORCH_DATA_TYPES.get(contiguous.dtype)
+        if dtype is None:
             raise ValueError(f"Tensors of type {contiguous.dtype} are not supported.")
-        # The engine holds the storage, because the tensor could be pointed at another in the meantime.
-        owner, dtype = contiguous.untyped_storage(), DTYPE_INDEXES[contiguous.dtype]
-        return owner, contiguous.data_ptr(), dtype, contiguous.shape, _place_of(contiguous)
+        return _reference(contiguous, dtype, contiguous.shape)
 
-    def describe_any(self, contiguous: torch.Tensor) -> Described:
-        if contiguous.dtype in DTYPE_INDEXES:
+    # Any tensor can be written to. The alias spares each bucket a call.
+    describe_writable = describe
+
+    def describe_any(self, contiguous: torch.Tensor) -> TensorRef:
+        if contiguous.dtype in TORCH_DATA_TYPES:
             return self.describe(contiguous)
-        owner, shape = contiguous.untyped_storage(), (*contiguous.shape, contiguous.element_size())
-        return owner, contiguous.data_ptr(), DTYPE_INDEXES[torch.uint8], shape, _place_of(contiguous)
+        return _reference(contiguous, DataType.Uint8, (*contiguous.shape, contiguous.element_size()))
 
     def contiguous(self, tensor: torch.Tensor) -> torch.Tensor:
         _check(tensor)
@@ -53,28 +63,30 @@ class _TorchCalls(Calls[torch.Tensor]):
     def overwrite(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
         tensor.detach().copy_(values)
 
-    def wrap(self, like: torch.Tensor, gathered: Gathered) -> torch.Tensor:
-        shape = (sum(gathered.rows), *like.shape[1:])
-        if gathered.length > 0:
-            return torch.frombuffer(memory_of(gathered), dtype=like.dtype).view(shape).detach()
-        # It is empty, or on a GPU.
-        result = torch.empty(shape, dtype=like.dtype, device=like.device)
-        gathered.move_to(self.describe(result), False)
-        return result
+    def allocator(self, like: torch.Tensor) -> Callable[[tuple[int, ...]], torch.Tensor]:
+        dtype, device = like.dtype, like.device
+        # The caching allocator ties memory to the current stream, and an engine thread has its own.
+        stream = torch.cuda.current_stream(device) if like.is_cuda else None
+
+        def allocate(shape: tuple[int, ...]) -> torch.Tensor:
+            if stream is None:
+                return torch.empty(shape, dtype=dtype, device=device)
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                return torch.empty(shape, dtype=dtype, device=device)
+
+        return allocate
 
     def counts(self, rows: list[int], splits: object) -> torch.Tensor:
         return torch.tensor(
             rows, dtype=torch.int32, device=splits.device if isinstance(splits, torch.Tensor) else "cpu"
         )
 
-    def is_plain_float32(self, tensor: torch.Tensor) -> bool:
-        return (
-            isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float32 and _place_of(tensor) is None
-        )
+    def is_host_float32(self, tensor: torch.Tensor) -> bool:
+        is_float32 = isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float32
+        return is_float32 and _current_stream(tensor) is None
 
-    def stream(self, tensor: torch.Tensor) -> int | None:
-        place = _place_of(tensor)
-        return place[1] if place else None
+    def current_stream(self, tensor: torch.Tensor) -> GpuStream | None:
+        return _current_stream(tensor)
 
 
 calls = _TorchCalls()

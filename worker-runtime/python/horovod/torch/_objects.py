@@ -43,7 +43,7 @@ def own_gpu(tensors: Iterable[torch.Tensor]) -> torch.device:
 
 def broadcast_tensors(tensors: Iterable[tuple[str, torch.Tensor]], root_rank: int) -> None:
     """Overwrite named tensors with those of `root_rank`."""
-    started = [calls.start_broadcast(tensor, Request(name), root_rank) for name, tensor in tensors]
+    started = [calls.broadcast_(tensor, Request(name), root_rank).start() for name, tensor in tensors]
     wait_for_all(call.wait for call in started)
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from horovod.common._calls import Reduction, Request
-from horovod.common._reduce_ops import Sum
+from horovod._roundel import ReduceSpec
+from horovod.common._calls import Request
+from horovod.common._reduce_ops import Sum, reduce_spec
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _streams
 from horovod.torch._calls import calls
@@ -15,26 +16,27 @@ from horovod.torch.compression import Compression, Compressor
 class ReduceConfig(NamedTuple):
     """What the user asked `DistributedOptimizer` to do with gradients."""
 
-    reduction: Reduction
+    spec: ReduceSpec
     compression: type[Compressor]
     sparse_as_dense: bool
     process_set: ProcessSet
 
     @property
     def op(self) -> int:
-        return self.reduction[0]
+        """Horovod's constant for the reduction."""
+        return int(self.spec.op)
 
     def exact_sum(self) -> "ReduceConfig":
-        return self._replace(reduction=(Sum, 1.0, 1.0), compression=Compression.none)
+        return self._replace(spec=reduce_spec(Sum), compression=Compression.none)
 
     def start(self, tensor: torch.Tensor, name: str) -> Callable[[], None]:
         """Start reducing `tensor` in place, and return the function that waits for it."""
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)
-        compression, reduction = calls.compressing(self.compression, [tensor], self.reduction)
+        compression, spec = calls.offload_compression(self.compression, [tensor], self.spec)
         compressed, context = compression.compress(tensor)
         staged = calls.contiguous(compressed)
-        started = calls.start_allreduce([staged], Request(name, self.process_set), reduction)
+        started = calls.allreduce_([staged], Request(name, self.process_set), spec).start()
 
         def finish() -> None:
             result = compression.decompress(_streams.record_use(started.wait()[0]), context)

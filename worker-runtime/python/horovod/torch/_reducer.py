@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from horovod.common import _basics, _deadlocks
 from horovod.common.exceptions import HorovodInternalError, _MismatchError
-from horovod.common.process_sets import ProcessSet, _label, _registered_as
+from horovod.common.process_sets import ProcessSet, _id_of, _registered_as
 from horovod.torch import _backward
 from horovod.torch._buckets import Bucket
 from horovod.torch._dynamo import dynamo_disable
@@ -236,7 +236,7 @@ class Reducer:
         """Make the optimizer's gradients final, on this rank and on those that make further passes."""
         # A process that has come to join is admitted here.
         _basics.engine()
-        _label("DistributedOptimizer", None, self._process_set)
+        _id_of(self._process_set)  # It raises if the set has been removed.
         self.finish_pass()
         if any(each.config != wrapping.config for each in wrapping.gradients.values()):
             raise ValueError("Optimizers that share parameters must be wrapped with the same options.")

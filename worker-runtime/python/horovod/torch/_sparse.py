@@ -1,12 +1,12 @@
 """The allreduce of a sparse tensor. The ranks' entries are gathered, not added up."""
 
 import torch
-from horovod.common._calls import Request, Started
+from horovod.common._calls import InFlight, Request
 from horovod.common._reduce_ops import Average, Sum
 from horovod.torch._calls import calls
 
 
-def start_allreduce(tensor: torch.Tensor, request: Request, op: int) -> Started[torch.Tensor]:
+def start_allreduce(tensor: torch.Tensor, request: Request, op: int) -> InFlight[torch.Tensor]:
     if op not in (Average, Sum):
         raise NotImplementedError("Sparse tensors can be averaged or summed. Pass sparse_as_dense=True.")
     entries = tensor.detach().coalesce() if tensor.is_sparse else tensor.detach().to_sparse(1)
@@ -18,4 +18,4 @@ def start_allreduce(tensor: torch.Tensor, request: Request, op: int) -> Started[
             values = values.div(ranks, rounding_mode=rounding)
         return torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False)
 
-    return calls.start_allgather([entries.indices().T, entries.values()], request).then(assemble)
+    return calls.allgather([entries.indices().T, entries.values()], request).then(assemble).start()

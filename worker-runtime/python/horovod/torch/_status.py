@@ -10,7 +10,7 @@ from horovod.common._basics import engine, rank
 from horovod.common._deadlocks import GRADIENT_EXCHANGE
 from horovod.common._objects import allgather_among_present
 from horovod.common.exceptions import _MismatchError
-from horovod.common.process_sets import ProcessSet, _label
+from horovod.common.process_sets import ProcessSet, _id_of
 
 NO_SYNC_ADVICE = "Put a backward pass that only some ranks make under `with optimizer.no_sync():`."
 _DIGEST_MODULUS = 1 << 62
@@ -96,7 +96,7 @@ def exchange(mine: Status, process_set: ProcessSet) -> Statuses:
     digest = mine.digest()
     # One allreduce gives the largest and the smallest digest. The zeros of a joined rank change neither.
     bounds = [digest, _DIGEST_MODULUS - digest]
-    if engine().allreduce_max(GRADIENT_EXCHANGE, bounds, _label("", None, process_set)[1]) == bounds:
+    if engine().allreduce_max(GRADIENT_EXCHANGE, bounds, _id_of(process_set)) == bounds:
         return {rank(): mine}
     return allgather_among_present(mine, "DistributedOptimizer.status", process_set)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from horovod._roundel import DataType
 from horovod.common._compression import Compressor, NoneCompressor
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
@@ -11,7 +12,7 @@ __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "Non
 class FP16Compressor(Compressor):
     """Sends floating-point tensors as float16."""
 
-    _wire = "float16"
+    _wire = DataType.Float16
 
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
@@ -25,7 +26,7 @@ class FP16Compressor(Compressor):
 class BF16Compressor(FP16Compressor):
     """Sends floating-point tensors as bfloat16, which has the range of float32."""
 
-    _wire = "bfloat16"
+    _wire = DataType.Bfloat16
 
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:

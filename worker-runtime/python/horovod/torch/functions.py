@@ -8,7 +8,7 @@ from horovod.common._basics import rank
 from horovod.common._objects import allgather_object, broadcast_object
 from horovod.common._weights import check_same_names
 from horovod.common.exceptions import _MismatchError
-from horovod.torch._calls import DTYPE_INDEXES
+from horovod.torch._calls import TORCH_DATA_TYPES
 from horovod.torch._objects import (
     Placeholder,
     broadcast_tensors,
@@ -48,7 +48,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
             )
     # A type that the engine does not know travels as bytes, so it is compared here, as part of the name.
     labels = [
-        str(name) if value.dtype in DTYPE_INDEXES else f"{name} ({value.dtype})" for name, value in named
+        str(name) if value.dtype in TORCH_DATA_TYPES else f"{name} ({value.dtype})" for name, value in named
     ]
     check_same_names(labels, root_rank)
     broadcast_tensors(named, root_rank)

@@ -7,9 +7,11 @@ from horovod.common import _basics, _handles
 from horovod.common._calls import Request as _Request
 from horovod.common._collectives import Collectives as _Collectives
 from horovod.common._interface import *
+from horovod.common._reduce_ops import UNSCALED as _UNSCALED
+from horovod.common._reduce_ops import reduce_spec as _reduce_spec
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _autograd, _sparse
-from horovod.torch._calls import DTYPE_INDEXES as _DTYPE_INDEXES
+from horovod.torch._calls import TORCH_DATA_TYPES as _DATA_TYPES
 from horovod.torch._dynamo import dynamo_disable as _dynamo_disable
 from horovod.torch._dynamo import is_compiling as _is_compiling
 
@@ -71,7 +73,7 @@ def allreduce_(
         ValueError: An argument is not valid, or the tensor's type is not supported.
         HorovodInternalError: The ranks' calls do not match, or a rank is lost.
     """
-    # For a small tensor, the usual way's calls in Python would take longer than the allreduce.
+    # The fast path. For a small tensor, the general path's Python calls take longer than the allreduce.
     if (
         not _is_compiling()
         and (engine := _basics._engine) is not None
@@ -81,13 +83,14 @@ def allreduce_(
         and tensor.is_cpu
         and tensor.layout is _STRIDED
         and tensor.is_contiguous()
-        and (dtype := _DTYPE_INDEXES.get(tensor.dtype)) is not None
+        and (dtype := _DATA_TYPES.get(tensor.dtype)) is not None
         and (name is None or type(name) is str)
-        and engine.try_small_allreduce(
-            tensor.data_ptr(), dtype, tensor.shape, name, op or 0, prescale_factor, postscale_factor
-        )
     ):
-        return tensor
+        spec = _UNSCALED.get(op or Average)
+        if spec is None or prescale_factor != 1.0 or postscale_factor != 1.0:
+            spec = _reduce_spec(op or Average, prescale_factor, postscale_factor)
+        if engine.try_small_allreduce(tensor.data_ptr(), dtype, tensor.shape, name, spec):
+            return tensor
     return _allreduce_(tensor, average, name, op, prescale_factor, postscale_factor, process_set)
 
 

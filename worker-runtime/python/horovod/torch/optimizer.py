@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from horovod.common._basics import is_elastic, is_initialized, size
 from horovod.common._odometer import odometer
-from horovod.common._reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from horovod.common._reduce_ops import Adasum, Average, reduce_spec
 from horovod.common.exceptions import HorovodInternalError, _IncurableError
-from horovod.common.process_sets import ProcessSet, _label, _registered_as, global_process_set
+from horovod.common.process_sets import ProcessSet, _id_of, _registered_as, global_process_set
 from horovod.torch._adasum import combined_step
 from horovod.torch._closure import ReducingClosure, reads_loss
 from horovod.torch._dynamo import dynamo_disable
@@ -142,8 +142,11 @@ class _Distributed(torch.optim.Optimizer):
         state = {key: value for key, value in self.__getstate__().items() if key not in own}
         wrapping, config = self._wrapping, self._wrapping.config
         names = [(each.parameter, each.name) for each in wrapping.gradients.values()]
-        options = config[:-1], config.process_set.process_set_id, wrapping.passes_per_step
-        return _unpickle, (self._plain_class, state, names, *options)
+        # Saved optimizers hold these arguments, so their form must not change.
+        reduction = config.op, config.spec.prescale, config.spec.postscale
+        options = reduction, config.compression, config.sparse_as_dense
+        set_id, passes = config.process_set.process_set_id, wrapping.passes_per_step
+        return _unpickle, (self._plain_class, state, names, options, set_id, passes)
 
 
 class _AdasumDistributed(_Distributed):
@@ -201,7 +204,7 @@ def _unpickle(
     plain: type[torch.optim.Optimizer],
     state: dict[str, Any],
     names: list[tuple[torch.Tensor, str]],
-    options: tuple[Any, Any, bool],
+    options: tuple[tuple[int, float, float], type[Compressor], bool],
     process_set_id: int,
     passes_per_step: int,
 ) -> torch.optim.Optimizer:
@@ -211,7 +214,9 @@ def _unpickle(
         return optimizer
     if (process_set := _registered_as(process_set_id)) is None:
         raise ValueError(f"The optimizer was wrapped for process set {process_set_id}. Add that set first.")
-    return _wrap(optimizer, Wrapping(dict(names), ReduceConfig(*options, process_set), passes_per_step))
+    reduction, compression, sparse_as_dense = options
+    config = ReduceConfig(reduce_spec(*reduction), compression, sparse_as_dense, process_set)
+    return _wrap(optimizer, Wrapping(dict(names), config, passes_per_step))
 
 
 def _checked_passes(passes: int) -> int:
@@ -285,13 +290,11 @@ def DistributedOptimizer(
     Raises:
         ValueError: An option is not valid, or `named_parameters` repeats a name or misses a parameter.
     """
-    _label("DistributedOptimizer", None, process_set)
+    _id_of(process_set)  # It raises unless the set is registered.
     _check_groups(num_groups, groups)
-    if op not in (Average, Sum, Adasum, Min, Max, Product):
-        raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}.")
     if gradient_predivide_factor != 1.0 and (op != Average or gradient_predivide_factor == 0):
         raise ValueError("gradient_predivide_factor needs op=hvd.Average, and must not be 0.")
     names = {} if named_parameters is None else _checked_names(optimizer, named_parameters)
-    reduction = op, 1 / gradient_predivide_factor, gradient_predivide_factor
-    config = ReduceConfig(reduction, compression, sparse_as_dense, process_set)
+    spec = reduce_spec(op, 1 / gradient_predivide_factor, gradient_predivide_factor)
+    config = ReduceConfig(spec, compression, sparse_as_dense, process_set)
     return _wrap(optimizer, Wrapping(names, config, _checked_passes(backward_passes_per_step)))

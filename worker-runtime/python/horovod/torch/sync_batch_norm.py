@@ -6,7 +6,7 @@ import torch
 import torch.fx
 from horovod.common._basics import is_initialized, size
 from horovod.common._calls import Request
-from horovod.common._reduce_ops import Sum
+from horovod.common._reduce_ops import Sum, reduce_spec
 from horovod.torch._autograd import differentiable, for_backward
 from horovod.torch._dynamo import dynamo_disable
 from horovod.torch.mpi_ops import allreduce_
@@ -55,7 +55,7 @@ class _Normalise(torch.autograd.Function):
         output, count, scale = ctx.saved_tensors
         axes = _other_axes(output)
         own = torch.stack([gradient.sum(axes), (gradient * output).sum(axes) + of_scale * scale])
-        (sums,) = differentiable.allreduce([own], ctx.request, (Sum, 1.0, 1.0))
+        (sums,) = differentiable.allreduce([own], ctx.request, reduce_spec(Sum))
         shift, tilt = (_by_channel(each, output) for each in sums / count)
         return (gradient - shift - output * tilt) * _by_channel(scale, output), None, None, None
 

@@ -92,7 +92,14 @@ pub(super) struct StringView {
 /// `Done` relies on.
 const COMPUTE_ASYNC: &str = "_ZN10tensorflow16ThreadPoolDevice12ComputeAsyncEPNS_13AsyncOpKernelEPNS_15OpKernelContextESt8functionIFvvEE";
 
-static LOADED: OnceLock<(Api, Option<AsyncApi>, Vec<Library>)> = OnceLock::new();
+struct Loaded {
+    api: Api,
+    async_api: Option<AsyncApi>,
+    /// Keeps the functions' addresses valid.
+    _libraries: Vec<Library>,
+}
+
+static LOADED: OnceLock<Loaded> = OnceLock::new();
 
 /// `paths` are TensorFlow's own libraries. Returns false if they were loaded before.
 pub(super) fn load(paths: &[PathBuf], blocking: bool) -> Result<bool, String> {
@@ -100,13 +107,14 @@ pub(super) fn load(paths: &[PathBuf], blocking: bool) -> Result<bool, String> {
     let libraries = paths.iter().map(|path| unsafe { Library::new(path) }.map_err(|error| error.to_string()));
     let libraries = libraries.collect::<Result<Vec<_>, _>>()?;
     let asynchronous = find::<Object>(&libraries, COMPUTE_ASYNC).and_then(|_| AsyncApi::find(&libraries));
-    Ok(LOADED.set((Api::find(&libraries)?, asynchronous.ok().filter(|_| !blocking), libraries)).is_ok())
+    let async_api = asynchronous.ok().filter(|_| !blocking);
+    Ok(LOADED.set(Loaded { api: Api::find(&libraries)?, async_api, _libraries: libraries }).is_ok())
 }
 
 pub(super) fn api() -> &'static Api {
-    &LOADED.get().expect("TensorFlow knows no kernel before `load`").0
+    &LOADED.get().expect("TensorFlow knows no kernel before `load`").api
 }
 
 pub(super) fn async_api() -> Option<&'static AsyncApi> {
-    LOADED.get()?.1.as_ref()
+    LOADED.get()?.async_api.as_ref()
 }

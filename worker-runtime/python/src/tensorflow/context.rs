@@ -27,15 +27,15 @@ fn code(dtype: DataType) -> c_int {
 }
 
 /// A counted reference to a tensor in host memory.
-pub(super) struct BelowMinimum {
+pub(super) struct HostTensor {
     tensor: Object,
     pub(super) layout: Layout,
 }
 
 // SAFETY: TensorFlow counts references atomically, and binds no tensor to a thread.
-unsafe impl Send for BelowMinimum {}
+unsafe impl Send for HostTensor {}
 
-impl HostMemory for BelowMinimum {
+impl HostMemory for HostTensor {
     fn bytes(&mut self) -> &mut [u8] {
         match self.layout.bytes() {
             0 => &mut [],
@@ -46,19 +46,26 @@ impl HostMemory for BelowMinimum {
     }
 }
 
-impl Drop for BelowMinimum {
+impl Drop for HostTensor {
     fn drop(&mut self) {
         // SAFETY: this is the only owner of the reference.
         unsafe { (api().TF_DeleteTensor)(self.tensor) }
     }
 }
 
-impl From<BelowMinimum> for Tensor {
-    fn from(held: BelowMinimum) -> Self {
-        Self { layout: held.layout.clone(), buffer: Buffer::Host(Box::new(held)) }
+impl From<HostTensor> for Tensor {
+    fn from(tensor: HostTensor) -> Self {
+        Self { layout: tensor.layout.clone(), buffer: Buffer::Host(Box::new(tensor)) }
     }
 }
 
+/// Which run of which loop a kernel is in.
+pub(super) struct Iteration {
+    pub(super) frame: u64,
+    pub(super) number: i64,
+}
+
+/// A `TF_OpKernelContext`.
 #[derive(Clone, Copy)]
 pub(super) struct Context(Object);
 
@@ -76,18 +83,17 @@ impl Context {
         Self(context)
     }
 
-    pub(super) fn inputs(self) -> usize {
+    pub(super) fn input_count(self) -> usize {
         // SAFETY: the context is live.
         unsafe { (api().TF_NumInputs)(self.0) as usize }
     }
 
-    /// Which run of which loop this is.
-    pub(super) fn iteration(self) -> (u64, i64) {
+    pub(super) fn iteration(self) -> Iteration {
         // SAFETY: the context is live.
-        unsafe { ((api().TF_GetFrameId)(self.0), (api().TF_GetIterId)(self.0)) }
+        unsafe { Iteration { frame: (api().TF_GetFrameId)(self.0), number: (api().TF_GetIterId)(self.0) } }
     }
 
-    pub(super) fn input(self, index: usize) -> Result<BelowMinimum> {
+    pub(super) fn input(self, index: usize) -> Result<HostTensor> {
         let (api, mut tensor) = (api(), null_mut());
         // SAFETY: the context is live, and TensorFlow checks the index. Then the tensor is live too.
         let (found, shape) = unsafe {
@@ -95,14 +101,14 @@ impl Context {
             let shape = (0..(api.TF_NumDims)(tensor)).map(|axis| (api.TF_Dim)(tensor, axis) as usize);
             ((api.TF_TensorType)(tensor), shape.collect())
         };
-        let mut held = BelowMinimum { tensor, layout: Layout { dtype: DataType::Bool, shape } };
+        let mut input = HostTensor { tensor, layout: Layout { dtype: DataType::Bool, shape } };
         let dtype = DataType::ALL.into_iter().find(|dtype| code(*dtype) == found);
-        held.layout.dtype = dtype.ok_or_else(|| Failure::invalid("This data type is not supported."))?;
-        Ok(held)
+        input.layout.dtype = dtype.ok_or_else(|| Failure::invalid("This data type is not supported."))?;
+        Ok(input)
     }
 
     /// Output `index`, with the values of that input. It takes the input's memory if nothing else has it.
-    pub(super) fn output_from_input(self, index: usize) -> Result<BelowMinimum> {
+    pub(super) fn output_from_input(self, index: usize) -> Result<HostTensor> {
         let layout = self.input(index)?.layout.clone();
         let (extents, slot, mut forwarded) = (extents(&layout), index as c_int, -1);
         // SAFETY: the context is live, and each pointer has as many elements as is said.
@@ -111,15 +117,15 @@ impl Context {
             let forward = api().TF_ForwardInputOrAllocateOutput;
             forward(self.0, &raw const slot, 1, slot, shape, axes, &raw mut forwarded, status)
         })?;
-        let mut output = BelowMinimum { tensor, layout };
+        let mut output = HostTensor { tensor, layout };
         if forwarded < 0 {
             output.bytes().copy_from_slice(self.input(index)?.bytes());
         }
         Ok(output)
     }
 
-    /// `bytes` must fit `layout`.
-    pub(super) fn set_output(self, index: usize, layout: Layout, bytes: &[u8]) -> Result<()> {
+    /// Has TensorFlow allocate output `index`.
+    pub(super) fn allocate_output(self, index: usize, layout: Layout) -> Result<HostTensor> {
         let extents = extents(&layout);
         // SAFETY: the context is live, and the shape has as many elements as is said.
         let tensor = checked(|status| unsafe {
@@ -127,7 +133,12 @@ impl Context {
             let allocate = api().TF_AllocateOutput;
             allocate(self.0, index as c_int, code(layout.dtype), shape, axes, layout.bytes(), status)
         })?;
-        BelowMinimum { tensor, layout }.bytes().copy_from_slice(bytes);
+        Ok(HostTensor { tensor, layout })
+    }
+
+    /// Sets output `index` to a copy of `bytes`, which must fit `layout`.
+    pub(super) fn set_output(self, index: usize, layout: Layout, bytes: &[u8]) -> Result<()> {
+        self.allocate_output(index, layout)?.bytes().copy_from_slice(bytes);
         Ok(())
     }
 
@@ -137,7 +148,7 @@ impl Context {
     }
 
     /// Records a failure, if there is one.
-    pub(super) fn conclude(self, result: Result<()>) {
+    pub(super) fn set_status(self, result: Result<()>) {
         if let Err(failure) = result {
             // SAFETY: the context and the status are live.
             failure.report(|status| unsafe { (api().TF_OpKernelContext_Failure)(self.0, status) });

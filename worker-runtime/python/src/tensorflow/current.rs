@@ -8,19 +8,26 @@ use roundel_session::Session;
 
 use super::status::{Failure, Result};
 
-/// With the process that entered it.
-static CURRENT: Mutex<(Weak<Session>, u32)> = Mutex::new((Weak::new(), 0));
+#[derive(Clone)]
+struct Current {
+    session: Weak<Session>,
+    /// The process that owns the session. A forked child has another id, and none of its threads.
+    process: u32,
+}
+
+static CURRENT: Mutex<Current> = Mutex::new(Current { session: Weak::new(), process: 0 });
+/// Lets one kernel at a time wait for this process to be admitted.
 static ADMITTING: Mutex<()> = Mutex::new(());
 
-/// Has TensorFlow's kernels use `session` from now on.
+/// Has TensorFlow's kernels use `engine` from now on.
 #[pyfunction]
-pub(crate) fn use_in_kernels(session: Option<&Bound<'_, crate::engine::Engine>>) {
-    let session = session.map_or_else(Weak::new, |session| Arc::downgrade(&session.get().0));
-    *CURRENT.lock() = (session, std::process::id());
+pub(crate) fn use_in_kernels(engine: Option<&Bound<'_, crate::engine::Engine>>) {
+    let session = engine.map_or_else(Weak::new, |engine| Arc::downgrade(&engine.get().0));
+    *CURRENT.lock() = Current { session, process: std::process::id() };
 }
 
 pub(super) fn session() -> Result<Arc<Session>> {
-    let (session, process) = CURRENT.lock().clone();
+    let Current { session, process } = CURRENT.lock().clone();
     match session.upgrade() {
         Some(session) if process == std::process::id() => Ok(session),
         Some(_) => Err(Failure::not_ready(

@@ -22,7 +22,8 @@ struct Function {
     invoker: unsafe extern "C" fn(*const Storage),
 }
 
-/// The headers do not say, so this has TensorFlow call a function that notices its own end.
+/// Whether TensorFlow frees a callback when it calls it. The headers do not say, so this has it call one
+/// that notices its own destruction.
 fn calling_frees_it(api: &AsyncApi) -> bool {
     static ANSWER: OnceLock<bool> = OnceLock::new();
     static DESTROYED: AtomicBool = AtomicBool::new(false);
@@ -48,7 +49,10 @@ enum Kept {
     Copied(Function),
 }
 
-pub(super) struct Done(&'static AsyncApi, Kept);
+pub(super) struct Done {
+    api: &'static AsyncApi,
+    callback: Kept,
+}
 
 // SAFETY: the callback exists to be called from another thread.
 unsafe impl Send for Done {}
@@ -58,22 +62,22 @@ impl Done {
     /// `callback` is what TensorFlow has passed to the kernel that is starting on this thread.
     pub(super) unsafe fn keep(api: &'static AsyncApi, callback: Object) -> Self {
         if calling_frees_it(api) {
-            return Self(api, Kept::AsGiven(callback));
+            return Self { api, callback: Kept::AsGiven(callback) };
         }
         // SAFETY: there is an `AsyncApi` only if `api::load` found that the callback has this type.
         unsafe {
             let (original, mut storage) = (&*callback.cast::<Function>(), Storage::default());
             (original.manager)(&raw mut storage, &raw const original.storage, CLONE);
-            Self(api, Kept::Copied(Function { storage, ..*original }))
+            Self { api, callback: Kept::Copied(Function { storage, ..*original }) }
         }
     }
 
-    /// After this, the kernel's context is gone.
+    /// Ends the kernel, after which its context is gone.
     pub(super) fn call(self) {
-        let run = self.0.TF_RunAsyncOpKernelDoneCallback;
+        let run = self.api.TF_RunAsyncOpKernelDoneCallback;
         // SAFETY: taking `self` by value means that the callback runs once, and a copy ends once.
         unsafe {
-            match self.1 {
+            match self.callback {
                 Kept::AsGiven(callback) => run(callback),
                 Kept::Copied(mut copy) => {
                     run((&raw mut copy).cast());

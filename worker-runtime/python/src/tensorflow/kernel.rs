@@ -1,21 +1,23 @@
 //! What each op asks of the engine, and what it makes of the answer.
 
+use std::ffi::CStr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use roundel_collectives::Rank;
-use roundel_engine::{HostMemory, Layout, Operation, Outcome, Output, Request, SetId, Tensor};
+use roundel_engine::{Buffer, HostMemory, Layout, Operation, Outcome, Output, Request, SetId, Tensor};
 
-use super::context::Context;
+use super::context::{Context, Iteration};
 use super::current;
 use super::done::Done;
 use super::status::{Failure, Result};
-use crate::operation;
+use crate::reduce::{ReduceOp, ReduceSpec};
 
 /// The values of the attribute `naming`. With any other, the `label` input is the name.
 const BY_NODE: i64 = 1;
 const BY_NODE_WITHOUT_SCOPE: i64 = 2;
 
+/// Which op a kernel is for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Allreduce,
@@ -24,70 +26,169 @@ pub(super) enum Kind {
     Alltoall,
     Reducescatter,
     Join,
-    Place,
+    Topology,
 }
 
-/// One node of a graph, or one set of attributes in eager mode.
-pub(super) struct Kernel {
-    kind: Kind,
-    node: Option<String>,
-    set: SetId,
-    per_iteration: bool,
-    /// The reduction's op, the root, whether splits are given, or the number of a fact.
-    argument: i64,
-    scales: (f64, f64),
+/// `TopologyField` of `horovod.tensorflow._ops`.
+#[derive(Clone, Copy)]
+enum TopologyField {
+    Rank,
+    Size,
+    LocalRank,
+    LocalSize,
+}
+
+/// A collective, with the parameters that its node's attributes give it.
+enum Collective {
+    Allreduce(ReduceSpec),
+    Allgather,
+    Broadcast { root: Rank },
+    Alltoall { has_splits: bool },
+    Reducescatter(ReduceSpec),
+    Join,
+}
+
+/// What a kernel does when it runs.
+enum Action {
+    Run(Collective),
+    Read(TopologyField),
+}
+
+impl Action {
+    /// The error says which attribute is not valid.
+    fn parse(kind: Kind, attribute: &impl Fn(&CStr) -> i64) -> std::result::Result<Self, String> {
+        let argument = attribute(c"argument");
+        // A float attribute has only 32 bits, so a scale is kept as the bits of an integer.
+        let scale = |name| f64::from_bits(attribute(name) as u64);
+        let spec = || match ReduceOp::from_constant(argument) {
+            Some(op) => Ok(ReduceSpec {
+                op,
+                prescale: scale(c"prescale_bits"),
+                postscale: scale(c"postscale_bits"),
+                wire: None,
+            }),
+            None => Err(format!("op must be Average, Sum, Adasum, Min, Max or Product, not {argument}")),
+        };
+        Ok(match kind {
+            Kind::Allreduce => Self::Run(Collective::Allreduce(spec()?)),
+            Kind::Reducescatter => Self::Run(Collective::Reducescatter(spec()?)),
+            Kind::Allgather => Self::Run(Collective::Allgather),
+            Kind::Alltoall => Self::Run(Collective::Alltoall { has_splits: argument != 0 }),
+            Kind::Broadcast => {
+                let root = argument.try_into().map_err(|_| format!("invalid root rank {argument}"))?;
+                Self::Run(Collective::Broadcast { root: Rank(root) })
+            }
+            Kind::Join => Self::Run(Collective::Join),
+            Kind::Topology => Self::Read(match argument {
+                0 => TopologyField::Rank,
+                1 => TopologyField::Size,
+                2 => TopologyField::LocalRank,
+                3 => TopologyField::LocalSize,
+                _ => return Err(format!("the topology has no field {argument}")),
+            }),
+        })
+    }
+}
+
+/// Where a collective's name comes from.
+enum Naming {
+    /// The op's last input, as in eager mode.
+    Input,
+    Node(String),
+    /// The node and the iteration of its loop, since the iterations of a v1 loop overlap.
+    NodeAndIteration(String),
+}
+
+impl Naming {
+    fn parse(node: &str, attribute: &impl Fn(&CStr) -> i64) -> Self {
+        let name = match attribute(c"naming") {
+            BY_NODE => without_serial_numbers(node),
+            BY_NODE_WITHOUT_SCOPE => node.rsplit_once('/').map_or(node, |(_, name)| name).into(),
+            _ => return Self::Input,
+        };
+        if attribute(c"per_iteration") == 0 { Self::Node(name) } else { Self::NodeAndIteration(name) }
+    }
+
+    fn name(&self, context: Context) -> Result<Option<String>> {
+        Ok(match self {
+            Self::Input => {
+                let mut label = context.input(context.input_count() - 1)?;
+                Some(String::from_utf8_lossy(label.bytes()).into_owned()).filter(|label| !label.is_empty())
+            }
+            Self::Node(node) => Some(node.clone()),
+            Self::NodeAndIteration(node) => {
+                let Iteration { frame, number } = context.iteration();
+                Some(format!("{node} in iteration {number} of loop {frame:x}"))
+            }
+        })
+    }
 }
 
 /// Inlining puts a serial number into the path of each loop body and branch, as in `while/body/_7/x`.
-/// It also counts what only some ranks have, such as summaries.
+/// That number differs between ranks, since it also counts what only some have, such as summaries.
 fn without_serial_numbers(node: &str) -> String {
     let is_serial = |part: &str| part.strip_prefix('_').is_some_and(|rest| rest.parse::<u64>().is_ok());
     node.split('/').filter(|part| !is_serial(part)).collect::<Vec<_>>().join("/")
 }
 
+/// One node of a graph, or one set of attributes in eager mode.
+pub(super) struct Kernel {
+    kind: Kind,
+    /// An attribute that is not valid fails each run, and not the making of the kernel.
+    action: std::result::Result<Action, String>,
+    naming: Naming,
+    set: SetId,
+}
+
 impl Kernel {
-    pub(super) fn new(kind: Kind, node: &str, attribute: impl Fn(&std::ffi::CStr) -> i64) -> Self {
-        // A float attribute has only 32 bits.
-        let scale = |name| f64::from_bits(attribute(name) as u64);
+    pub(super) fn new(kind: Kind, node: &str, attribute: impl Fn(&CStr) -> i64) -> Self {
         Self {
             kind,
-            node: match attribute(c"naming") {
-                BY_NODE => Some(without_serial_numbers(node)),
-                BY_NODE_WITHOUT_SCOPE => node.rsplit('/').next().map(String::from),
-                _ => None,
-            },
+            action: Action::parse(kind, &attribute),
+            naming: Naming::parse(node, &attribute),
             set: SetId(attribute(c"process_set") as usize),
-            per_iteration: attribute(c"per_iteration") != 0,
-            argument: attribute(c"argument"),
-            scales: (scale(c"prescale_bits"), scale(c"postscale_bits")),
         }
     }
 
-    /// Runs to the end on this thread.
+    /// Runs the kernel to its end on this thread.
     pub(super) fn compute(&self, context: Context) -> Result<()> {
-        if self.kind == Kind::Place {
-            let place = current::session()?.topology();
-            let facts = [place.rank, place.size, place.local_rank, place.local_size];
-            let fact = facts.get(self.argument as usize).ok_or_else(|| Failure::invalid("No such fact."))?;
-            return context.set_integers(0, Vec::new(), &[*fact]);
+        match self.action.as_ref().map_err(Failure::invalid)? {
+            Action::Run(collective) => {
+                let request = self.request(collective, context)?;
+                set_outputs(self.kind, context, current::admitted_session()?.run(request)?)
+            }
+            Action::Read(field) => {
+                let topology = current::session()?.topology();
+                let value = match field {
+                    TopologyField::Rank => topology.rank,
+                    TopologyField::Size => topology.size,
+                    TopologyField::LocalRank => topology.local_rank,
+                    TopologyField::LocalSize => topology.local_size,
+                };
+                context.set_integers(0, Vec::new(), &[value])
+            }
         }
-        let request = self.request(context)?;
-        deliver(self.kind, context, current::admitted_session()?.run(request)?)
     }
 
-    /// Returns at once. The engine's thread ends the kernel.
+    /// Starts the kernel and returns. The thread that finishes its collective ends it.
     pub(super) fn start(&self, context: Context, done: Done) {
-        // A request that the engine refuses never reaches its callback.
+        // The engine drops the callback of a request that it refuses, so this thread shares `done` with it.
         let done = Arc::new(Mutex::new(Some(done)));
         let end = move |result| {
-            context.conclude(result);
+            context.set_status(result);
             let done = done.lock().take();
-            done.into_iter().for_each(Done::call);
+            if let Some(done) = done {
+                done.call();
+            }
         };
-        let (kind, end_later) = (self.kind, end.clone());
-        let submitted = self.request(context).and_then(|request| {
+        let Ok(Action::Run(collective)) = &self.action else { return end(self.compute(context)) };
+        let kind = self.kind;
+        let end_later = end.clone();
+        let submitted = self.request(collective, context).and_then(|request| {
             Ok(current::admitted_session()?.submit_then(request, move |outcome| {
-                end_later(outcome.map_err(Failure::from).and_then(|outcome| deliver(kind, context, outcome)));
+                end_later(
+                    outcome.map_err(Failure::from).and_then(|outcome| set_outputs(kind, context, outcome)),
+                );
             })?)
         });
         if submitted.is_err() {
@@ -95,22 +196,18 @@ impl Kernel {
         }
     }
 
-    fn request(&self, context: Context) -> Result<Request> {
-        let how = (self.argument, self.scales.0, self.scales.1);
-        let (verb, operation) = match self.kind {
-            Kind::Allreduce => ("allreduce", operation::allreduce(how)?),
-            Kind::Reducescatter => {
-                ("reducescatter", operation::reducescatter(how).map_err(Failure::aborted)?)
+    fn request(&self, collective: &Collective, context: Context) -> Result<Request> {
+        let (verb, operation) = match collective {
+            Collective::Allreduce(spec) => ("allreduce", spec.allreduce()),
+            Collective::Reducescatter(spec) => {
+                ("reducescatter", spec.reducescatter().map_err(Failure::aborted)?)
             }
-            Kind::Allgather => ("allgather", Operation::Allgather),
-            Kind::Alltoall => ("alltoall", Operation::Alltoall { splits: self.splits(context)? }),
-            Kind::Broadcast => {
-                let root = self.argument;
-                let root =
-                    root.try_into().map_err(|_| Failure::invalid(format!("invalid root rank {root}")))?;
-                ("broadcast", Operation::Broadcast { root: Rank(root) })
+            Collective::Allgather => ("allgather", Operation::Allgather),
+            Collective::Alltoall { has_splits } => {
+                ("alltoall", Operation::Alltoall { splits: has_splits.then(|| splits(context)).transpose()? })
             }
-            Kind::Join | Kind::Place => {
+            Collective::Broadcast { root } => ("broadcast", Operation::Broadcast { root: *root }),
+            Collective::Join => {
                 return Ok(Request {
                     set: self.set,
                     name: None,
@@ -119,49 +216,36 @@ impl Kernel {
                 });
             }
         };
-        let count = if self.kind == Kind::Alltoall { 1 } else { context.inputs() - 1 };
-        let tensor = |index| match self.kind {
-            Kind::Allreduce | Kind::Broadcast => context.output_from_input(index).map(Tensor::from),
-            Kind::Reducescatter => context.input(index).map(|mut input| Tensor {
-                buffer: roundel_engine::Buffer::Host(Box::new(input.bytes().to_vec())),
+        // The last input is the label, and an alltoall has its splits before that.
+        let count = if self.kind == Kind::Alltoall { 1 } else { context.input_count() - 1 };
+        let tensor = |index| match collective {
+            Collective::Allreduce(_) | Collective::Broadcast { .. } => {
+                context.output_from_input(index).map(Tensor::from)
+            }
+            // The engine reduces in place, and other nodes may read the input.
+            Collective::Reducescatter(_) => context.input(index).map(|mut input| Tensor {
+                buffer: Buffer::Host(Box::new(input.bytes().to_vec())),
                 layout: input.layout.clone(),
             }),
             _ => context.input(index).map(Tensor::from),
         };
         Ok(Request {
             set: self.set,
-            name: self.name(context)?.map(|name| format!("{verb}.{name}")),
+            name: self.naming.name(context)?.map(|name| format!("{verb}.{name}")),
             operation,
             tensors: (0..count).map(tensor).collect::<Result<_>>()?,
         })
     }
+}
 
-    fn name(&self, context: Context) -> Result<Option<String>> {
-        Ok(match &self.node {
-            Some(node) if self.per_iteration => {
-                let (frame, iteration) = context.iteration();
-                Some(format!("{node} in iteration {iteration} of loop {frame:x}"))
-            }
-            Some(node) => Some(node.clone()),
-            None => {
-                let mut label = context.input(context.inputs() - 1)?;
-                Some(String::from_utf8_lossy(label.bytes()).into_owned()).filter(|label| !label.is_empty())
-            }
-        })
-    }
-
-    fn splits(&self, context: Context) -> Result<Option<Vec<usize>>> {
-        if self.argument == 0 {
-            return Ok(None);
-        }
-        let mut input = context.input(1)?;
-        let is_vector = input.layout.shape.len() == 1;
-        let splits =
-            input.bytes().as_chunks().0.iter().map(|split| i32::from_ne_bytes(*split).try_into().ok());
-        match splits.collect::<Option<_>>() {
-            Some(splits) if is_vector => Ok(Some(splits)),
-            _ => Err(Failure::invalid("splits must be a 1-D tensor with no negative number in it.")),
-        }
+/// The second input of an alltoall.
+fn splits(context: Context) -> Result<Vec<usize>> {
+    let mut input = context.input(1)?;
+    let is_vector = input.layout.shape.len() == 1;
+    let splits = input.bytes().as_chunks().0.iter().map(|split| i32::from_ne_bytes(*split).try_into().ok());
+    match splits.collect::<Option<_>>() {
+        Some(splits) if is_vector => Ok(splits),
+        _ => Err(Failure::invalid("splits must be a 1-D tensor with no negative number in it.")),
     }
 }
 
@@ -173,7 +257,7 @@ fn with_rows(layout: &Layout, rows: usize) -> Layout {
 }
 
 /// Allreduce and broadcast have worked in their outputs, so they leave nothing to do.
-fn deliver(kind: Kind, context: Context, Outcome { tensors, output, .. }: Outcome) -> Result<()> {
+fn set_outputs(kind: Kind, context: Context, Outcome { tensors, output, .. }: Outcome) -> Result<()> {
     match output {
         Output::Gathered(all) => {
             for (index, (tensor, gathered)) in tensors.iter().zip(all).enumerate() {

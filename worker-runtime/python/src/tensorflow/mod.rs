@@ -23,7 +23,7 @@ use done::Done;
 use kernel::{Kernel, Kind};
 use status::checked;
 
-/// Saved graphs hold these names and signatures, so they must not change.
+/// An op's definition. Saved graphs hold these names and signatures, so they must not change.
 struct Op {
     name: &'static CStr,
     kind: Kind,
@@ -50,14 +50,14 @@ const OPS: [Op; 7] = [
         outputs: &[c"result: T", c"received: int32"],
     },
     Op { name: c"RoundelJoin", kind: Kind::Join, types: None, inputs: &[], outputs: &[c"last: int32"] },
-    Op { name: c"RoundelPlace", kind: Kind::Place, types: None, inputs: &[], outputs: &[c"fact: int32"] },
+    Op { name: c"RoundelPlace", kind: Kind::Topology, types: None, inputs: &[], outputs: &[c"fact: int32"] },
 ];
 
 /// A C callback has no closure, so each op needs a function of its own.
 const CREATE: [Create; OPS.len()] =
     [create::<0>, create::<1>, create::<2>, create::<3>, create::<4>, create::<5>, create::<6>];
 
-/// Every op has all of them.
+/// Every op has all these attributes. What `argument` means depends on the op: see `Action`.
 const ATTRIBUTES: [&CStr; 6] = [
     c"naming: int = 0",
     c"per_iteration: int = 0",
@@ -90,7 +90,7 @@ unsafe extern "C" fn delete(kernel: Object) {
 unsafe extern "C" fn compute(kernel: Object, context: Object) {
     // SAFETY: `create` made the kernel, and the context lives until this returns.
     let (kernel, context) = unsafe { (&*kernel.cast::<Kernel>(), Context::new(context)) };
-    context.conclude(kernel.compute(context));
+    context.set_status(kernel.compute(context));
 }
 
 unsafe extern "C" fn start(kernel: Object, context: Object, done: Object) {
@@ -113,14 +113,18 @@ fn register(op: &Op, create: Create) -> status::Result<()> {
         for attribute in op.types.iter().chain(&ATTRIBUTES) {
             (api.TF_OpDefinitionBuilderAddAttr)(builder, attribute.as_ptr());
         }
-        op.inputs.iter().for_each(|input| (api.TF_OpDefinitionBuilderAddInput)(builder, input.as_ptr()));
-        op.outputs.iter().for_each(|output| (api.TF_OpDefinitionBuilderAddOutput)(builder, output.as_ptr()));
-        // Otherwise one rank could fold, merge or prune a collective that the others wait for.
+        for input in op.inputs {
+            (api.TF_OpDefinitionBuilderAddInput)(builder, input.as_ptr());
+        }
+        for output in op.outputs {
+            (api.TF_OpDefinitionBuilderAddOutput)(builder, output.as_ptr());
+        }
+        // An op that is not stateful could be folded, merged or pruned on one rank while others wait for it.
         (api.TF_OpDefinitionBuilderSetIsStateful)(builder, true);
         (api.TF_OpDefinitionBuilderSetShapeInferenceFunction)(builder, infer_shapes);
         checked(|status| (api.TF_RegisterOpDefinition)(builder, status))?;
 
-        let builder = match async_api().filter(|_| op.kind != Kind::Place) {
+        let builder = match async_api().filter(|_| op.kind != Kind::Topology) {
             Some(api) => (api.TF_NewAsyncKernelBuilder)(name, device, create, start, delete),
             None => (api.TF_NewKernelBuilder)(name, device, create, compute, delete),
         };

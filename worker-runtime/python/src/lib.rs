@@ -5,6 +5,7 @@
 //! gives its `Outcome`, and `Engine::submit` a `Work` to wait for. TensorFlow's tensors come through
 //! its kernels instead. The module links to no framework, and `_roundel.pyi` gives its types.
 
+mod allocator;
 mod checkpoint;
 mod commands;
 mod cost_model;

@@ -1,10 +1,13 @@
 //! What Python can ask the engine to do with tensors.
 
+use std::sync::Arc;
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use roundel_collectives::Rank;
 use roundel_engine::{Request, SetId};
 
+use crate::allocator::PythonAllocator;
 use crate::errors::exception;
 use crate::reduce::ReduceSpec;
 use crate::tensor::TensorRef;
@@ -76,7 +79,9 @@ impl Operation {
                 },
             )
             .collect::<PyResult<_>>()?;
-        let _ = &self.allocate;
-        Ok(Request { set, name, operation: self.kind.clone(), tensors })
+        let request = Request { set, name, operation: self.kind.clone(), tensors };
+        let Some(allocate) = &self.allocate else { return Ok(request) };
+        let allocator = PythonAllocator::new(allocate.clone_ref(py), &request.tensors);
+        Ok(request.with_allocator(Arc::new(allocator)))
     }
 }

@@ -141,6 +141,10 @@ class Calls(ABC, Generic[T]):
         """The stream that this thread uses on the tensor's GPU, if the framework tells."""
         return None
 
+    def adopt(self, output: T) -> T:
+        """Make an output that was allocated for the call's stream safe to use on the current one."""
+        return output
+
     def run_allreduce_(self, tensor: T, name: str | None, spec: ReduceSpec, process_set: ProcessSet) -> T:
         """`single(allreduce_(...)).run()` with fewer objects, whose making would show for a small tensor."""
         staged = self.contiguous(tensor)
@@ -225,7 +229,7 @@ class Calls(ABC, Generic[T]):
             for index, gathered in enumerate(outcome.gathered):
                 if index not in outputs:
                     gathered.move_to(allocate(index, gathered.shape))
-                results.append(Received(outputs[index], gathered.rows))
+                results.append(Received(self.adopt(outputs[index]), gathered.rows))
             return tuple(results)
 
         operation = make_operation(allocate if self.allocates_on_any_thread else None)

@@ -1,10 +1,12 @@
 """Hands PyTorch tensors to the engine."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from horovod._roundel import DATA_TYPES, DataType, GpuStream, TensorRef
 from horovod.common._calls import FrameworkCalls
+from horovod.torch import _streams
 
 TORCH_DATA_TYPES = {getattr(torch, name): dtype for name, dtype in DATA_TYPES.items() if hasattr(torch, name)}
 
@@ -31,6 +33,20 @@ def _reference(contiguous: torch.Tensor, dtype: DataType, shape: tuple[int, ...]
     # The engine holds the storage, because the tensor could be pointed at another in the meantime.
     storage = contiguous.untyped_storage()
     return TensorRef(storage, contiguous.data_ptr(), dtype, shape, _current_stream(contiguous))
+
+
+def _allocate(
+    dtype: torch.dtype, device: torch.device, stream: "torch.cuda.Stream | None", shape: tuple[int, ...]
+) -> torch.Tensor:
+    """Any thread may run this, in the middle of another call, so that thread's settings must not count."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return _allocate(dtype, device, stream, shape)
+    if stream is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    # The caching allocator ties the memory to the current stream.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        return torch.empty(shape, dtype=dtype, device=device)
 
 
 class _TorchCalls(FrameworkCalls[torch.Tensor]):
@@ -64,17 +80,10 @@ class _TorchCalls(FrameworkCalls[torch.Tensor]):
         tensor.detach().copy_(values)
 
     def allocator(self, like: torch.Tensor) -> Callable[[tuple[int, ...]], torch.Tensor]:
-        dtype, device = like.dtype, like.device
-        # The caching allocator ties memory to the current stream, and an engine thread has its own.
-        stream = torch.cuda.current_stream(device) if like.is_cuda else None
+        return functools.partial(_allocate, like.dtype, like.device, _streams.current(like))
 
-        def allocate(shape: tuple[int, ...]) -> torch.Tensor:
-            if stream is None:
-                return torch.empty(shape, dtype=dtype, device=device)
-            with torch.cuda.device(device), torch.cuda.stream(stream):
-                return torch.empty(shape, dtype=dtype, device=device)
-
-        return allocate
+    def adopt(self, output: torch.Tensor) -> torch.Tensor:
+        return _streams.record_use(output)
 
     def counts(self, rows: list[int], splits: object) -> torch.Tensor:
         return torch.tensor(

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use roundel_collectives::DataType;
-use roundel_engine::{Buffer, HostMemory, Layout, Tensor};
+use roundel_engine::{AllocationError, Buffer, HostMemory, Layout, OutputAllocator, Tensor};
 
 use super::api::{Object, api};
 use super::status::{Failure, Result, checked};
@@ -71,6 +71,9 @@ pub(super) struct Context(Object);
 
 // SAFETY: an asynchronous kernel may finish on any thread, and one thread at a time uses its context.
 unsafe impl Send for Context {}
+// SAFETY: the engine holds a copy as an allocator, but only the thread that runs the collective calls
+// it, between the kernel's submission and its callback.
+unsafe impl Sync for Context {}
 
 fn extents(layout: &Layout) -> Vec<i64> {
     layout.shape.iter().map(|extent| *extent as i64).collect()
@@ -125,7 +128,7 @@ impl Context {
     }
 
     /// Has TensorFlow allocate output `index`.
-    pub(super) fn allocate_output(self, index: usize, layout: Layout) -> Result<HostTensor> {
+    fn allocate_output(self, index: usize, layout: Layout) -> Result<HostTensor> {
         let extents = extents(&layout);
         // SAFETY: the context is live, and the shape has as many elements as is said.
         let tensor = checked(|status| unsafe {
@@ -152,6 +155,22 @@ impl Context {
         if let Err(failure) = result {
             // SAFETY: the context and the status are live.
             failure.report(|status| unsafe { (api().TF_OpKernelContext_Failure)(self.0, status) });
+        }
+    }
+}
+
+/// The engine writes the result for input `index` straight into output `index`.
+impl OutputAllocator for Context {
+    fn allocate(
+        &self,
+        index: usize,
+        layout: &Layout,
+        _: Option<u32>,
+    ) -> std::result::Result<Buffer, AllocationError> {
+        // The type and the index are the op's own, so lack of memory is the one way to fail.
+        match self.allocate_output(index, layout.clone()) {
+            Ok(output) => Ok(Buffer::Host(Box::new(output))),
+            Err(failure) => Err(AllocationError::OutOfMemory(failure.message)),
         }
     }
 }

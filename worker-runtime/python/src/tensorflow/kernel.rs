@@ -154,8 +154,12 @@ impl Kernel {
     pub(super) fn compute(&self, context: Context) -> Result<()> {
         match self.action.as_ref().map_err(Failure::invalid)? {
             Action::Run(collective) => {
+                // Ctrl-C can end this wait, and the context with it, while the collective goes on. So the
+                // engine must not allocate through the context, and its results are copied.
                 let request = self.request(collective, context)?;
-                set_outputs(self.kind, context, current::admitted_session()?.run(request)?)
+                let outcome = current::admitted_session()?.run(request)?;
+                copy_gathered(context, &outcome)?;
+                set_outputs(self.kind, context, outcome)
             }
             Action::Read(field) => {
                 let topology = current::session()?.topology();
@@ -185,6 +189,8 @@ impl Kernel {
         let kind = self.kind;
         let end_later = end.clone();
         let submitted = self.request(collective, context).and_then(|request| {
+            let is_gathering = matches!(collective, Collective::Allgather | Collective::Alltoall { .. });
+            let request = if is_gathering { request.with_allocator(Arc::new(context)) } else { request };
             Ok(current::admitted_session()?.submit_then(request, move |outcome| {
                 end_later(
                     outcome.map_err(Failure::from).and_then(|outcome| set_outputs(kind, context, outcome)),
@@ -256,27 +262,37 @@ fn with_rows(layout: &Layout, rows: usize) -> Layout {
     }
 }
 
-/// Allreduce and broadcast have worked in their outputs, so they leave nothing to do.
+/// Copies the results of an allgather or an alltoall that the engine holds into the kernel's outputs.
+fn copy_gathered(context: Context, outcome: &Outcome) -> Result<()> {
+    if let Output::Gathered(all) = &outcome.output {
+        for (index, (tensor, gathered)) in outcome.tensors.iter().zip(all).enumerate() {
+            context.set_output(
+                index,
+                with_rows(&tensor.layout, gathered.rows.iter().sum()),
+                &gathered.bytes,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Sets the outputs that the collective has not written to directly.
 fn set_outputs(kind: Kind, context: Context, Outcome { tensors, output, .. }: Outcome) -> Result<()> {
     match output {
-        Output::Gathered(all) => {
-            for (index, (tensor, gathered)) in tensors.iter().zip(all).enumerate() {
-                let layout = with_rows(&tensor.layout, gathered.rows.iter().sum());
-                context.set_output(index, layout, &gathered.bytes)?;
-                if kind == Kind::Alltoall {
-                    context.set_integers(1, vec![gathered.rows.len()], &gathered.rows)?;
-                }
-            }
+        Output::Gathered(all) if kind == Kind::Alltoall => {
+            let received = &all[0].rows;
+            context.set_integers(1, vec![received.len()], received)?;
         }
         Output::Rows(all) => {
             for (index, (mut tensor, rows)) in tensors.into_iter().zip(all).enumerate() {
-                let (row, layout) =
-                    (with_rows(&tensor.layout, 1).bytes(), with_rows(&tensor.layout, rows.len()));
-                context.set_output(index, layout, &tensor.host_bytes()[rows.start * row..rows.end * row])?;
+                let row_bytes = with_rows(&tensor.layout, 1).bytes();
+                let layout = with_rows(&tensor.layout, rows.len());
+                let own = &tensor.host_bytes()[rows.start * row_bytes..rows.end * row_bytes];
+                context.set_output(index, layout, own)?;
             }
         }
         Output::Joined(Rank(last)) => context.set_integers(0, Vec::new(), &[last])?,
-        Output::None | Output::ProcessSet(_) => {}
+        Output::None | Output::Gathered(_) | Output::ProcessSet(_) => {}
     }
     Ok(())
 }

@@ -38,6 +38,7 @@ assert not register_tensorflow_ops([tf.sysconfig.get_lib() + "/libtensorflow_fra
 import horovod.tensorflow as hvd
 hvd.init()
 totals = tf.function(lambda: [hvd.allreduce(index, op=hvd.Sum) for index in range(50)], autograph=False)
+assert hvd.allgather([hvd.rank()]).numpy().tolist() == [0, 1]
 print(sum(map(int, totals())))
 """
     assert succeed("horovodrun", "-np", "2", sys.executable, "-c", source).count(":2450\n") == 2

@@ -2,22 +2,21 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::short_list;
-use crate::{MembershipId, Rank};
+use crate::{MembershipId, Rank, bounded_list};
 
-/// What holds a job up, and what its collectives cost.
+/// A job's stalls and stragglers, and what its collectives cost.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Diagnosis {
-    /// The epoch whose ranks are meant.
+    /// The membership whose ranks are meant.
     #[serde(rename = "epoch")]
     pub membership_id: MembershipId,
     /// Set while a collective is overdue.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stall: Option<Stall>,
     /// Ranks that have kept the others waiting over many steps, the slowest first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "short_list")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "bounded_list::deserialize")]
     pub slow: Vec<Rank>,
-    /// By rank, since the epoch began.
+    /// Each rank's totals since the membership began, in rank order.
     #[serde(rename = "figures", default, skip_serializing_if = "Vec::is_empty")]
     pub counters: Vec<Counters>,
     /// Why GPU tensors go through host memory and not through NCCL, if they do.
@@ -28,7 +27,7 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// No more missing or slow ranks than this are named.
     pub const MAX_NAMED_RANKS: usize = 16;
-    /// No more ranks than this have their figures reported.
+    /// No more ranks than this have their counters reported.
     pub const MAX_COUNTERS: usize = 4096;
 }
 
@@ -39,20 +38,20 @@ pub struct Stall {
     pub seconds: u64,
     /// How many ranks are missing.
     pub ranks: u32,
-    /// The first of them.
-    #[serde(deserialize_with = "short_list")]
+    /// The first of the missing ranks, up to [`Diagnosis::MAX_NAMED_RANKS`].
+    #[serde(deserialize_with = "bounded_list::deserialize")]
     pub missing: Vec<MissingRank>,
 }
 
 /// A rank that others wait for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MissingRank {
-    /// Which.
+    /// The rank.
     pub rank: Rank,
     /// What it has not submitted, the oldest first.
-    #[serde(deserialize_with = "short_list")]
+    #[serde(deserialize_with = "bounded_list::deserialize")]
     pub tensors: Vec<String>,
-    /// It does not say what it has submitted, so it is frozen or cut off.
+    /// It does not answer when asked what it has submitted, so it is frozen or cut off.
     pub silent: bool,
 }
 
@@ -82,8 +81,8 @@ impl From<Counters> for [u64; 4] {
     }
 }
 
-/// The socket in a pod on which rank 0, which accepts its peers on `port`, hands out timelines.
-/// A caller writes a number of seconds as four little-endian bytes, and reads a trace.
+/// The Unix socket on which rank 0 serves timelines within its pod. `port` is where rank 0 accepts its peers.
+/// A client writes a number of seconds as four little-endian bytes, and reads a trace.
 pub fn timeline_socket(port: u16) -> std::path::PathBuf {
     format!("/dev/shm/.roundel-timeline-{port}").into()
 }

@@ -1,3 +1,5 @@
+//! The numbers, names, times and keys that the protocols are made of.
+
 use std::fmt;
 use std::ops::Add;
 use std::time::{Duration, SystemTime};
@@ -20,9 +22,14 @@ macro_rules! identifier {
 }
 
 identifier! {
-    /// A process's number in an epoch.
+    /// A process's number in a membership.
     #[derive(Copy)]
     Rank(u32)
+}
+identifier! {
+    /// A process's number in its worker. It stays the same when the process's rank changes.
+    #[derive(Copy)]
+    Slot(usize)
 }
 identifier! {
     /// The number of one membership. The first is 1.
@@ -39,7 +46,7 @@ identifier! {
     WorkerId(String)
 }
 
-/// Wall-clock time in milliseconds since 1970, so that it outlives the process that read it.
+/// Wall-clock time in milliseconds since 1970, so that it can be stored and sent to other machines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Timestamp(pub u64);
 
@@ -64,20 +71,21 @@ impl Add<Duration> for Timestamp {
     }
 }
 
-/// The secret with which the members of one epoch admit each other.
+/// The secret with which the ranks of one membership authenticate each other.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MembershipKey(#[serde(with = "hex")] pub Vec<u8>);
 
 impl MembershipKey {
-    /// Every host that holds `secret` derives the same key, so none needs to store it.
+    /// Every operator replica that holds `secret` derives the same key, so none needs to store it.
     pub fn derive(secret: &[u8], job: &str, membership_id: MembershipId) -> Self {
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
+        // The label is fixed: after an upgrade the operator must derive the keys that running jobs have.
         Self(hmac::sign(&key, format!("epoch {membership_id} of {job}").as_bytes()).as_ref().to_vec())
     }
 }
 
 impl fmt::Debug for MembershipKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("EpochKey(..)")
+        formatter.write_str("MembershipKey(..)")
     }
 }

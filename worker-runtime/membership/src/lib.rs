@@ -5,6 +5,7 @@
 //! This crate opens no socket, starts no process and reads no clock, so a simulation can run all of
 //! it. It knows nothing of Kubernetes or of tensors.
 
+mod bounded_list;
 mod diagnosis;
 mod ids;
 pub mod machine;
@@ -13,7 +14,7 @@ mod protocol;
 pub mod supervisor;
 
 pub use diagnosis::{Counters, Diagnosis, MissingRank, Stall, timeline_socket};
-pub use ids::{Attempt, MembershipId, MembershipKey, Rank, Timestamp, WorkerId};
+pub use ids::{Attempt, MembershipId, MembershipKey, Rank, Slot, Timestamp, WorkerId};
 pub use process_protocol::{AgentEvent, ProcessEvent, RankAssignment, Topology};
 pub use protocol::{
     Activity, CheckpointReport, ConnectProblem, Directive, ElasticRole, ElasticStatus, Exit, ExitCause, Host,

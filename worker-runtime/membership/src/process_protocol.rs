@@ -10,13 +10,14 @@ use crate::{ConnectProblem, Diagnosis, ElasticStatus, Membership, Rank, Throughp
 /// A process's place in its job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankAssignment {
-    /// The epoch's members.
+    /// The membership that the process has a rank in.
     pub membership: Membership,
     /// The process's slot in its worker.
     pub slot: usize,
-    /// How often this slot has called `init` before. Only equal counts meet.
+    /// How often this slot has called `init` in this membership before. Ranks connect only if these are equal.
     pub session: u32,
-    /// Each rank's number in the roster, this process among them. It is empty if they are the same.
+    /// For each rank, its index in [`Membership::ranks`], if the script or its launcher has chosen a subset
+    /// or another order. This process must be among them. Empty means all, in the membership's order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub order: Vec<usize>,
 }
@@ -40,21 +41,28 @@ impl RankAssignment {
         self.peers().is_sorted_by_key(|(_, host)| *host)
     }
 
-    /// Its place in the job, in its worker, and among the workers that have its local rank.
+    /// The process's place in the job, in its worker, and among the workers that have its local rank.
     pub fn topology(&self) -> Topology {
-        let (rank, mut sizes) = (self.rank().0 as usize, HashMap::new());
-        let count = |(_, host)| *sizes.entry(host).and_modify(|size| *size += 1).or_insert(1) - 1;
-        let local_ranks: Vec<usize> = self.peers().into_iter().map(count).collect();
-        let (local_rank, local_size) = (local_ranks[rank], sizes[&self.membership.position]);
-        let like_mine = |ranks: &[usize]| ranks.iter().filter(|each| **each == local_rank).count();
+        let rank = self.rank().0 as usize;
+        let mut host_sizes: HashMap<usize, usize> = HashMap::new();
+        let mut local_ranks = Vec::new();
+        for (_, host) in self.peers() {
+            let size = host_sizes.entry(host).or_default();
+            local_ranks.push(*size);
+            *size += 1;
+        }
+        let local_rank = local_ranks[rank];
+        let local_size = host_sizes[&self.membership.position];
+        let count_same_local_rank =
+            |ranks: &[usize]| ranks.iter().filter(|each| **each == local_rank).count();
         Topology {
             rank,
             size: local_ranks.len(),
             local_rank,
             local_size,
-            cross_rank: like_mine(&local_ranks[..rank]),
-            cross_size: like_mine(&local_ranks),
-            homogeneous: sizes.values().all(|size| *size == local_size),
+            cross_rank: count_same_local_rank(&local_ranks[..rank]),
+            cross_size: count_same_local_rank(&local_ranks),
+            homogeneous: host_sizes.values().all(|size| *size == local_size),
         }
     }
 }
@@ -72,45 +80,45 @@ pub struct Topology {
     pub homogeneous: bool,
 }
 
-/// From the agent to a seated process.
-#[derive(Debug, Serialize, Deserialize)]
+/// A message from the agent to a process that has called `init`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AgentEvent {
     /// Some rank has exited 0.
     Finishing,
     /// The membership has changed.
     Reassigned(RankAssignment),
-    /// The worker is being taken away, and trains on until the membership lets it go.
+    /// The pod has got SIGTERM. The process trains on until a new membership lets it go.
     TerminationNotice,
     /// The process should exit at its next commit, once that is saved.
     StopRequested,
 }
 
-/// From a seated process to its agent.
-#[derive(Debug, Serialize, Deserialize)]
+/// A message to the agent from a process that has called `init`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ProcessEvent {
-    /// If this process fails now, it was not the first.
+    /// It has lost a peer, so if it fails now, it was not the first.
     PeerLost,
     /// It is ending for lack of memory, on the host or on its GPU.
     OutOfMemory,
-    /// What it is stuck on, or `None` when that has passed.
+    /// Why it cannot connect to a peer, or `None` once it can.
     ConnectProblem(Option<ConnectProblem>),
-    /// Where it stands in an elastic job.
+    /// How far it has come in `elastic.run`.
     ElasticStatus(ElasticStatus),
     /// Sent every second in an elastic job, by a thread that the script cannot hold up.
     Heartbeat,
     /// How far training has come.
     Throughput(Throughput),
-    /// Whether it would rather be dismissed than signalled, because the job keeps checkpoints.
+    /// Whether it wants [`AgentEvent::StopRequested`] in place of SIGTERM, because the job keeps checkpoints.
     StopsAtCommit(bool),
     /// It has saved the checkpoint of this step.
     Saved(u64),
-    /// It has started from the checkpoint of this step, if any, and passed over this damage.
+    /// It has started from the checkpoint of this step, if any, and skipped the damaged ones described.
     Resumed(Option<u64>, Option<String>),
-    /// It starts afresh, and this says what a job of the same name had saved.
+    /// It starts afresh, and this says what an earlier job of the same name had saved.
     EarlierRun(String),
     /// Why it cannot use the store, or `None` if it can.
     StoreProblem(Option<String>),
-    /// What it has found out about all ranks. The default withdraws that.
+    /// What it has found out about all ranks. The default value withdraws the last diagnosis.
     Diagnosis(Diagnosis),
 }
 

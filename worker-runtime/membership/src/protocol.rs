@@ -1,48 +1,19 @@
-//! What agents and the rendezvous say to each other.
+//! What agents and the state machine say to each other: a [`Report`] goes up, and a [`Directive`] down.
 //!
 //! Each side sends its whole state whenever it changes, and again on every new connection. So a
 //! lost, late or repeated message does no harm. Jobs outlive operator upgrades: add only optional
 //! fields, and send new kinds of message only to agents that announce a newer protocol version.
+//! For the same reason a field keeps its first name on the wire, whatever it is called here.
 
-use std::fmt;
-use std::marker::PhantomData;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use serde::de::{Error, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
-use crate::{Attempt, Diagnosis, MembershipId, MembershipKey, Rank, Timestamp};
+use crate::{Attempt, Diagnosis, MembershipId, MembershipKey, Rank, Timestamp, bounded_list};
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
-}
-
-/// A worker has no more slots than this, and watches no more peers.
-const LONGEST_LIST: usize = 256;
-
-/// An item can take far more memory than its text, so a long list is refused before it is built.
-pub(crate) fn short_list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    deserializer: D,
-) -> Result<Vec<T>, D::Error> {
-    struct ShortList<T>(PhantomData<T>);
-
-    impl<'de, T: Deserialize<'de>> Visitor<'de> for ShortList<T> {
-        type Value = Vec<T>;
-
-        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-            write!(formatter, "a list of {LONGEST_LIST} items at most")
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Vec<T>, A::Error> {
-            let items = std::iter::from_fn(|| items.next_element().transpose());
-            let mut list = items.take(LONGEST_LIST + 1).collect::<Result<Vec<_>, _>>()?;
-            list.shrink_to_fit();
-            if list.len() > LONGEST_LIST { Err(Error::invalid_length(list.len(), &self)) } else { Ok(list) }
-        }
-    }
-
-    deserializer.deserialize_seq(ShortList(PhantomData))
 }
 
 /// Where a worker's processes accept their peers.
@@ -51,12 +22,12 @@ pub struct Host {
     /// The worker's address.
     pub address: IpAddr,
     /// One port for each slot.
-    #[serde(deserialize_with = "short_list")]
+    #[serde(deserialize_with = "bounded_list::deserialize")]
     pub ports: Vec<u16>,
 }
 
 impl Host {
-    /// Its agent answers pings on the UDP port with the number of its first slot's.
+    /// Where the worker's agent answers pings: the UDP port with the same number as the first slot's port.
     pub fn heartbeat_address(&self) -> SocketAddr {
         SocketAddr::new(self.address, self.ports.first().copied().unwrap_or_default())
     }
@@ -69,25 +40,25 @@ pub struct Report {
     pub host: Host,
     /// The attempt that `processes` belong to. It is 0 before the first.
     pub attempt: Attempt,
-    /// Which start of this worker within the attempt they belong to.
+    /// Which of this worker's starts within the attempt `processes` belong to.
     #[serde(rename = "life", default, skip_serializing_if = "is_default")]
     pub incarnation: u64,
     /// One for each slot, once started.
-    #[serde(deserialize_with = "short_list")]
+    #[serde(deserialize_with = "bounded_list::deserialize")]
     pub processes: Vec<Process>,
-    /// The agent has been told to end, by a signal.
+    /// The agent has got SIGTERM or SIGINT, and exits once its processes have.
     pub leaving: bool,
     /// The peers that have stopped answering.
-    #[serde(default, skip_serializing_if = "is_default", deserialize_with = "short_list")]
+    #[serde(default, skip_serializing_if = "is_default", deserialize_with = "bounded_list::deserialize")]
     pub silent: Vec<Silence>,
 }
 
 /// An agent's last report.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LastReport {
-    /// What it said.
+    /// The report.
     pub report: Arc<Report>,
-    /// Whether it is still connected.
+    /// Whether the agent is still connected.
     pub connected: bool,
 }
 
@@ -96,8 +67,8 @@ pub struct LastReport {
 pub struct Silence {
     /// Its heartbeat address.
     pub peer: SocketAddr,
-    /// Whether it has been silent for long enough to act. Silence is reported earlier than that, so
-    /// that all sides have been heard by then.
+    /// Whether the peer has been silent for long enough to be dropped. Silence is first reported earlier,
+    /// so that the state machine has every agent's view by the time that it must decide.
     pub overdue: bool,
 }
 
@@ -123,56 +94,56 @@ impl Report {
 /// One training process.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
-    /// Its rank.
+    /// Its rank in the newest membership that its agent knows.
     pub rank: Rank,
-    /// What it is stuck on.
+    /// Why it cannot connect to a peer, for as long as it cannot.
     #[serde(rename = "trouble")]
     pub connect_problem: Option<ConnectProblem>,
     /// How it ended, if it has.
     pub exit: Option<Exit>,
-    /// Where it stands, once it has entered `elastic.run` or asked to join.
+    /// What it is doing, once it has entered `elastic.run` or asked to join.
     #[serde(default, skip_serializing_if = "is_default")]
     pub progress: Option<ElasticStatus>,
-    /// How far training has come. Only rank 0 says.
+    /// How far training has come. Only rank 0 reports this.
     #[serde(rename = "pace", default, skip_serializing_if = "is_default")]
     pub throughput: Option<Throughput>,
     /// What it has done with checkpoints.
     #[serde(rename = "saves", default, skip_serializing_if = "is_default")]
     pub checkpoints: CheckpointReport,
-    /// When told to stop, it saves a checkpoint first, and its agent allows it the time for that.
+    /// When asked to stop, it saves a checkpoint first, and its agent allows it the time for that.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saves_on_stop: bool,
-    /// What holds the job up. Only rank 0 says, unless that is the one that does not answer.
+    /// The job's stalls and stragglers. Rank 0 reports them, and other ranks only that rank 0 is silent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub diagnosis: Option<Arc<Diagnosis>>,
 }
 
-/// Sent at the first step of each epoch, and then every few seconds.
+/// How far and how fast a job trains. It is sent at a membership's first step, and then every few seconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Throughput {
-    /// The epoch of the last step.
+    /// The membership that made the last step.
     #[serde(rename = "epoch")]
     pub membership_id: MembershipId,
     /// How many steps have led to the present state.
     pub step: u64,
     /// How long those steps took.
     pub training_milliseconds: u64,
-    /// Since the last such message.
+    /// The rate since the previous message.
     pub steps_per_hour: u64,
-    /// The steps that were undone on the way into this epoch.
+    /// The steps that were undone on the way into this membership.
     pub rolled_back: u64,
 }
 
-/// A process's dealings with checkpoints.
+/// What a process has saved and resumed, and whether its store works.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CheckpointReport {
     /// The step of its last checkpoint, and when that was complete.
     pub saved: Option<(u64, Timestamp)>,
     /// The step of the checkpoint that it started from.
     pub resumed: Option<u64>,
-    /// The damaged checkpoints that it passed over on the way.
+    /// The damaged checkpoints that it skipped when it resumed.
     pub damage: Option<String>,
-    /// It started afresh, and this says what a job of the same name had saved.
+    /// If it started afresh, what an earlier job of the same name had saved.
     #[serde(default, skip_serializing_if = "is_default")]
     pub earlier_run: Option<String>,
     /// Why its last use of the store failed.
@@ -181,10 +152,10 @@ pub struct CheckpointReport {
     pub tried_at: Timestamp,
 }
 
-/// Where a process of an elastic job stands.
+/// How far a process has come in `elastic.run`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ElasticStatus {
-    /// The last epoch that it entered, or 0.
+    /// The last membership that it entered, or 0.
     #[serde(rename = "epoch")]
     pub membership_id: MembershipId,
     /// What it is doing.
@@ -196,9 +167,9 @@ pub struct ElasticStatus {
 /// What a process of an elastic job is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
-    /// Waiting for a later epoch.
+    /// Waiting for a later membership.
     Waiting,
-    /// Waiting for its epoch's other members.
+    /// Waiting for the other members to connect.
     Connecting,
     /// Running collectives.
     Training,
@@ -206,12 +177,13 @@ pub enum Activity {
     Left,
 }
 
-/// Why a process cannot connect to a peer, most telling first. The text follows "Rank 3".
+/// Why a process cannot connect to a peer. The more informative variant sorts first. Each text completes
+/// a sentence that begins with a rank, such as "Rank 3".
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ConnectProblem {
-    /// The network does not let it through.
+    /// The process cannot reach the peer.
     Unreachable(String),
-    /// The peer has not come, perhaps because it is the one that cannot get through.
+    /// The peer has not connected, perhaps because it cannot reach this process.
     Absent(String),
 }
 
@@ -220,68 +192,68 @@ pub enum ConnectProblem {
 pub struct Exit {
     /// Its exit code, or 128 plus the signal that killed it.
     pub code: i32,
-    /// A word on the code, such as `SIGKILL` or `OOMKilled`.
+    /// What is behind the code, such as `SIGKILL` or `OOMKilled`.
     pub reason: Option<String>,
     /// Whose doing it was.
     pub cause: ExitCause,
-    /// When it began to end, by its worker's clock.
+    /// When it shut its engine down or exited, whichever came first, by its worker's clock.
     pub at: Timestamp,
     /// The end of its output.
     pub last_lines: String,
 }
 
-/// Whose doing an exit was, most to blame first.
+/// Whose doing an exit was. The likeliest root cause of a failure sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ExitCause {
-    /// Its own.
+    /// The process's own.
     Own,
-    /// Its own, for lack of memory. That says nothing against its node.
+    /// The process's own, for lack of memory. That does not count against its node.
     OutOfMemory,
-    /// It had lost a peer.
+    /// The process had lost a peer, so its failure is secondary.
     PeerLost,
     /// Its agent stopped it.
     Stopped,
 }
 
-/// The members of an epoch, as they need to know each other.
+/// One numbered set of ranks, as one of its workers needs to know it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
-    /// Which epoch.
+    /// Its number.
     #[serde(rename = "epoch")]
     pub membership_id: MembershipId,
-    /// What its members show each other.
+    /// The secret with which its members authenticate each other.
     pub key: MembershipKey,
-    /// Ranks count through these hosts' ports in order.
+    /// Its workers. Ranks are numbered through their ports, in order.
     pub hosts: Vec<Host>,
-    /// The receiver's index in `hosts`.
+    /// The index in `hosts` of the worker that receives this.
     pub position: usize,
     /// Set if the job is elastic.
     #[serde(default, skip_serializing_if = "is_default")]
     pub elastic: Option<ElasticRole>,
-    /// The step of the job's last checkpoint. The job waits rather than start from less.
+    /// The step of the job's last checkpoint. Rank 0 waits for it rather than resume from an older one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saved_step: Option<u64>,
-    /// Whether there is such a step. A running job keeps its runtime, and the first release reads only this.
+    /// Whether `saved_step` is set. Running jobs keep their runtime, and the first release's reads only this.
     #[serde(default, skip_serializing_if = "is_default")]
     pub checkpointed: bool,
 }
 
-/// What an elastic job asks of one worker in an epoch.
+/// What an elastic job asks of one worker in a membership.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ElasticRole {
-    /// Its part.
+    /// The worker's part.
     pub role: Role,
-    /// Earlier epochs have lost a member, and must be left at once.
+    /// Memberships with a lower number have lost a member, so their ranks must leave them at once.
     #[serde(rename = "sound_since")]
     pub min_valid_id: MembershipId,
 }
 
-/// A worker's part in an epoch of an elastic job.
+/// A worker's part in a membership of an elastic job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// It trains.
     Member,
-    /// It is a member, but there are too few. It waits for the next epoch.
+    /// It is a member, but there are too few to train. It waits for the next membership.
     #[serde(rename = "Held")]
     BelowMinimum,
     /// It is not a member yet, and its ranks are provisional.
@@ -303,7 +275,7 @@ impl Membership {
 /// What an agent should be doing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Directive {
-    /// An agent ignores a directive older than the one it has, so a stale host cannot undo one.
+    /// An agent ignores a directive older than the one it has, so a deposed operator cannot undo it.
     pub revision: u64,
     /// What to do.
     pub order: Order,
@@ -318,10 +290,10 @@ pub enum Order {
     Run {
         /// Which attempt.
         attempt: Attempt,
-        /// A worker that is started again by itself gets a new life within the attempt.
+        /// Tells apart the starts of one worker within the attempt. The attempt's first members have 0.
         #[serde(rename = "life", default, skip_serializing_if = "is_default")]
         incarnation: u64,
-        /// With whom.
+        /// The ranks that they train with.
         #[serde(rename = "roster")]
         membership: Membership,
         /// Some rank has exited 0.

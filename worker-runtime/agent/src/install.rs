@@ -1,5 +1,6 @@
-//! The init container's work. Its image has no shell and no `cp`.
+//! `roundel-agent install`, with which the init container injects the runtime. Its image has no `cp`.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -7,11 +8,15 @@ use crate::python_shim::{self, INTERPRETERS};
 
 /// The agent is `horovodrun` too, when it is called by that name.
 pub(crate) const HOROVODRUN: &str = "horovodrun";
-const COMMANDS: &str = "bin";
+const COMMANDS_FOLDER: &str = "bin";
+
+pub(crate) fn is_horovodrun(command: &[OsString]) -> bool {
+    command.first().and_then(|program| Path::new(program).file_name()).is_some_and(|name| name == HOROVODRUN)
+}
 
 /// The folder with `horovodrun` and nothing else, if this program has been installed by [`install`].
-pub(crate) fn commands() -> Option<PathBuf> {
-    Some(std::env::current_exe().ok()?.with_file_name(COMMANDS))
+pub(crate) fn commands_folder() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.with_file_name(COMMANDS_FOLDER))
         .filter(|folder| folder.join(HOROVODRUN).is_symlink())
 }
 
@@ -21,7 +26,7 @@ pub(crate) fn install(target: &Path) -> io::Result<()> {
     let (folder, name) = program.parent().zip(program.file_name()).ok_or(io::ErrorKind::NotFound)?;
     let install = || {
         copy_tree(folder, target)?;
-        link(&target.join(COMMANDS), HOROVODRUN, &Path::new("..").join(name))?;
+        link(&target.join(COMMANDS_FOLDER), HOROVODRUN, &Path::new("..").join(name))?;
         INTERPRETERS.into_iter().try_for_each(|interpreter| {
             link(&python_shim::folder(target, interpreter), interpreter, &Path::new("../..").join(name))
         })
@@ -36,7 +41,7 @@ fn link(folder: &Path, name: &str, agent: &Path) -> io::Result<()> {
     match std::os::unix::fs::symlink(agent, folder.join(name)) {
         // An init container may run again.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        outcome => outcome,
+        result => result,
     }
 }
 

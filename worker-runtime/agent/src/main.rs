@@ -7,7 +7,7 @@ fn main() -> std::process::ExitCode {
 }
 
 /// A static glibc would load the modules that the image's `nsswitch.conf` names, which are built
-/// for another glibc. These two are built in.
+/// for another glibc. The services `files` and `dns` need no module.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[expect(unsafe_code, reason = "a glibc call that no crate wraps")]
 fn use_built_in_name_services() {

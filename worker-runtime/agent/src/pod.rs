@@ -1,53 +1,32 @@
-//! `roundel-agent`, as the operator starts it in a worker pod.
+//! `roundel-agent run`: the first process of a worker pod.
 
 use std::ffi::OsString;
 use std::io;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::{Args, Parser};
+use clap::Args;
+use roundel_membership::supervisor::{DEFAULT_GRACE_PERIOD, Mode, Outcome};
 use roundel_rendezvous::Client;
+use tracing::warn;
 
 use crate::console::Console;
+use crate::event_loop::EventLoop;
 use crate::install::{self, HOROVODRUN};
-use crate::last_save::DEFAULT_GRACE_PERIOD;
-use crate::output::say;
 use crate::program::Program;
 use crate::python_shim;
-use crate::supervisor::{Ending, Setting, Supervisor};
 
-/// Lets the last report reach the operator.
-const FAREWELL: Duration = Duration::from_millis(200);
-/// For an image that sets none.
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// How long the agent stays after a signal has ended its processes, so that its last report gets out.
+const LAST_REPORT_DELAY: Duration = Duration::from_millis(200);
+/// The PATH for an image that sets none.
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Roundel's agent. The operator starts it in each worker pod.
-#[derive(Parser)]
-#[command(name = "roundel-agent", version)]
-enum Command {
-    /// Copy the agent and the Python package into a folder
-    Install { folder: PathBuf },
-    /// Join a job and run its command in each slot
-    Run(Run),
-    /// Print a timeline of the next seconds, from the rank 0 that runs in this pod
-    Timeline {
-        /// The port on which rank 0 accepts its peers
-        #[arg(long)]
-        port: u16,
-        /// How long to record
-        #[arg(long)]
-        seconds: u32,
-    },
-    /// Be a worker of the horovodrun at the other end of the standard streams
-    #[command(hide = true)]
-    Remote,
-}
-
-/// A job keeps its agent through operator upgrades, so these variables are permanent.
+/// The operator sets these variables. A job keeps its agent through operator upgrades, so their names
+/// are permanent.
 #[derive(Args)]
-struct Run {
+pub(crate) struct PodSettings {
     /// The rendezvous, as host:port
     #[arg(long, env = "ROUNDEL_RENDEZVOUS")]
     rendezvous: String,
@@ -77,82 +56,55 @@ struct Run {
     command: Vec<OsString>,
 }
 
-/// Runs `roundel-agent` with these arguments, the program's name first, and returns its exit code.
-pub fn agent(arguments: Vec<OsString>) -> u8 {
-    if let Some(interpreter) = python_shim::interpreter(&arguments) {
-        return python_shim::run(interpreter, &arguments[1..]);
+/// Runs the pod's processes as the operator directs, and returns the container's exit code.
+pub(crate) async fn run(settings: PodSettings) -> io::Result<u8> {
+    let program = program(&settings);
+    let PodSettings { rendezvous, authority, job, token_file, address, slots, grace_seconds, .. } = settings;
+    let client = Client::new(rendezvous.clone(), &authority, job, token_file)
+        .map_err(|error| io::Error::other(format!("cannot use the operator's certificate: {error}")))?;
+    let mode = Mode::Pod { grace_period: Duration::from_secs(grace_seconds) };
+    let (event_loop, connection) = EventLoop::new(program, address, slots, mode)?;
+    tokio::spawn(client.run(connection, move |result| match result {
+        // Success has the level of the failures, so that a log which shows an outage also shows its end.
+        Ok(()) => warn!("connected to the operator"),
+        Err(error) => warn!("no contact with the operator at {rendezvous}, still trying: {error}"),
+    }));
+    let outcome = event_loop.run().await?;
+    if let Outcome::Signalled(_) = outcome {
+        tokio::time::sleep(LAST_REPORT_DELAY).await;
     }
-    if is_horovodrun(&arguments) {
-        return crate::horovodrun(&arguments, vec!["roundel-agent".into(), "remote".into()]).unwrap_or_else(
-            || {
-                say(format_args!(
-                    "horovodrun: for that report, run: python -m horovod.runner.launch --check-build"
-                ));
-                0
-            },
-        );
-    }
-    match Command::try_parse_from(arguments) {
-        Ok(Command::Install { folder }) => {
-            crate::run_main("roundel", async { install::install(&folder).map(|()| 0) })
-        }
-        Ok(Command::Timeline { port, seconds }) => {
-            crate::run_main("roundel", async { crate::timeline::print(port, seconds).map(|()| 0) })
-        }
-        Ok(Command::Run(run)) => crate::run_main("roundel", run.run()),
-        Ok(Command::Remote) => crate::run_main("horovodrun", crate::horovodrun::ssh::worker::run()),
-        Err(error) => crate::usage(&error),
-    }
+    Ok(outcome.exit_code())
 }
 
-impl Run {
-    async fn run(self) -> io::Result<u8> {
-        let client = Client::new(self.rendezvous.clone(), &self.authority, self.job, self.token_file)
-            .map_err(|error| io::Error::other(format!("cannot use the operator's certificate: {error}")))?;
-        // A lone process's lines stay as they are, for log parsers.
-        let outlet = Arc::new(Console { tags: self.slots > 1, ..Console::default() });
-        let mut program =
-            Program { command: self.command, environment: Vec::new(), hostname: None, call: None, outlet };
-        if let Some(folder) = self.python_path {
-            put_first(&mut program, "PYTHONPATH", folder, None);
-        }
-        if python_shim::interpreter(&program.command).is_none() {
-            let path = program.variable("PATH").unwrap_or_else(|| USUAL_PATH.into());
-            for folder in python_shim::folders_for(&path) {
-                put_first(&mut program, "PATH", folder.into(), Some(USUAL_PATH));
-            }
-        }
-        if let Some(folder) = install::commands() {
-            if is_horovodrun(&program.command) {
-                program.command[0] = folder.join(HOROVODRUN).into();
-            }
-            put_first(&mut program, "PATH", folder.into(), Some(USUAL_PATH));
-        }
-        let (supervisor, uplink) = Supervisor::new(program, self.address, self.slots, Setting::Pod)?;
-        tokio::spawn(client.run(uplink, move |outcome| match outcome {
-            Ok(()) => say(format_args!("roundel: connected to the operator")),
-            Err(error) => say(format_args!(
-                "roundel: no contact with the operator at {}, still trying: {error}",
-                self.rendezvous
-            )),
-        }));
-        let ending = supervisor.with_grace_period(Duration::from_secs(self.grace_seconds)).run().await?;
-        if matches!(ending, Ending::Signalled(_)) {
-            tokio::time::sleep(FAREWELL).await;
-        }
-        Ok(ending.exit_code())
+/// The pod's command, with the injected runtime first on its search paths.
+fn program(settings: &PodSettings) -> Program {
+    // The lines of a lone process get no tag, so that log parsers see them as they were printed.
+    let console = Console { tags: settings.slots > 1, ..Console::default() };
+    let mut program = Program::new(settings.command.clone(), Vec::new(), Arc::new(console));
+    if let Some(folder) = &settings.python_path {
+        prepend(&mut program, "PYTHONPATH", folder.clone(), None);
     }
+    if python_shim::interpreter(&program.command).is_none() {
+        let path = program.variable("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
+        for folder in python_shim::folders_for(&path) {
+            prepend(&mut program, "PATH", folder.into(), Some(DEFAULT_PATH));
+        }
+    }
+    if let Some(folder) = install::commands_folder() {
+        if install::is_horovodrun(&program.command) {
+            program.command[0] = folder.join(HOROVODRUN).into();
+        }
+        prepend(&mut program, "PATH", folder.into(), Some(DEFAULT_PATH));
+    }
+    program
 }
 
-fn is_horovodrun(command: &[OsString]) -> bool {
-    command.first().and_then(|program| Path::new(program).file_name()).is_some_and(|name| name == HOROVODRUN)
-}
-
-/// The image may set such a list, which only the running container can see.
-fn put_first(program: &mut Program, variable: &str, mut list: OsString, default: Option<&str>) {
-    if let Some(rest) = program.variable(variable).filter(|rest| !rest.is_empty()).or(default.map(Into::into))
-    {
-        list.extend([":".into(), rest]);
+/// Puts a folder first on a search path. The operator cannot do this, because the image may set the
+/// variable, and only the running container sees that value.
+fn prepend(program: &mut Program, variable: &str, folder: OsString, default: Option<&str>) {
+    let mut path = folder;
+    if let Some(rest) = program.variable(variable).or(default.map(Into::into)) {
+        path.extend([":".into(), rest]);
     }
-    program.set(variable, list);
+    program.set(variable, path);
 }

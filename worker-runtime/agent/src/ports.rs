@@ -1,55 +1,72 @@
-//! A worker's ports. All are free ones, so jobs that share a host's network never collide.
+//! A worker's ports. The system chooses them all, so jobs that share a host's network never collide.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
-use std::sync::Arc;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 
-use roundel_rendezvous::network;
+use roundel_membership::{Host, Slot};
+use roundel_net::network;
 use socket2::{Socket, Type};
 
-const BIND_ATTEMPTS: u32 = 100;
+/// The system chooses only the first slot's TCP port, so the two ports that follow from it may be taken.
+const MAX_BIND_RETRIES: u32 = 100;
 
 pub(crate) struct Ports {
+    address: IpAddr,
     /// One for each slot.
-    pub(crate) listeners: Vec<Arc<TcpListener>>,
-    /// It has the first listener's number.
-    pub(crate) pings: UdpSocket,
-    /// Holds the [`spare`] port.
-    pub(crate) reservation: Socket,
+    listeners: Vec<TcpListener>,
+    _reserved_master_port: Socket,
 }
 
-/// The port that a worker keeps free for `torch.distributed`. It follows from the first slot's, so
-/// every agent finds rank 0's in the roster.
-pub(crate) fn spare(first_port: u16) -> u16 {
-    first_port ^ 1
-}
-
-/// The kernel then gives the port to nobody by chance, but a server that asks for it may listen on it.
-fn reserve(port: u16) -> io::Result<Socket> {
-    let (socket, everywhere) = network::on_all_addresses(Type::STREAM)?;
-    socket.bind(&SocketAddr::new(everywhere, port).into())?;
-    // Only now, or two agents could reserve the same.
-    socket.set_reuse_address(true).map(|()| socket)
-}
-
-fn try_to_bind(address: IpAddr, slots: u16) -> io::Result<Ports> {
-    let first = network::listen(Some(address), 0)?;
-    let pings = UdpSocket::bind(first.local_addr()?)?;
-    let reservation = reserve(spare(first.local_addr()?.port()))?;
-    let rest = (1..slots).map(|_| network::listen(Some(address), 0));
-    let listeners = [Ok(first)].into_iter().chain(rest).map(|listener| listener.map(Arc::new));
-    Ok(Ports { listeners: listeners.collect::<io::Result<_>>()?, pings, reservation })
-}
-
-pub(crate) fn bind(address: IpAddr, slots: u16) -> io::Result<Ports> {
-    let mut attempts = 0..BIND_ATTEMPTS;
-    loop {
-        match try_to_bind(address, slots) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts.next().is_some() => {}
-            outcome => {
-                return outcome
-                    .map_err(|error| io::Error::other(format!("cannot listen on {address}: {error}")));
+impl Ports {
+    /// Also returns the socket for pings, which has the number of the first slot's port.
+    pub(crate) fn bind(address: IpAddr, slots: u16) -> io::Result<(Self, UdpSocket)> {
+        let mut retries = 0;
+        loop {
+            match Self::try_to_bind(address, slots) {
+                Ok(bound) => return Ok(bound),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && retries < MAX_BIND_RETRIES => {
+                    retries += 1;
+                }
+                Err(error) => return Err(io::Error::other(format!("cannot listen on {address}: {error}"))),
             }
         }
     }
+
+    fn try_to_bind(address: IpAddr, slots: u16) -> io::Result<(Self, UdpSocket)> {
+        let first = network::listen(Some(address), 0)?;
+        let ping_socket = UdpSocket::bind(first.local_addr()?)?;
+        let reserved = reserve(master_port(first.local_addr()?.port()))?;
+        let mut listeners = vec![first];
+        for _ in 1..slots {
+            listeners.push(network::listen(Some(address), 0)?);
+        }
+        Ok((Self { address, listeners, _reserved_master_port: reserved }, ping_socket))
+    }
+
+    pub(crate) fn listener(&self, Slot(slot): Slot) -> &TcpListener {
+        &self.listeners[slot]
+    }
+
+    /// Where peers reach this worker. One that listens on all addresses gives loopback.
+    pub(crate) fn host(&self) -> io::Result<Host> {
+        let address = if self.address.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { self.address };
+        let ports = self.listeners.iter().map(|listener| Ok(listener.local_addr()?.port()));
+        Ok(Host { address, ports: ports.collect::<io::Result<_>>()? })
+    }
+}
+
+/// The port that a worker keeps free for `torch.distributed`. It follows from the first slot's port, so
+/// every agent can work out rank 0's from the membership.
+pub(crate) fn master_port(first_port: u16) -> u16 {
+    first_port ^ 1
+}
+
+/// Binds a port without listening. The kernel then gives it to nobody by chance, but a server that asks
+/// for it may still listen on it.
+fn reserve(port: u16) -> io::Result<Socket> {
+    let (socket, any_address) = network::on_all_addresses(Type::STREAM)?;
+    socket.bind(&SocketAddr::new(any_address, port).into())?;
+    // Reuse is allowed only after the bind, or two agents could reserve the same port.
+    socket.set_reuse_address(true)?;
+    Ok(socket)
 }

@@ -1,82 +1,123 @@
-//! What each slot runs, and the variables that tell it its place.
+//! What each slot runs, and the variables that tell a process its place in the job.
 
 use std::ffi::OsString;
+use std::process::Command;
 use std::sync::Arc;
 
+use roundel_config::Environment;
 use roundel_membership::RankAssignment;
+use roundel_membership::supervisor::Mode;
 
-use crate::output::Outlet;
+use crate::output::OutputSink;
 use crate::ports;
-use crate::supervisor::Setting;
 
+/// Names and values. Of two with the same name, the later counts.
 pub(crate) type Variables = Vec<(OsString, OsString)>;
+
+/// This process's environment, with `variables` on top of it.
+pub(crate) fn environment_with(variables: &Variables) -> Environment {
+    std::env::vars_os().chain(variables.iter().cloned()).collect()
+}
 
 #[derive(Clone)]
 pub(crate) struct Program {
     /// Never empty.
     pub(crate) command: Vec<OsString>,
-    /// On top of this process's own. Of two with one name, the later counts.
-    pub(crate) environment: Variables,
+    /// What the processes get on top of the variables that they inherit.
+    pub(crate) variables: Variables,
+    inherited: Arc<Environment>,
     /// What the user calls this host, if not by its own name.
     pub(crate) hostname: Option<String>,
     /// The function that `horovod.run` sends to each process.
     pub(crate) call: Option<Arc<[u8]>>,
-    pub(crate) outlet: Arc<dyn Outlet>,
+    pub(crate) output: Arc<dyn OutputSink>,
 }
 
 impl Program {
-    /// What the user has set.
+    pub(crate) fn new(command: Vec<OsString>, variables: Variables, output: Arc<dyn OutputSink>) -> Self {
+        let inherited = Arc::new(Environment::of_process());
+        Self { command, variables, inherited, hostname: None, call: None, output }
+    }
+
+    /// The value that all processes would get, unless that is empty.
     pub(crate) fn variable(&self, name: &str) -> Option<OsString> {
-        let given = self.environment.iter().rfind(|(each, _)| each == name);
-        given.map(|(_, value)| value.clone()).or_else(|| std::env::var_os(name))
+        match self.variables.iter().rfind(|(each, _)| each == name) {
+            Some((_, value)) => Some(value.clone()).filter(|value| !value.is_empty()),
+            None => self.inherited.path(name).map(Into::into),
+        }
     }
 
     pub(crate) fn set(&mut self, name: &str, value: impl Into<OsString>) {
-        self.environment.push((name.into(), value.into()));
+        self.variables.push((name.into(), value.into()));
     }
 
-    /// The variables of one process, on top of all others.
-    pub(crate) fn variables_for(
-        &self,
-        assignment: &RankAssignment,
-        setting: Setting,
-    ) -> Vec<(&'static str, String)> {
-        let (place, membership) = (assignment.topology(), &assignment.membership);
-        let mut own = vec![
-            ("HOROVOD_RANK", place.rank),
-            ("HOROVOD_SIZE", place.size),
-            ("HOROVOD_LOCAL_RANK", place.local_rank),
-            ("HOROVOD_LOCAL_SIZE", place.local_size),
-            ("HOROVOD_CROSS_RANK", place.cross_rank),
-            ("HOROVOD_CROSS_SIZE", place.cross_size),
-            ("PYTHONUNBUFFERED", 1),
+    /// The command of one process, with all its variables.
+    pub(crate) fn command_for(&self, assignment: &RankAssignment, mode: Mode) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).envs(self.variables.iter().cloned());
+        // With this variable of an outer torchrun, `init` would take that for the process's launcher.
+        command.env_remove("TORCHELASTIC_RUN_ID");
+        let RankVariables { forced, defaults } = self.variables_for(assignment, mode);
+        command.envs(forced).envs(defaults.into_iter().filter(|(name, _)| self.variable(name).is_none()));
+        command
+    }
+
+    fn variables_for(&self, assignment: &RankAssignment, mode: Mode) -> RankVariables {
+        let topology = assignment.topology();
+        let membership = &assignment.membership;
+        let as_text = |(name, number): (&'static str, usize)| (name, number.to_string());
+        let horovods = [
+            ("HOROVOD_RANK", topology.rank),
+            ("HOROVOD_SIZE", topology.size),
+            ("HOROVOD_LOCAL_RANK", topology.local_rank),
+            ("HOROVOD_LOCAL_SIZE", topology.local_size),
+            ("HOROVOD_CROSS_RANK", topology.cross_rank),
+            ("HOROVOD_CROSS_SIZE", topology.cross_size),
         ];
-        own.extend(membership.elastic.map(|_| ("HOROVOD_ELASTIC", 1)));
-        let ranks = [
-            ("RANK", place.rank),
-            ("WORLD_SIZE", place.size),
-            ("LOCAL_RANK", place.local_rank),
-            ("LOCAL_WORLD_SIZE", place.local_size),
+        let torchruns = [
+            ("RANK", topology.rank),
+            ("WORLD_SIZE", topology.size),
+            ("LOCAL_RANK", topology.local_rank),
+            ("LOCAL_WORLD_SIZE", topology.local_size),
             ("GROUP_RANK", membership.position),
             ("NODE_RANK", membership.position),
             ("GROUP_WORLD_SIZE", membership.hosts.len()),
-            ("ROLE_RANK", place.rank),
-            ("ROLE_WORLD_SIZE", place.size),
+            ("ROLE_RANK", topology.rank),
+            ("ROLE_WORLD_SIZE", topology.size),
         ];
-        let mut defaults = vec![("MASTER_PORT", ports::spare(membership.hosts[0].ports[0]).into())];
-        // Those that a pod has are its author's. Those that horovodrun has are an outer launcher's.
-        if setting == Setting::Pod { &mut defaults } else { &mut own }.extend(ranks);
-        // Left alone, each process would start a thread for every core.
-        if place.local_size > 1 {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            defaults.push(("OMP_NUM_THREADS", (cores / place.local_size).max(1)));
+
+        let machine_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let mut forced = Vec::from(horovods.map(as_text));
+        forced.push(("HOROVOD_HOSTNAME", self.hostname.clone().unwrap_or_else(machine_name)));
+        forced.push(("PYTHONUNBUFFERED", "1".into()));
+        if membership.elastic.is_some() {
+            forced.push(("HOROVOD_ELASTIC", "1".into()));
         }
-        let text = |(name, number): (&'static str, usize)| (name, number.to_string());
-        let defaults =
-            defaults.into_iter().map(text).chain([("MASTER_ADDR", membership.hosts[0].address.to_string())]);
-        let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let hostname = ("HOROVOD_HOSTNAME", self.hostname.clone().unwrap_or_else(machine));
-        let unset = defaults.filter(|(name, _)| self.variable(name).is_none());
-        own.into_iter().map(text).chain([hostname]).chain(unset).collect()
+
+        let first_host = &membership.hosts[0];
+        let mut defaults = vec![
+            ("MASTER_ADDR", first_host.address.to_string()),
+            ("MASTER_PORT", ports::master_port(first_host.ports[0]).to_string()),
+        ];
+        // Left alone, each process would start a thread for every core.
+        if topology.local_size > 1 {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            defaults.push(("OMP_NUM_THREADS", (cores / topology.local_size).max(1).to_string()));
+        }
+
+        match mode {
+            // In a pod, such a variable is there because the template's author has set it.
+            Mode::Pod { .. } => defaults.extend(torchruns.map(as_text)),
+            // Under horovodrun it is left over from an outer launcher.
+            Mode::Launcher => forced.extend(torchruns.map(as_text)),
+        }
+        RankVariables { forced, defaults }
     }
+}
+
+/// The variables that the agent sets for one process.
+struct RankVariables {
+    forced: Vec<(&'static str, String)>,
+    /// These give way to the user's values.
+    defaults: Vec<(&'static str, String)>,
 }

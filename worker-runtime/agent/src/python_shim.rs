@@ -1,5 +1,5 @@
 //! A command such as `sh -c 'PYTHONPATH=/code python train.py'` drops the injected package from the
-//! path. So the agent stands in for `python` on the shell's PATH, and puts the package back.
+//! path. So a link to the agent, a shim, is `python` on the shell's PATH, and puts the package back.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::PermissionsExt;
@@ -8,11 +8,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
-use crate::output::say;
-use crate::process::CANNOT_START;
+use roundel_config::Environment;
+use roundel_membership::supervisor::CANNOT_START;
 
-/// Each has a folder of its own, so that a shell finds only those that the image has.
+use crate::command::print_to_stderr;
+
+/// Each shim has a folder of its own, so that a shell finds only those that the image has.
 pub(crate) const INTERPRETERS: [&str; 2] = ["python", "python3"];
+/// Names the folder with the injected package.
 pub(crate) const PACKAGE_VARIABLE: &str = "ROUNDEL_PYTHON_PATH";
 
 /// The folder with the link that is called `interpreter`.
@@ -26,6 +29,7 @@ pub(crate) fn interpreter(command: &[OsString]) -> Option<&'static str> {
     INTERPRETERS.into_iter().find(|each| name == *each)
 }
 
+/// The installed shims, each with its folder.
 fn shims() -> Vec<(&'static str, PathBuf)> {
     let Ok(agent) = env::current_exe() else { return Vec::new() };
     let folders =
@@ -40,31 +44,37 @@ fn find(interpreter: &str, path: &OsStr) -> Option<PathBuf> {
     env::split_paths(path).map(|folder| folder.join(interpreter)).find(is_program)
 }
 
-/// The folders to put before `path`.
+/// The shims' folders to put before `path`: those of the interpreters that it has.
 pub(crate) fn folders_for(path: &OsStr) -> impl Iterator<Item = PathBuf> {
     shims().into_iter().filter(|(name, _)| find(name, path).is_some()).map(|(_, folder)| folder)
 }
 
-/// Becomes the image's own `interpreter`. Returns an exit code only if it cannot.
-pub(crate) fn run(interpreter: &str, arguments: &[OsString]) -> u8 {
-    let Err(error) = exec(interpreter, arguments);
-    say(format_args!("roundel: cannot start {interpreter}: {error}"));
+/// Replaces this process with the image's own `interpreter`. Returns an exit code only if it cannot.
+pub(crate) fn run(interpreter: &str, arguments: &[OsString], environment: &Environment) -> u8 {
+    let Err(error) = exec(interpreter, arguments, environment);
+    print_to_stderr(format_args!("roundel: cannot start {interpreter}: {error}"));
     CANNOT_START as u8
 }
 
-fn exec(interpreter: &str, arguments: &[OsString]) -> io::Result<std::convert::Infallible> {
-    // The shims leave the PATH, or a wrapper such as pyenv's could find them again without end.
-    let (shims, path) = (shims(), env::var_os("PATH").unwrap_or_default());
+fn exec(
+    interpreter: &str,
+    arguments: &[OsString],
+    environment: &Environment,
+) -> io::Result<std::convert::Infallible> {
+    // The shims are taken off the PATH, or a wrapper such as pyenv's could find them again without end.
+    let shims = shims();
+    let path = environment.path("PATH").unwrap_or_default();
     let others = env::split_paths(&path).filter(|folder| shims.iter().all(|(_, shim)| shim != folder));
     let path = env::join_paths(others).map_err(io::Error::other)?;
     let mut command = Command::new(find(interpreter, &path).ok_or(io::ErrorKind::NotFound)?);
-    if let Some(mut list) = env::var_os(PACKAGE_VARIABLE) {
-        let own = env::var_os("PYTHONPATH").unwrap_or_default();
-        if !env::split_paths(&own).any(|folder| folder == list) {
-            if !own.is_empty() {
-                list.extend([":".into(), own]);
+    if let Some(package) = environment.path(PACKAGE_VARIABLE) {
+        let old_path = environment.path("PYTHONPATH");
+        if !old_path.iter().flat_map(env::split_paths).any(|folder| folder == package) {
+            let mut new_path = package.into_os_string();
+            if let Some(old_path) = old_path {
+                new_path.extend([OsStr::new(":"), old_path.as_os_str()]);
             }
-            command.env("PYTHONPATH", list);
+            command.env("PYTHONPATH", new_path);
         }
     }
     Err(command.args(arguments).env("PATH", path).exec())

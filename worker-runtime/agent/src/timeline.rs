@@ -4,8 +4,9 @@ use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-/// Rank 0 sends a trace's header at once, unless it is frozen or serves another caller.
-const SILENCE_BEYOND_RECORDING: Duration = Duration::from_secs(30);
+/// How long rank 0 may be silent on top of the recording. It sends a trace's header at once, unless it
+/// is frozen or serves another client.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) fn print(port: u16, seconds: u32) -> io::Result<()> {
     let mut stream = UnixStream::connect(roundel_membership::timeline_socket(port)).map_err(|error| {
@@ -13,7 +14,7 @@ pub(crate) fn print(port: u16, seconds: u32) -> io::Result<()> {
             "rank 0 offers no timeline: {error}. It must have called hvd.init(), and /dev/shm must be writable."
         ))
     })?;
-    stream.set_read_timeout(Some(Duration::from_secs(seconds.into()) + SILENCE_BEYOND_RECORDING))?;
+    stream.set_read_timeout(Some(Duration::from_secs(seconds.into()) + READ_TIMEOUT))?;
     stream.write_all(&seconds.to_le_bytes())?;
     io::copy(&mut stream, &mut io::stdout().lock())
         .map_err(|error| io::Error::other(format!("rank 0 has not finished the timeline: {error}")))?;

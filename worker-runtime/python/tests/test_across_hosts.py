@@ -66,10 +66,10 @@ def send(hosts, signal, words):
     hosts.shell(None, f"kill -s {signal} {' '.join(pids)}")
 
 
-def await_quiet(hosts):
+def wait_until_no_process_is_left(hosts):
     def left():
         lines = hosts.processes().values()
-        return [line for line in lines if re.search("sleep 601|roundel-warden|horovod|^ssh ", line)]
+        return [line for line in lines if re.search("sleep 601|roundel-reaper|horovod|^ssh ", line)]
 
     eventually("all processes to end", lambda: not left(), seconds=30)
 
@@ -81,6 +81,11 @@ def await_quiet(hosts):
 def test_horovodrun_reaches_other_hosts_through_ssh(start, flags):
     code, output = finish(start("horovodrun", "-np", "3", *flags.split(), *PYTHON, REPORT))
     assert (code, reports(output), output.count("\n")) == (0, IN_BLOCKS, 3), output
+
+
+def test_the_log_level_applies_to_the_agents_on_other_hosts(start):
+    code, output = finish(start("horovodrun", "-np", "1", "-H", "node2", "--log-level", "INFO", "true"))
+    assert code == 0 and re.search(r"\[node2\]<ssh>:.*starting rank 0 of 1", output), output
 
 
 def test_the_folder_the_variables_and_the_arguments_arrive_as_text(hosts, start, tmp_path):
@@ -124,7 +129,7 @@ def test_a_signal_leaves_no_process_on_any_host_and_no_variable_is_on_a_command_
     assert not any("hush" in line for line in hosts.processes().values())
     send(hosts, signal, "bin/horovodrun")
     assert finish(launcher)[0] != 0
-    await_quiet(hosts)
+    wait_until_no_process_is_left(hosts)
 
 
 def test_a_lost_host_ends_a_job_that_is_not_elastic(hosts, start):
@@ -133,7 +138,7 @@ def test_a_lost_host_ends_a_job_that_is_not_elastic(hosts, start):
     send(hosts, "KILL", "BatchMode")
     code, output = finish(launcher)
     assert code == 1 and "lost node2: ssh ended with" in output, output
-    await_quiet(hosts)
+    wait_until_no_process_is_left(hosts)
 
 
 @pytest.mark.parametrize(
@@ -175,14 +180,14 @@ def test_an_elastic_job_takes_on_other_hosts_and_outlives_one(hosts, start, tmp_
         "horovodrun", "-np", "1", "--host-discovery-script", "cat hosts", *PYTHON, source, cwd=tmp_path
     )
     until(launcher, "size 1 from step 0")
-    with (tmp_path / "hosts").open("a") as offered:
-        offered.write("node2\n")
+    with (tmp_path / "hosts").open("a") as available:
+        available.write("node2\n")
     until(launcher, r"\[1\]<stdout>:size 2 from step [1-9]")
     send(hosts, "KILL", "BatchMode")
     until(launcher, r"(?s)(?=.*going on without node2).*size 1 from step [1-9]")
     (tmp_path / "finish").touch()
     assert finish(launcher)[0] == 0
-    await_quiet(hosts)
+    wait_until_no_process_is_left(hosts)
 
 
 def test_a_function_runs_on_other_hosts(start):

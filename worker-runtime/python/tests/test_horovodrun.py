@@ -232,6 +232,27 @@ def test_each_of_horovods_flags_is_taken_and_sets_its_variable():
     assert set(expected.values()) <= {f"{name}={value}" for name, value in found.items()}
 
 
+@pytest.mark.parametrize(
+    ("flags", "variables", "shown"),
+    [
+        ("", {}, ["is no setting"]),
+        ("--verbose", {}, ["is no setting", "gets 1 of the processes"]),
+        ("--log-level info", {}, ["is no setting", "gets 1 of the processes"]),
+        ("", {"HOROVOD_LOG_LEVEL": "DEBUG"}, ["is no setting", "gets 1 of the processes", "Directive"]),
+        ("--verbose --log-level FATAL", {"HOROVOD_LOG_LEVEL": "DEBUG"}, []),
+        ("", {"HOROVOD_LOG_LEVEL": "LOUD"}, ["HOROVOD_LOG_LEVEL must be", "is no setting"]),
+    ],
+)
+def test_the_log_level_applies_to_the_launcher_but_never_hides_why_it_failed(
+    tmp_path, flags, variables, shown
+):
+    (tmp_path / "file").write_text("params: {cache: 1}")
+    result = horovodrun("-np", "1", "--config-file", tmp_path / "file", *flags.split(), "false", **variables)
+    events = ["HOROVOD_LOG_LEVEL must be", "is no setting", "gets 1 of the processes", "Directive"]
+    assert [event for event in events if event in result.stderr] == shown
+    assert result.returncode == 1 and "Rank 0 failed first" in result.stderr
+
+
 def test_flags_win_over_a_config_file_and_that_over_the_environment(tmp_path):
     config = tmp_path / "config.yaml"
     text = "controller: gloo\nparams:\n  fusion_threshold_mb: 1 # small\n\tcache_capacity: 7\n\nautotune:\n"

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-/// UTF-8, or whatever a byte order mark says.
+/// Reads a file as UTF-8, or in the encoding that its byte order mark gives.
 pub(super) fn read_text(path: &Path, max_bytes: usize) -> Result<String, String> {
     let mut bytes = Vec::new();
     File::open(path)

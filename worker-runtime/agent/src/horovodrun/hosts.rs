@@ -3,20 +3,20 @@
 use std::collections::HashMap;
 
 pub(super) const MAX_SLOTS: u16 = 256;
-/// A job has no more processes than this.
+/// A job has no more processes than this, so it can use no more hosts.
 const MAX_HOSTS: usize = u16::MAX as usize;
 /// A wrong file may be one long line, which a message should not repeat.
 const MAX_QUOTED_CHARACTERS: usize = 100;
 
 /// A host and its slots. Two names for one machine are two hosts.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Entry {
+pub(super) struct HostEntry {
     pub(super) host: String,
     pub(super) slots: u16,
 }
 
-/// `host`, `host:slots` or `host slots=N`, where `#` begins a comment.
-fn entry(text: &str, default_slots: u16) -> Result<Option<Entry>, String> {
+/// Reads `host`, `host:slots` or `host slots=N`, where `#` begins a comment.
+fn parse_entry(text: &str, default_slots: u16) -> Result<Option<HostEntry>, String> {
     let text = text.trim_start_matches('\u{feff}').split('#').next().unwrap_or_default().trim();
     let spaced = text.replace(':', " : ").replace('=', " = ").to_ascii_lowercase();
     let words: Vec<_> = spaced.split_whitespace().collect();
@@ -38,20 +38,20 @@ fn entry(text: &str, default_slots: u16) -> Result<Option<Entry>, String> {
         let start: String = text.chars().take(MAX_QUOTED_CHARACTERS).collect();
         format!("{start:?} is not host:slots or host slots=N, with up to {MAX_SLOTS} slots")
     })?;
-    Ok(Some(Entry { host, slots }))
+    Ok(Some(HostEntry { host, slots }))
 }
 
 /// Hosts in the order in which they first appear.
 #[derive(Default)]
-struct List {
-    entries: Vec<Entry>,
-    /// By the name in lower case.
+struct HostList {
+    entries: Vec<HostEntry>,
+    /// Each host's index in `entries`, by its name in lower case.
     positions: HashMap<String, usize>,
 }
 
-impl List {
+impl HostList {
     /// Adds a new host, or else returns the slots that it has so far.
-    fn add(&mut self, new: &Entry) -> Result<Option<&mut u16>, String> {
+    fn add(&mut self, new: &HostEntry) -> Result<Option<&mut u16>, String> {
         let position = *self.positions.entry(new.host.to_ascii_lowercase()).or_insert(self.entries.len());
         if position < self.entries.len() {
             return Ok(Some(&mut self.entries[position].slots));
@@ -64,14 +64,14 @@ impl List {
     }
 }
 
-/// Repeats collapse.
+/// Reads the items of `-H`, or a discovery script's lines. A host that is repeated counts once.
 pub(super) fn parse_list<'a>(
     items: impl Iterator<Item = &'a str>,
     default_slots: u16,
-) -> Result<Vec<Entry>, String> {
-    let mut list = List::default();
+) -> Result<Vec<HostEntry>, String> {
+    let mut list = HostList::default();
     for item in items {
-        if let Some(new) = entry(item, default_slots)?
+        if let Some(new) = parse_entry(item, default_slots)?
             && let Some(known) = list.add(&new)?
             && *known != new.slots
         {
@@ -81,12 +81,12 @@ pub(super) fn parse_list<'a>(
     Ok(list.entries)
 }
 
-/// Repeats add up, because batch schedulers write a line for each slot.
-pub(super) fn parse_file(text: &str, default_slots: u16) -> Result<Vec<Entry>, String> {
-    let mut list = List::default();
+/// Reads a host file. The slots of a repeated host add up, because batch schedulers write a line for each slot.
+pub(super) fn parse_file(text: &str, default_slots: u16) -> Result<Vec<HostEntry>, String> {
+    let mut list = HostList::default();
     for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
         let locate = |problem| format!("line {number}: {problem}");
-        if let Some(new) = entry(line, default_slots).map_err(locate)?
+        if let Some(new) = parse_entry(line, default_slots).map_err(locate)?
             && let Some(known) = list.add(&new).map_err(locate)?
         {
             *known += new.slots;
@@ -102,8 +102,8 @@ pub(super) fn parse_file(text: &str, default_slots: u16) -> Result<Vec<Entry>, S
 mod tests {
     use super::*;
 
-    fn expected() -> [Entry; 2] {
-        [("Gpu1", 2), ("127.0.0.1", 4)].map(|(host, slots)| Entry { host: host.into(), slots })
+    fn expected() -> [HostEntry; 2] {
+        [("Gpu1", 2), ("127.0.0.1", 4)].map(|(host, slots)| HostEntry { host: host.into(), slots })
     }
 
     #[test]
@@ -126,10 +126,10 @@ mod tests {
 
     #[test]
     fn the_number_of_hosts_and_the_length_of_a_message_are_limited() {
-        let most: String = (0..MAX_HOSTS).map(|number| format!("h{number}\n")).collect();
-        assert_eq!(parse_file(&most, 1).unwrap().len(), 65_535);
+        let longest: String = (0..MAX_HOSTS).map(|number| format!("h{number}\n")).collect();
+        assert_eq!(parse_file(&longest, 1).unwrap().len(), 65_535);
         assert_eq!(
-            parse_file(&(most + "x"), 1).unwrap_err(),
+            parse_file(&(longest + "x"), 1).unwrap_err(),
             "line 65536: x is over the limit of 65535 hosts"
         );
         assert!(parse_file(&"/".repeat(10_000), 1).unwrap_err().len() < 200);

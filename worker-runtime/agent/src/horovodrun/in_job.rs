@@ -1,38 +1,52 @@
 //! `horovodrun` in a `HorovodJob`, where an agent has started one process for each rank already.
 
-use std::env;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use roundel_config::{Environment, InvalidVariable};
+use roundel_membership::supervisor::CANNOT_START;
 use roundel_rendezvous::local::TOKEN_VARIABLE;
+use tracing::warn;
 
 use super::options::Options;
-use super::variables;
-use crate::output::say;
-use crate::process::CANNOT_START;
+use crate::command::print_to_stderr;
 
-fn job_size() -> Option<u16> {
-    env::var_os("ROUNDEL_JOB_UID").and(env::var_os(TOKEN_VARIABLE))?;
-    env::var("HOROVOD_SIZE").ok()?.parse().ok()
+/// The job whose agent has started this process.
+pub(super) struct EnclosingJob {
+    rank: Option<usize>,
+    size: usize,
+    is_elastic: bool,
 }
 
-/// A job of one rank may use its pod as a plain machine, and start more processes on it.
-pub(super) fn is_superfluous(options: &Options) -> Result<bool, String> {
-    let Some(size) = job_size().filter(|_| options.call_folder.is_none()) else { return Ok(false) };
-    let wants_more_here = options.at_start() > 1 && !options.names_hosts();
-    Ok(variables::flag("HOROVOD_ELASTIC")? || size > 1 || !wants_more_here)
-}
-
-/// Returns only if the command cannot start.
-pub(super) fn become_the_command(options: Options) -> u8 {
-    if let Some((asked, size)) = options.num_proc.zip(job_size()).filter(|(asked, size)| asked != size)
-        && env::var("HOROVOD_RANK").is_ok_and(|rank| rank == "0")
-    {
-        say(format_args!(
-            "horovodrun: -np {asked} is ignored. The job's replicas and slotsPerWorker make {size}."
-        ));
+impl EnclosingJob {
+    pub(super) fn find(environment: &Environment) -> Result<Option<Self>, InvalidVariable> {
+        if environment.text("ROUNDEL_JOB_UID").is_none() || environment.text(TOKEN_VARIABLE).is_none() {
+            return Ok(None);
+        }
+        let Some(size) = environment.count("HOROVOD_SIZE")? else { return Ok(None) };
+        let rank = environment.count("HOROVOD_RANK")?;
+        let is_elastic = environment.flag("HOROVOD_ELASTIC")?.unwrap_or(false);
+        Ok(Some(Self { rank, size, is_elastic }))
     }
-    let error = Command::new(&options.command[0]).args(&options.command[1..]).envs(options.variables).exec();
-    say(format_args!("horovodrun: cannot start {:?}: {error}", options.command[0]));
-    CANNOT_START as u8
+
+    /// Whether `horovodrun` has nothing left to start. The exception is a fixed-size job of one rank,
+    /// which may use its pod as a plain machine and start several processes on it.
+    pub(super) fn has_started_the_ranks(&self, options: &Options) -> bool {
+        let wants_several_here = options.initial_processes() > 1 && !options.names_hosts();
+        self.is_elastic || self.size > 1 || !wants_several_here
+    }
+
+    /// Replaces this process with the training command. Returns an exit code only if it cannot.
+    pub(super) fn exec_command(&self, options: Options) -> u8 {
+        if let Some(asked) = options.num_proc
+            && usize::from(asked) != self.size
+            && self.rank == Some(0)
+        {
+            warn!("-np {asked} is ignored. The job's replicas and slotsPerWorker make {}.", self.size);
+        }
+        let Options { command, variables, .. } = options;
+        let error = Command::new(&command[0]).args(&command[1..]).envs(variables).exec();
+        print_to_stderr(format_args!("horovodrun: cannot start {:?}: {error}", command[0]));
+        CANNOT_START as u8
+    }
 }

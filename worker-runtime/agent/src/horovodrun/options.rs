@@ -2,22 +2,25 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{ArgAction, ArgGroup, CommandFactory, FromArgMatches, Parser, value_parser};
 
+use super::blacklist::Cooldown;
 use super::hosts::MAX_SLOTS;
 use super::variables;
 use crate::program::Variables;
 
 const VERSION: &str = concat!("0.28.1 (Roundel ", env!("CARGO_PKG_VERSION"), ")");
-const ONE_DASH: [(&str, &str); 4] = [
+/// Horovod's long flags that have one dash, which clap cannot read, and their spellings with two.
+const ONE_DASH_FLAGS: [(&str, &str); 4] = [
     ("-np", "--num-proc"),
     ("-cb", "--check-build"),
     ("-hostfile", "--hostfile"),
     ("-prefix-timestamp", "--prefix-output-with-timestamp"),
 ];
-const ELASTIC: &str = "Elastic jobs";
+const ELASTIC_HEADING: &str = "Elastic jobs";
 
 /// Run a Horovod training script as several processes, on this machine or on others through ssh.
 #[derive(Parser)]
@@ -68,33 +71,36 @@ pub(super) struct Options {
     #[arg(short, long, action = ArgAction::Version)]
     version: (),
     /// A command that prints host:slots or host on each line. It runs every second, and makes the job elastic
-    #[arg(long, value_name = "COMMAND", group = "where", help_heading = ELASTIC)]
+    #[arg(long, value_name = "COMMAND", group = "where", help_heading = ELASTIC_HEADING)]
     pub(super) host_discovery_script: Option<OsString>,
     /// The fewest processes that the job trains on (-np). This makes the job elastic
-    #[arg(long, visible_alias = "min-num-proc", value_name = "N", value_parser = count(), help_heading = ELASTIC)]
+    #[arg(long, visible_alias = "min-num-proc", value_name = "N", value_parser = count(), help_heading = ELASTIC_HEADING)]
     min_np: Option<u16>,
     /// The most processes that the job trains on (no limit)
-    #[arg(long, visible_alias = "max-num-proc", value_name = "N", value_parser = count(), help_heading = ELASTIC)]
+    #[arg(long, visible_alias = "max-num-proc", value_name = "N", value_parser = count(), help_heading = ELASTIC_HEADING)]
     max_np: Option<u16>,
     /// How long the job waits for enough processes
-    #[arg(long, value_name = "SECONDS", env = "HOROVOD_ELASTIC_TIMEOUT", default_value_t = 600, help_heading = ELASTIC)]
+    #[arg(long, value_name = "SECONDS", env = "HOROVOD_ELASTIC_TIMEOUT", default_value_t = 600, help_heading = ELASTIC_HEADING)]
     pub(super) elastic_timeout: u32,
     /// Fail after more changes of membership than this
-    #[arg(long, value_name = "N", help_heading = ELASTIC)]
+    #[arg(long, value_name = "N", help_heading = ELASTIC_HEADING)]
     pub(super) reset_limit: Option<u32>,
     /// Use a host again after it failed. The wait doubles from LOW to HIGH seconds
-    #[arg(long, num_args = 2, value_names = ["LOW", "HIGH"], action = ArgAction::Set, help_heading = ELASTIC)]
+    #[arg(long, num_args = 2, value_names = ["LOW", "HIGH"], action = ArgAction::Set, help_heading = ELASTIC_HEADING)]
     #[arg(value_parser = value_parser!(u32).range(1..=3600))]
-    pub(super) blacklist_cooldown_range: Vec<u32>,
+    blacklist_cooldown_range: Vec<u32>,
     /// `horovod.run` puts its function here, and finds the results.
     #[arg(long = "roundel-call", hide = true)]
     pub(super) call_folder: Option<PathBuf>,
     /// The training command, such as: python train.py
     #[arg(required_unless_present = "check_build", trailing_var_arg = true)]
     pub(super) command: Vec<OsString>,
-    /// What the other flags and the config file set.
+    /// The variables that the other flags and the config file set.
     #[arg(skip)]
     pub(super) variables: Variables,
+    /// Horovod skips the keys of a config file that it does not know, so they get only a warning.
+    #[arg(skip)]
+    pub(super) unknown_config_keys: Vec<String>,
 }
 
 fn count() -> impl clap::builder::TypedValueParser<Value = u16> {
@@ -106,17 +112,24 @@ pub(super) fn invalid(problem: impl std::fmt::Display) -> clap::Error {
 }
 
 impl Options {
-    /// The program's name comes first.
+    /// Parses the arguments, the program's name first, and the config file that they name.
     pub(super) fn read(arguments: &[OsString]) -> Result<Self, clap::Error> {
         let parser = || Self::command().args(variables::flags());
-        // Some long flags have one dash. Only a first reading tells which are the command's own.
+        // The training command's own flags must keep their spelling, and only a first reading tells where
+        // that command begins.
         let mut respelt: Vec<_> = arguments.iter().map(with_two_dashes).collect();
         let first_reading = Self::from_arg_matches(&parser().try_get_matches_from(&respelt)?)?;
         let command_start = arguments.len() - first_reading.command.len();
         respelt[command_start..].clone_from_slice(&arguments[command_start..]);
         let matches = parser().try_get_matches_from(respelt)?;
         let mut options = Self::from_arg_matches(&matches)?;
-        options.variables = variables::read(&matches, options.config_file.as_deref()).map_err(invalid)?;
+        if let Some(file) = &options.config_file {
+            let config = variables::from_config_file(file).map_err(invalid)?;
+            options.variables = config.variables;
+            options.unknown_config_keys = config.unknown_keys;
+        }
+        // The flags' variables come last, so that they win.
+        options.variables.extend(variables::from_flags(&matches).map_err(invalid)?);
         Ok(options)
     }
 
@@ -128,28 +141,39 @@ impl Options {
         self.min_np.is_some() || self.host_discovery_script.is_some()
     }
 
-    pub(super) fn at_start(&self) -> u16 {
+    pub(super) fn initial_processes(&self) -> u16 {
         self.num_proc.unwrap_or(1)
     }
 
-    pub(super) fn least(&self) -> u16 {
-        self.min_np.unwrap_or(self.at_start())
+    pub(super) fn min_processes(&self) -> u16 {
+        self.min_np.unwrap_or(self.initial_processes())
     }
 
-    pub(super) fn most(&self) -> u16 {
-        if self.is_elastic() { self.max_np.unwrap_or(u16::MAX) } else { self.at_start() }
+    pub(super) fn max_processes(&self) -> u16 {
+        if self.is_elastic() { self.max_np.unwrap_or(u16::MAX) } else { self.initial_processes() }
     }
 
-    /// What matters only if this `horovodrun` starts the processes.
-    pub(super) fn check(&self) -> Result<(), &'static str> {
+    /// How long a failed host is left out, if it is ever used again.
+    pub(super) fn cooldown(&self) -> Option<Cooldown> {
+        let seconds = |seconds: u32| Duration::from_secs(seconds.into());
         match self.blacklist_cooldown_range[..] {
-            _ if self.num_proc.is_none() => Err("say how many processes to start, with -np or --num-proc"),
-            _ if self.least() > self.at_start() => Err("--min-np must not be greater than -np"),
-            _ if self.max_np.is_some_and(|most| most < self.at_start()) => {
-                Err("--max-np must not be less than -np")
-            }
-            [low, high] if low > high => Err("--blacklist-cooldown-range takes the lower bound first"),
-            _ => Ok(()),
+            [min, max] if self.is_elastic() => Some(Cooldown { min: seconds(min), max: seconds(max) }),
+            _ => None,
+        }
+    }
+
+    /// The checks that matter only if this `horovodrun` starts the processes itself.
+    pub(super) fn check(&self) -> Result<(), clap::Error> {
+        if self.num_proc.is_none() {
+            Err(invalid("say how many processes to start, with -np or --num-proc"))
+        } else if self.min_processes() > self.initial_processes() {
+            Err(invalid("--min-np must not be greater than -np"))
+        } else if self.max_np.is_some_and(|max| max < self.initial_processes()) {
+            Err(invalid("--max-np must not be less than -np"))
+        } else if !self.blacklist_cooldown_range.is_sorted() {
+            Err(invalid("--blacklist-cooldown-range takes the lower bound first"))
+        } else {
+            Ok(())
         }
     }
 }
@@ -160,7 +184,7 @@ fn with_two_dashes(argument: &OsString) -> OsString {
         let joint = if rest.starts_with(|first: char| first.is_ascii_digit()) { "=" } else { "" };
         Some(format!("{long}{joint}{rest}").into())
     };
-    ONE_DASH.into_iter().find_map(respell).unwrap_or_else(|| argument.clone())
+    ONE_DASH_FLAGS.into_iter().find_map(respell).unwrap_or_else(|| argument.clone())
 }
 
 #[cfg(test)]

@@ -11,12 +11,12 @@ use crate::program::Variables;
 
 const MAX_CONFIG_BYTES: usize = 1 << 20;
 const MAX_CONFIG_DEPTH: usize = 16;
-/// This counts what aliases repeat, as the limit on bytes does.
+/// The nodes that YAML aliases repeat count too, as their text does towards the limit on bytes.
 const MAX_CONFIG_NODES: usize = 10_000;
 const LOG_LEVELS: [&str; 6] = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"];
 
 #[derive(Clone, Copy)]
-enum Kind {
+enum ValueKind {
     Whole,
     Number,
     Fraction,
@@ -25,46 +25,46 @@ enum Kind {
     Level,
     /// The flag means yes, and its opposite is `--no-` and the same.
     Switch,
-    /// The same, for a variable that is 1 for no.
+    /// A switch whose variable is 1 for no.
     Inverted,
 }
 
-/// A flag, its key in a config file, its variable, and its kind of value.
-type Setting = (&'static str, &'static str, &'static str, Kind);
+/// A flag, its key in a config file if it has one, its variable, and its kind of value.
+type Setting = (&'static str, &'static str, &'static str, ValueKind);
 
 #[rustfmt::skip]
 const SETTINGS: [Setting; 24] = [
-    ("fusion-threshold-mb", "params.fusion_threshold_mb", "HOROVOD_FUSION_THRESHOLD", Kind::Mebibytes),
-    ("cycle-time-ms", "params.cycle_time_ms", "HOROVOD_CYCLE_TIME", Kind::Number),
-    ("cache-capacity", "params.cache_capacity", "HOROVOD_CACHE_CAPACITY", Kind::Whole),
-    ("hierarchical-allreduce", "params.hierarchical_allreduce", "HOROVOD_HIERARCHICAL_ALLREDUCE", Kind::Switch),
-    ("hierarchical-allgather", "params.hierarchical_allgather", "HOROVOD_HIERARCHICAL_ALLGATHER", Kind::Switch),
-    ("torus-allreduce", "params.torus_allreduce", "HOROVOD_TORUS_ALLREDUCE", Kind::Switch),
-    ("autotune", "autotune.enabled", "HOROVOD_AUTOTUNE", Kind::Switch),
-    ("autotune-log-file", "autotune.log_file", "HOROVOD_AUTOTUNE_LOG", Kind::Text),
-    ("autotune-warmup-samples", "autotune.warmup_samples", "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", Kind::Whole),
-    ("autotune-steps-per-sample", "autotune.steps_per_sample", "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", Kind::Whole),
-    ("autotune-bayes-opt-max-samples", "autotune.bayes_opt_max_samples", "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", Kind::Whole),
-    ("autotune-gaussian-process-noise", "autotune.gaussian_process_noise", "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", Kind::Fraction),
-    ("timeline-filename", "timeline.filename", "HOROVOD_TIMELINE", Kind::Text),
-    ("timeline-mark-cycles", "timeline.mark_cycles", "HOROVOD_TIMELINE_MARK_CYCLES", Kind::Switch),
-    ("stall-check", "stall_check.enabled", "HOROVOD_STALL_CHECK_DISABLE", Kind::Inverted),
-    ("stall-check-warning-time-seconds", "stall_check.warning_time_seconds", "HOROVOD_STALL_CHECK_TIME_SECONDS", Kind::Whole),
-    ("stall-check-shutdown-time-seconds", "stall_check.shutdown_time_seconds", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", Kind::Whole),
-    ("mpi-threads-disable", "library_options.mpi_threads_disable", "HOROVOD_MPI_THREADS_DISABLE", Kind::Switch),
-    ("num-nccl-streams", "library_options.num_nccl_streams", "HOROVOD_NUM_NCCL_STREAMS", Kind::Whole),
-    ("thread-affinity", "library_options.thread_affinity", "HOROVOD_THREAD_AFFINITY", Kind::Whole),
-    ("gloo-timeout-seconds", "library_options.gloo_timeout_seconds", "HOROVOD_GLOO_TIMEOUT_SECONDS", Kind::Whole),
-    ("tcp", "", "NCCL_IB_DISABLE", Kind::Switch),
-    ("log-level", "logging.level", "HOROVOD_LOG_LEVEL", Kind::Level),
-    ("log-with-timestamp", "logging.with_timestamp", "HOROVOD_LOG_HIDE_TIME", Kind::Inverted),
+    ("fusion-threshold-mb", "params.fusion_threshold_mb", "HOROVOD_FUSION_THRESHOLD", ValueKind::Mebibytes),
+    ("cycle-time-ms", "params.cycle_time_ms", "HOROVOD_CYCLE_TIME", ValueKind::Number),
+    ("cache-capacity", "params.cache_capacity", "HOROVOD_CACHE_CAPACITY", ValueKind::Whole),
+    ("hierarchical-allreduce", "params.hierarchical_allreduce", "HOROVOD_HIERARCHICAL_ALLREDUCE", ValueKind::Switch),
+    ("hierarchical-allgather", "params.hierarchical_allgather", "HOROVOD_HIERARCHICAL_ALLGATHER", ValueKind::Switch),
+    ("torus-allreduce", "params.torus_allreduce", "HOROVOD_TORUS_ALLREDUCE", ValueKind::Switch),
+    ("autotune", "autotune.enabled", "HOROVOD_AUTOTUNE", ValueKind::Switch),
+    ("autotune-log-file", "autotune.log_file", "HOROVOD_AUTOTUNE_LOG", ValueKind::Text),
+    ("autotune-warmup-samples", "autotune.warmup_samples", "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", ValueKind::Whole),
+    ("autotune-steps-per-sample", "autotune.steps_per_sample", "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", ValueKind::Whole),
+    ("autotune-bayes-opt-max-samples", "autotune.bayes_opt_max_samples", "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", ValueKind::Whole),
+    ("autotune-gaussian-process-noise", "autotune.gaussian_process_noise", "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", ValueKind::Fraction),
+    ("timeline-filename", "timeline.filename", "HOROVOD_TIMELINE", ValueKind::Text),
+    ("timeline-mark-cycles", "timeline.mark_cycles", "HOROVOD_TIMELINE_MARK_CYCLES", ValueKind::Switch),
+    ("stall-check", "stall_check.enabled", "HOROVOD_STALL_CHECK_DISABLE", ValueKind::Inverted),
+    ("stall-check-warning-time-seconds", "stall_check.warning_time_seconds", "HOROVOD_STALL_CHECK_TIME_SECONDS", ValueKind::Whole),
+    ("stall-check-shutdown-time-seconds", "stall_check.shutdown_time_seconds", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", ValueKind::Whole),
+    ("mpi-threads-disable", "library_options.mpi_threads_disable", "HOROVOD_MPI_THREADS_DISABLE", ValueKind::Switch),
+    ("num-nccl-streams", "library_options.num_nccl_streams", "HOROVOD_NUM_NCCL_STREAMS", ValueKind::Whole),
+    ("thread-affinity", "library_options.thread_affinity", "HOROVOD_THREAD_AFFINITY", ValueKind::Whole),
+    ("gloo-timeout-seconds", "library_options.gloo_timeout_seconds", "HOROVOD_GLOO_TIMEOUT_SECONDS", ValueKind::Whole),
+    ("tcp", "", "NCCL_IB_DISABLE", ValueKind::Switch),
+    ("log-level", "logging.level", "HOROVOD_LOG_LEVEL", ValueKind::Level),
+    ("log-with-timestamp", "logging.with_timestamp", "HOROVOD_LOG_HIDE_TIME", ValueKind::Inverted),
 ];
 
-impl Kind {
+impl ValueKind {
     /// The variable's value, or what was expected in place of `text`.
     fn convert(self, text: &str) -> Result<String, String> {
         let number = text.trim().parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
-        let truth = boolean(text);
+        let truth = parse_boolean(text);
         let (value, expected) = match self {
             Self::Whole => {
                 (number.filter(|number| number.fract() == 0.0), "a whole number that is not negative")
@@ -86,7 +86,7 @@ impl Kind {
     }
 }
 
-fn boolean(text: &str) -> Option<bool> {
+fn parse_boolean(text: &str) -> Option<bool> {
     match text.trim().to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Some(true),
         "0" | "false" | "no" | "off" | "" => Some(false),
@@ -94,28 +94,23 @@ fn boolean(text: &str) -> Option<bool> {
     }
 }
 
-/// A boolean in this process's own environment. One that is not set is false.
-pub(super) fn flag(variable: &str) -> Result<bool, String> {
-    let value = std::env::var_os(variable).unwrap_or_default();
-    boolean(&value.to_string_lossy()).ok_or_else(|| {
-        format!("{variable} must be 1, true, yes or on, or else 0, false, no or off, not {value:?}")
-    })
-}
-
 fn opposite(flag: &str) -> String {
     if flag == "log-with-timestamp" { "log-without-timestamp".into() } else { format!("no-{flag}") }
 }
 
+/// The flags of this file, for clap.
 pub(super) fn flags() -> Vec<Arg> {
     let named = |flag: &str| Arg::new(flag.to_owned()).long(flag.to_owned());
     let switch = |flag: &str| named(flag).action(ArgAction::SetTrue);
     let mut flags = Vec::new();
     for (flag, _, variable, kind) in SETTINGS {
-        if matches!(kind, Kind::Switch | Kind::Inverted) {
-            let value = u8::from(matches!(kind, Kind::Switch));
-            let (mut yes, mut no) = (switch(flag), switch(&opposite(flag)).overrides_with(flag));
+        if matches!(kind, ValueKind::Switch | ValueKind::Inverted) {
+            let value = u8::from(matches!(kind, ValueKind::Switch));
+            let mut yes = switch(flag);
+            let mut no = switch(&opposite(flag)).overrides_with(flag);
             if flag == "log-with-timestamp" {
-                (yes, no) = (yes.alias("no-log-hide-timestamp"), no.alias("log-hide-timestamp"));
+                yes = yes.alias("no-log-hide-timestamp");
+                no = no.alias("log-hide-timestamp");
             }
             flags.extend([
                 yes.help(format!("{variable}={value}")),
@@ -138,20 +133,16 @@ pub(super) fn flags() -> Vec<Arg> {
     flags.chain(ignored.map(|flag| flag.help_heading("Accepted and ignored"))).collect()
 }
 
-/// The file's variables come first, so that those of the flags win.
-pub(super) fn read(matches: &ArgMatches, config_file: Option<&Path>) -> Result<Variables, String> {
-    let mut variables = match config_file {
-        Some(file) => from_config(&read_text(file, MAX_CONFIG_BYTES)?)
-            .map_err(|problem| format!("{}: {problem}", file.display()))?,
-        None => Vec::new(),
-    };
+/// The variables that the flags on a command line set.
+pub(super) fn from_flags(matches: &ArgMatches) -> Result<Variables, String> {
+    let mut variables = Variables::new();
     for (flag, _, variable, kind) in SETTINGS {
         let value = match kind {
-            Kind::Switch | Kind::Inverted if matches.get_flag(flag) => Some(kind.convert("true")?),
-            Kind::Switch | Kind::Inverted if matches.get_flag(&opposite(flag)) => {
+            ValueKind::Switch | ValueKind::Inverted if matches.get_flag(flag) => Some(kind.convert("true")?),
+            ValueKind::Switch | ValueKind::Inverted if matches.get_flag(&opposite(flag)) => {
                 Some(kind.convert("false")?)
             }
-            Kind::Switch | Kind::Inverted => None,
+            ValueKind::Switch | ValueKind::Inverted => None,
             _ => matches.get_one::<String>(flag).cloned(),
         };
         variables.extend(value.map(|value| (variable.into(), value.into())));
@@ -164,7 +155,7 @@ pub(super) fn read(matches: &ArgMatches, config_file: Option<&Path>) -> Result<V
     Ok(variables)
 }
 
-fn describe(error: &serde_saphyr::Error) -> String {
+fn describe_yaml_error(error: &serde_saphyr::Error) -> String {
     let mut cause = error.without_snippet();
     while let serde_saphyr::Error::AliasError { error, .. } = cause {
         cause = error.without_snippet();
@@ -179,8 +170,18 @@ fn describe(error: &serde_saphyr::Error) -> String {
     }
 }
 
-/// Horovod passes over keys that it does not know, so they get only a warning.
-fn from_config(text: &str) -> Result<Variables, String> {
+#[derive(Default)]
+pub(super) struct Config {
+    pub(super) variables: Variables,
+    pub(super) unknown_keys: Vec<String>,
+}
+
+pub(super) fn from_config_file(file: &Path) -> Result<Config, String> {
+    parse_config(&read_text(file, MAX_CONFIG_BYTES)?)
+        .map_err(|problem| format!("{}: {problem}", file.display()))
+}
+
+fn parse_config(text: &str) -> Result<Config, String> {
     // YAML forbids tabs in an indent, but editors put them there.
     let untabbed = |line: &str| {
         let (indent, rest) = line.split_at(line.len() - line.trim_start_matches([' ', '\t']).len());
@@ -195,8 +196,8 @@ fn from_config(text: &str) -> Result<Variables, String> {
         },
     };
     let sections: Option<BTreeMap<String, Value>> =
-        serde_saphyr::from_str_with_options(&text, options).map_err(|error| describe(&error))?;
-    let mut variables = Vec::new();
+        serde_saphyr::from_str_with_options(&text, options).map_err(|error| describe_yaml_error(&error))?;
+    let mut config = Config::default();
     for (section, content) in sections.unwrap_or_default() {
         let entries = match content {
             Value::Object(entries) => {
@@ -208,11 +209,9 @@ fn from_config(text: &str) -> Result<Variables, String> {
         };
         for (key, value) in entries {
             let Some((_, _, variable, kind)) =
-                SETTINGS.iter().find(|setting| setting.1 == key && !key.is_empty())
+                SETTINGS.iter().find(|(_, own_key, ..)| *own_key == key && !key.is_empty())
             else {
-                crate::output::say(format_args!(
-                    "horovodrun: {key} in the config file is no setting, and is ignored."
-                ));
+                config.unknown_keys.push(key);
                 continue;
             };
             let converted = match &value {
@@ -222,8 +221,8 @@ fn from_config(text: &str) -> Result<Variables, String> {
                 other => kind.convert(&other.to_string()),
             };
             let converted = converted.map_err(|problem| format!("{key} is {value}: {problem}"))?;
-            variables.push((variable.into(), converted.into()));
+            config.variables.push((variable.into(), converted.into()));
         }
     }
-    Ok(variables)
+    Ok(config)
 }

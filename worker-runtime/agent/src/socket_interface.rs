@@ -4,18 +4,18 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use roundel_rendezvous::network;
+use roundel_net::network;
 
 use crate::program::Program;
 
 const NCCL_VARIABLE: &str = "NCCL_SOCKET_IFNAME";
 const GLOO_VARIABLE: &str = "GLOO_SOCKET_IFNAME";
 
-/// A choice that the user has made stays.
-pub(crate) fn announce(program: &mut Program, address: IpAddr) {
+/// Names the interface that has `address`, for each library for which the user has not chosen one.
+pub(crate) fn set_defaults(program: &mut Program, address: IpAddr) {
     let Some((name, _)) = network::addresses().into_iter().find(|(_, own)| *own == address) else { return };
     if !is_chosen_for_nccl(program) {
-        // Without the sign, NCCL would take the name for a prefix.
+        // Without the equals sign, NCCL would take the name for a prefix.
         program.set(NCCL_VARIABLE, format!("={name}"));
     }
     if program.variable(GLOO_VARIABLE).is_none() {
@@ -29,7 +29,7 @@ fn is_chosen_for_nccl(program: &Program) -> bool {
         program.variable("HOME").map(|home| Path::new(&home).join(".nccl.conf")),
         Some("/etc/nccl.conf".into()),
     ];
-    let mut settings = files.into_iter().flatten().filter_map(|file| std::fs::read_to_string(file).ok());
+    let mut contents = files.into_iter().flatten().filter_map(|file| std::fs::read_to_string(file).ok());
     program.variable(NCCL_VARIABLE).is_some()
-        || settings.any(|text| text.lines().any(|line| line.trim_start().starts_with(NCCL_VARIABLE)))
+        || contents.any(|text| text.lines().any(|line| line.trim_start().starts_with(NCCL_VARIABLE)))
 }

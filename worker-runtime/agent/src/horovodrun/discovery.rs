@@ -7,68 +7,73 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::process::Stdio;
 use std::time::Duration;
 
-use roundel_rendezvous::network;
+use roundel_net::network;
 use tokio::io::AsyncReadExt;
 use tokio::sync::watch;
+use tracing::warn;
 
 use super::files::read_text;
-use super::hosts::{self, Entry, MAX_SLOTS};
+use super::hosts::{self, HostEntry, MAX_SLOTS};
 use super::options::Options;
-use crate::output::say;
 
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(1);
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(60);
-/// For a host file and a discovery script's output. It leaves room for a line for each process of the largest job.
+/// The limit on a host file, and on a discovery script's output. It leaves room for a line for each process
+/// of the largest job.
 const MAX_LIST_BYTES: usize = 4 << 20;
-/// Any will do, since nothing is sent to it.
-const SOME_PORT: u16 = 22;
+/// Looking up a name and a route takes a port. Nothing is sent to it.
+const ANY_PORT: u16 = 22;
 
+/// How a host is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Route {
-    Here,
-    /// With this machine's address on the way there, unless only ssh knows the name.
+    /// It is this machine.
+    Local,
+    /// Through ssh. The address is this machine's own on the way there, and unknown if only ssh's
+    /// configuration knows the name.
     Ssh(Option<IpAddr>),
 }
 
+/// A host that the job may use.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Offer {
-    pub(super) host: String,
+pub(super) struct HostSlots {
+    pub(super) name: String,
     pub(super) slots: u16,
     pub(super) route: Route,
 }
 
 /// Each name is looked up once, so a fault of the name server cannot retire a worker.
 #[derive(Default)]
-struct Atlas(HashMap<String, Route>);
+struct RouteCache(HashMap<String, Route>);
 
-impl Atlas {
-    async fn locate(&mut self, entries: Vec<Entry>) -> Vec<Offer> {
-        let mut offers = Vec::new();
-        for Entry { host, slots } in entries {
+impl RouteCache {
+    async fn locate(&mut self, entries: Vec<HostEntry>) -> Vec<HostSlots> {
+        let mut hosts = Vec::new();
+        for HostEntry { host, slots } in entries {
             let route = match self.0.get(&host) {
                 Some(route) => *route,
                 None => route_to(&host).await,
             };
             self.0.insert(host.clone(), route);
-            offers.push(Offer { host, slots, route });
+            hosts.push(HostSlots { name: host, slots, route });
         }
-        offers
+        hosts
     }
 }
 
 async fn route_to(host: &str) -> Route {
     let own_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     if ["localhost", &own_name].iter().any(|name| name.eq_ignore_ascii_case(host)) {
-        return Route::Here;
+        return Route::Local;
     }
     let name = host.rsplit('@').next().unwrap_or(host);
-    let found: Vec<_> = tokio::net::lookup_host((name, SOME_PORT)).await.into_iter().flatten().collect();
+    let found: Vec<_> = tokio::net::lookup_host((name, ANY_PORT)).await.into_iter().flatten().collect();
     let own = network::addresses();
     let is_own = |ip: IpAddr| ip.is_loopback() || own.iter().any(|(_, own)| *own == ip);
     if name == host && found.iter().any(|address| is_own(address.ip())) {
-        return Route::Here;
+        return Route::Local;
     }
-    // To connect a UDP socket only asks the kernel for the route.
+    // Connecting a UDP socket sends nothing, and only asks the kernel for the route.
     Route::Ssh(found.iter().find_map(|address| {
         let any: IpAddr =
             if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
@@ -77,8 +82,10 @@ async fn route_to(host: &str) -> Route {
     }))
 }
 
-fn listed(options: &Options) -> Result<Vec<Entry>, String> {
-    let (wanted, default_slots) = (options.at_start(), options.slots_per_host);
+/// The hosts of `-H` or `--hostfile`, or else this machine.
+fn fixed_hosts(options: &Options) -> Result<Vec<HostEntry>, String> {
+    let wanted = options.initial_processes();
+    let default_slots = options.slots_per_host;
     let entries = if let Some(file) = &options.hostfile {
         hosts::parse_file(&read_text(file, MAX_LIST_BYTES)?, default_slots)
             .map_err(|problem| format!("{}, {problem}", file.display()))?
@@ -87,7 +94,7 @@ fn listed(options: &Options) -> Result<Vec<Entry>, String> {
     } else if wanted > MAX_SLOTS {
         return Err(format!("Requested more processes ({wanted}) than one host can run ({MAX_SLOTS})."));
     } else {
-        vec![Entry { host: "localhost".into(), slots: wanted }]
+        vec![HostEntry { host: "localhost".into(), slots: wanted }]
     };
     let slots: usize = entries.iter().map(|entry| usize::from(entry.slots)).sum();
     if slots < wanted.into() {
@@ -96,28 +103,29 @@ fn listed(options: &Options) -> Result<Vec<Entry>, String> {
     Ok(entries)
 }
 
-/// The hosts on offer, now and whenever they change.
-pub(super) async fn watch(options: &Options) -> io::Result<watch::Receiver<Vec<Offer>>> {
-    let (mut atlas, default_slots) = (Atlas::default(), options.slots_per_host);
+/// The hosts that the job may use. With a discovery script they are updated every second.
+pub(super) async fn watch(options: &Options) -> io::Result<watch::Receiver<Vec<HostSlots>>> {
+    let mut routes = RouteCache::default();
+    let default_slots = options.slots_per_host;
     let Some(script) = options.host_discovery_script.clone() else {
         let entries =
-            listed(options).map_err(|problem| io::Error::new(io::ErrorKind::InvalidInput, problem))?;
-        return Ok(watch::channel(atlas.locate(entries).await).1);
+            fixed_hosts(options).map_err(|problem| io::Error::new(io::ErrorKind::InvalidInput, problem))?;
+        return Ok(watch::channel(routes.locate(entries).await).1);
     };
     let first = discover(&script, default_slots).await.map_err(io::Error::other)?;
-    let (sender, receiver) = watch::channel(atlas.locate(first).await);
+    let (sender, receiver) = watch::channel(routes.locate(first).await);
     tokio::spawn(async move {
         let mut last_problem = None;
         loop {
             tokio::time::sleep(DISCOVERY_INTERVAL).await;
             match discover(&script, default_slots).await {
                 Ok(entries) => {
-                    sender.send_replace(atlas.locate(entries).await);
+                    sender.send_replace(routes.locate(entries).await);
                     last_problem = None;
                 }
                 Err(problem) if last_problem.as_ref() == Some(&problem) => {}
                 Err(problem) => {
-                    say(format_args!("horovodrun: {problem}. Going on with the last hosts."));
+                    warn!("{problem}. Going on with the last hosts.");
                     last_problem = Some(problem);
                 }
             }
@@ -126,8 +134,8 @@ pub(super) async fn watch(options: &Options) -> io::Result<watch::Receiver<Vec<O
     Ok(receiver)
 }
 
-async fn discover(script: &OsStr, default_slots: u16) -> Result<Vec<Entry>, String> {
-    let output = tokio::time::timeout(SCRIPT_TIMEOUT, output_of(script)).await;
+async fn discover(script: &OsStr, default_slots: u16) -> Result<Vec<HostEntry>, String> {
+    let output = tokio::time::timeout(SCRIPT_TIMEOUT, run_script(script)).await;
     let output = output.map_err(|_| format!("it did not end within {} s", SCRIPT_TIMEOUT.as_secs()));
     output
         .and_then(|output| {
@@ -136,7 +144,7 @@ async fn discover(script: &OsStr, default_slots: u16) -> Result<Vec<Entry>, Stri
         .map_err(|problem| format!("the host discovery script failed: {problem}"))
 }
 
-async fn output_of(script: &OsStr) -> io::Result<String> {
+async fn run_script(script: &OsStr) -> io::Result<String> {
     let mut command = tokio::process::Command::new("sh");
     let mut child = command
         .arg("-c")

@@ -3,22 +3,22 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Algorithm;
-use crate::algorithms::may_have_trays;
+use crate::algorithms::may_reduce_in_place;
 
 /// Adding up a byte that is in the processor's cache.
-const SECONDS_TO_REDUCE: f64 = 0.03e-9;
-/// Only a ring keeps to neighbours and to pieces that stay in the cache.
-const HANDICAP_OF_HALVING: f64 = 1.1;
-/// What a byte and its answer cost on a tray, where two trips through a queue cost 2.
-const ROUND_TRIP_ON_A_TRAY: f64 = 1.4;
+const REDUCE_SECONDS_PER_BYTE: f64 = 0.03e-9;
+/// Halving-doubling's bytes cost more than a ring's, which keeps to neighbours and to pieces that stay in the cache.
+const HALVING_PENALTY: f64 = 1.1;
+/// What a byte and its reply cost in a shared buffer, where two trips through a stream cost 2.
+const IN_PLACE_ROUND_TRIP: f64 = 1.4;
 /// A smaller chunk costs more calls.
-const LEAST_LOCAL_CHUNK_BYTES: usize = 256 << 10;
+const MIN_LOCAL_CHUNK_BYTES: usize = 256 << 10;
 /// Between hosts those calls go through the kernel, and cost more.
-const LEAST_NETWORK_CHUNK_BYTES: usize = 512 << 10;
+const MIN_NETWORK_CHUNK_BYTES: usize = 512 << 10;
 /// A larger chunk falls out of the cache.
-const MOST_CHUNK_BYTES: usize = 4 << 20;
+const MAX_CHUNK_BYTES: usize = 4 << 20;
 
-/// The figures of a kind of link.
+/// The latency and bandwidth of a kind of link.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Link {
     /// The seconds that an empty message takes.
@@ -44,8 +44,8 @@ impl Placement {
         self.hosts > 1 && self.slots > 1 && self.hosts * self.slots == self.ranks
     }
 
-    fn has_trays(self) -> bool {
-        may_have_trays(self.ranks, self.hosts == 1)
+    fn reduces_in_place(self) -> bool {
+        may_reduce_in_place(self.ranks, self.hosts == 1)
     }
 }
 
@@ -67,7 +67,7 @@ pub struct Overrides {
     pub hierarchical: Option<bool>,
 }
 
-/// The figures of both kinds of link.
+/// Predicts the time of an allreduce from the costs of both kinds of link.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CostModel {
     /// Shared memory.
@@ -94,7 +94,7 @@ impl CostModel {
 
     /// The seconds that `plan` takes for a tensor.
     pub fn seconds(mut self, plan: Plan, placement: Placement, bytes: usize) -> f64 {
-        let (size, Link { latency, seconds_per_byte }) = (bytes as f64, *self.bottleneck(placement));
+        let Link { latency, seconds_per_byte } = *self.bottleneck(placement);
         if plan.hierarchical {
             let flat = |algorithm| Plan { algorithm, hierarchical: false };
             let within = Placement { ranks: placement.slots, hosts: 1, slots: placement.slots };
@@ -103,30 +103,35 @@ impl CostModel {
             return self.seconds(flat(Algorithm::Ring), within, bytes)
                 + self.seconds(flat(plan.algorithm), across, bytes);
         }
-        let (ranks, levels) = (placement.ranks as f64, f64::from(placement.ranks.ilog2()));
-        let (others, sharing) =
-            ((ranks - 1.0) / ranks, if placement.hosts > 1 { placement.slots as f64 } else { 1.0 });
+        let ranks = placement.ranks as f64;
+        let levels = f64::from(placement.ranks.ilog2());
+        // The part of the tensor that other ranks reduce.
+        let others = (ranks - 1.0) / ranks;
+        // How many ranks send through one link.
+        let sharing = if placement.hosts > 1 { placement.slots as f64 } else { 1.0 };
         // Ranks beyond a power of two hand their input to another, and get the result back.
-        let guests = if placement.ranks.is_power_of_two() { 0.0 } else { 2.0 };
+        let extra_steps = if placement.ranks.is_power_of_two() { 0.0 } else { 2.0 };
         let (steps, sent, reduced) = match plan.algorithm {
             Algorithm::RecursiveDoubling => {
-                (levels + guests, (levels + guests) * sharing, levels + guests / 2.0)
+                (levels + extra_steps, (levels + extra_steps) * sharing, levels + extra_steps / 2.0)
             }
             Algorithm::HalvingDoubling => (
-                2.0 * levels + guests,
-                (2.0 * others * HANDICAP_OF_HALVING + guests) * sharing,
-                others + guests / 2.0,
+                2.0 * levels + extra_steps,
+                (2.0 * others * HALVING_PENALTY + extra_steps) * sharing,
+                others + extra_steps / 2.0,
             ),
             Algorithm::Ring => (2.0 * (ranks - 1.0), 2.0 * others, others),
-            Algorithm::Pairwise if placement.has_trays() => (2.0, ROUND_TRIP_ON_A_TRAY * others, others),
+            Algorithm::Pairwise if placement.reduces_in_place() => {
+                (2.0, IN_PLACE_ROUND_TRIP * others, others)
+            }
             Algorithm::Pairwise => (2.0 * (ranks - 1.0), (sharing + 1.0) * others, others),
         };
-        steps * latency + size * (sent * seconds_per_byte + reduced * SECONDS_TO_REDUCE)
+        steps * latency + bytes as f64 * (sent * seconds_per_byte + reduced * REDUCE_SECONDS_PER_BYTE)
     }
 
     /// The fastest plan that `overrides` allow, for any type but half precision.
     pub fn best(self, overrides: Overrides, placement: Placement, bytes: usize) -> Plan {
-        let for_large = if placement.has_trays() { Algorithm::Pairwise } else { Algorithm::Ring };
+        let for_large = if placement.reduces_in_place() { Algorithm::Pairwise } else { Algorithm::Ring };
         let algorithms = [Algorithm::RecursiveDoubling, Algorithm::HalvingDoubling, for_large];
         let plans = [false, true].into_iter().flat_map(|hierarchical| {
             algorithms
@@ -144,9 +149,9 @@ impl CostModel {
     /// A ring has one chunk under way on each link, which must outlast the latency several times.
     pub fn chunk_bytes(mut self, placement: Placement) -> usize {
         let link = self.bottleneck(placement);
-        let least = if placement.hosts > 1 { LEAST_NETWORK_CHUNK_BYTES } else { LEAST_LOCAL_CHUNK_BYTES };
+        let min_bytes = if placement.hosts > 1 { MIN_NETWORK_CHUNK_BYTES } else { MIN_LOCAL_CHUNK_BYTES };
         ((4.0 * link.latency / link.seconds_per_byte) as usize)
-            .clamp(least, MOST_CHUNK_BYTES)
+            .clamp(min_bytes, MAX_CHUNK_BYTES)
             .next_power_of_two()
     }
 }

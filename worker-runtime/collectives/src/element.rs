@@ -1,3 +1,5 @@
+//! The types of elements, and the operations that reduce them.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};

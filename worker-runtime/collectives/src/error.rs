@@ -1,3 +1,5 @@
+//! Why a collective fails.
+
 use crate::Rank;
 
 /// Why a collective stopped. After any of these the mesh is out of step and must be dropped.
@@ -11,7 +13,7 @@ pub enum Error {
         /// What the link said.
         cause: String,
     },
-    /// The [`AbortSignal`](crate::Alarm) was raised, for the reason given.
+    /// The [`AbortSignal`](crate::AbortSignal) was raised, for the reason given.
     #[error("{0}")]
     Aborted(String),
     /// The caller's interrupt check fired.

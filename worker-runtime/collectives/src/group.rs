@@ -1,3 +1,5 @@
+//! Ranks, and groups of them.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -39,12 +41,12 @@ impl<'a> Group<'a> {
         self.position
     }
 
-    /// This rank's own, of the runs of `size` neighbours into which the group divides.
+    /// Divides the group into runs of `size` neighbours, and gives the run that holds this rank.
     pub fn block(&self, size: usize) -> Self {
         Self { ranks: &self.ranks[self.position / size * size..][..size], position: self.position % size }
     }
 
-    /// The ranks that have this one's place in their own [`block`](Self::block).
+    /// The ranks that have this one's position in their own [`block`](Self::block).
     pub fn counterparts(&self, size: usize) -> Vec<Rank> {
         self.ranks.iter().skip(self.position % size).step_by(size).copied().collect()
     }

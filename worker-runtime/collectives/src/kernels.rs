@@ -15,8 +15,8 @@ const BLOCK: usize = 512;
 trait Number: Pod {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
-    fn least(self, other: Self) -> Self;
-    fn greatest(self, other: Self) -> Self;
+    fn minimum(self, other: Self) -> Self;
+    fn maximum(self, other: Self) -> Self;
     fn scaled(self, factor: f64, divisor: usize) -> Self;
 }
 
@@ -28,9 +28,9 @@ macro_rules! integers {
             #[inline(always)]
             fn times(self, other: Self) -> Self { self.wrapping_mul(other) }
             #[inline(always)]
-            fn least(self, other: Self) -> Self { self.min(other) }
+            fn minimum(self, other: Self) -> Self { self.min(other) }
             #[inline(always)]
-            fn greatest(self, other: Self) -> Self { self.max(other) }
+            fn maximum(self, other: Self) -> Self { self.max(other) }
             #[inline(always)]
             fn scaled(self, factor: f64, divisor: usize) -> Self {
                 if factor == 1.0 {
@@ -52,13 +52,13 @@ macro_rules! floats {
             #[inline(always)]
             fn times(self, other: Self) -> Self { self * other }
             #[inline(always)]
-            fn least(self, other: Self) -> Self {
+            fn minimum(self, other: Self) -> Self {
                 if self.is_nan() || other.is_nan() {
                     Self::NAN
                 } else if self.total_cmp(&other).is_le() { self } else { other }
             }
             #[inline(always)]
-            fn greatest(self, other: Self) -> Self {
+            fn maximum(self, other: Self) -> Self {
                 if self.is_nan() || other.is_nan() {
                     Self::NAN
                 } else if self.total_cmp(&other).is_ge() { self } else { other }
@@ -84,8 +84,8 @@ fn zip_with<T: Number>(into: &mut [u8], from: &[u8], operation: impl Fn(T, T) ->
 fn combine<T: Number>(op: ReduceOp, into: &mut [u8], from: &[u8]) {
     match op {
         ReduceOp::Average | ReduceOp::Sum => zip_with(into, from, T::plus),
-        ReduceOp::Min => zip_with(into, from, T::least),
-        ReduceOp::Max => zip_with(into, from, T::greatest),
+        ReduceOp::Min => zip_with(into, from, T::minimum),
+        ReduceOp::Max => zip_with(into, from, T::maximum),
         ReduceOp::Product => zip_with(into, from, T::times),
     }
 }

@@ -1,16 +1,23 @@
-//! Collective operations on raw bytes: the algorithms, the reduce kernels and the links that
-//! carry them. Every rank must make the same calls in the same order. This crate knows no tensor
-//! names, no epochs and no framework.
+//! Collective operations on raw bytes. Every rank must make the same calls in the same order.
+//!
+//! There are three layers. The algorithms, such as [`allreduce`], move bytes over a [`Mesh`] and combine them
+//! with a [`Reducer`], and a [`Tuner`] chooses among them. The mesh holds one rank's links to the others. A
+//! [`transport`] makes each link.
+//!
+//! This crate knows no tensor names, no memberships and no framework.
 
+mod abort;
 mod algorithms;
 mod cost;
 mod element;
 mod error;
 mod group;
 mod kernels;
-mod transport;
+mod mesh;
+pub mod transport;
 mod tuner;
 
+pub use abort::AbortSignal;
 pub use algorithms::{
     Algorithm, BruckAllgather, adasum, allgather, allreduce, alltoall, broadcast, reducescatter,
 };
@@ -19,5 +26,7 @@ pub use element::{DataType, ReduceOp, Reduction};
 pub use error::{Error, Result};
 pub use group::{Group, Rank};
 pub use kernels::Reducer;
-pub use transport::{AbortSignal, ConnectProblem, Mesh, MeshConfig, Peer, WaitPolicy, Waker};
+pub use mesh::{ConnectProblem, Mesh, MeshConfig, WaitPolicy};
+pub use roundel_net::Waker;
+pub use transport::Peer;
 pub use tuner::Tuner;

@@ -10,37 +10,38 @@ use crate::{
 };
 
 /// The time of a smaller tensor says more of latency and buffers than of bandwidth.
-const LEAST_TIMED_BYTES: usize = 1 << 20;
-/// The model is corrected after so many timed tensors, and again whenever that count has grown as much.
-const CORRECT_EVERY: u64 = 4;
-const PINGS: usize = 8;
+const MIN_TIMED_BYTES: usize = 1 << 20;
+/// The model is corrected whenever the count of timed tensors reaches a power of this.
+const CORRECTION_BASE: u64 = 4;
+const LATENCY_SAMPLES: usize = 8;
 
-/// Every rank's must see the same allreduces, since all must choose alike.
+/// Chooses each allreduce's algorithm. The tuners of all ranks must see the same allreduces, so that they
+/// choose alike.
 pub struct Tuner {
     model: CostModel,
     overrides: Overrides,
     is_learning: bool,
-    everyone: Levels,
+    all_ranks: Levels,
     timed: u64,
-    /// The best since the last correction.
+    /// The lowest cost measured since the last correction.
     seconds_per_byte: f64,
 }
 
 impl Tuner {
     /// Without `is_learning` it makes the same choices, and so the same bits, on every run.
     pub fn new(mesh: &Mesh, overrides: Overrides, is_learning: bool) -> Self {
-        let everyone = Levels::of(mesh, &(0..mesh.size()).map(crate::Rank).collect::<Vec<_>>());
+        let all_ranks = Levels::of(mesh, &(0..mesh.size()).map(crate::Rank).collect::<Vec<_>>());
         Self {
             model: CostModel::default(),
             overrides,
             is_learning,
-            everyone,
+            all_ranks,
             timed: 0,
             seconds_per_byte: f64::INFINITY,
         }
     }
 
-    /// The figures as they stand.
+    /// The model, with its corrections so far.
     pub fn model(&self) -> CostModel {
         self.model
     }
@@ -55,7 +56,8 @@ impl Tuner {
         data: &mut [u8],
     ) -> Result<()> {
         let subset = (group.size() < mesh.size()).then(|| Levels::of(mesh, group.ranks()));
-        let (levels, started) = (subset.as_ref().unwrap_or(&self.everyone), Instant::now());
+        let levels = subset.as_ref().unwrap_or(&self.all_ranks);
+        let started = Instant::now();
         let mut plan = self.model.best(self.overrides, levels.placement, data.len());
         if dtype.is_half_precision() {
             plan = Plan { algorithm: Algorithm::Pairwise, hierarchical: false };
@@ -76,7 +78,7 @@ impl Tuner {
             && subset.is_none()
             && wire.is_none()
             && group.size() > 1
-            && data.len() >= LEAST_TIMED_BYTES
+            && data.len() >= MIN_TIMED_BYTES
         {
             self.learn(mesh, group, plan, data.len(), started.elapsed().as_secs_f64())?;
         }
@@ -91,7 +93,7 @@ impl Tuner {
         bytes: usize,
         seconds: f64,
     ) -> Result<()> {
-        let placement = self.everyone.placement;
+        let placement = self.all_ranks.placement;
         let [fixed, at_one] = [0.0, 1.0].map(|seconds_per_byte| {
             let mut model = self.model;
             model.bottleneck(placement).seconds_per_byte = seconds_per_byte;
@@ -100,26 +102,29 @@ impl Tuner {
         self.seconds_per_byte =
             self.seconds_per_byte.min((seconds - fixed).max(seconds / 4.0) / (at_one - fixed));
         self.timed += 1;
-        if self.timed < CORRECT_EVERY || CORRECT_EVERY.pow(self.timed.ilog(CORRECT_EVERY)) != self.timed {
+        if self.timed < CORRECTION_BASE || CORRECTION_BASE.pow(self.timed.ilog(CORRECTION_BASE)) != self.timed
+        {
             return Ok(());
         }
-        let mut slowest = |counters: &mut [f64]| {
-            let (max, started) = (ReduceOp::Max.into(), Instant::now());
+        // All ranks take the slowest one's measurements. The closure also gives the time of one of its steps.
+        let mut allreduce_max = |values: &mut [f64]| {
+            let max = ReduceOp::Max.into();
+            let started = Instant::now();
             algorithms::allreduce(
                 mesh,
                 group,
                 Algorithm::RecursiveDoubling,
                 DataType::Float64,
                 max,
-                cast_slice_mut(counters),
+                cast_slice_mut(values),
             )
             .map(|()| started.elapsed().as_secs_f64() / f64::from(group.size().next_power_of_two().ilog2()))
         };
-        let latency =
-            (0..PINGS).try_fold(f64::INFINITY, |least, _| slowest(&mut [0.0]).map(|step| least.min(step)))?;
-        let mut counters = [latency, std::mem::replace(&mut self.seconds_per_byte, f64::INFINITY)];
-        slowest(&mut counters)?;
-        *self.model.bottleneck(placement) = Link { latency: counters[0], seconds_per_byte: counters[1] };
+        let latency = (0..LATENCY_SAMPLES)
+            .try_fold(f64::INFINITY, |best, _| allreduce_max(&mut [0.0]).map(|step| best.min(step)))?;
+        let mut values = [latency, std::mem::replace(&mut self.seconds_per_byte, f64::INFINITY)];
+        allreduce_max(&mut values)?;
+        *self.model.bottleneck(placement) = Link { latency: values[0], seconds_per_byte: values[1] };
         Ok(())
     }
 }

@@ -5,8 +5,8 @@
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::relay::{Arrival, Leg, Route, Verbatim, relay};
-use super::{Algorithm, allreduce};
+use super::allreduce::{Algorithm, allreduce};
+use super::pipeline::{CopyOnly, OnReceive, Route, Transfer, run_pipeline};
 use crate::{DataType, Group, Mesh, ReduceOp, Reducer, Result};
 
 /// Replaces `data` with its Adasum. It must hold floats, and the group's size must be a power of two.
@@ -60,15 +60,17 @@ fn combine<T: Pod + Into<f64>>(
     level: u32,
     round: fn(f64) -> T,
 ) -> Result<()> {
-    let (me, distance) = (group.position(), 1 << level);
+    let me = group.position();
+    let distance = 1 << level;
     if distance >= group.size() {
         return Ok(());
     }
-    let (route, is_lower) = (Route::with(group.at(me ^ distance)), me & distance == 0);
+    let route = Route::with(group.at(me ^ distance));
+    let is_lower = me & distance == 0;
     let half = size_of_val(piece) / 2;
     let (kept, given) = if is_lower { (0..half, half..2 * half) } else { (half..2 * half, 0..half) };
-    let arrival = || Leg::receive(given.clone(), Arrival::Overwrite);
-    relay(mesh, route, cast_slice_mut(piece), &[Leg::send(given.clone()), arrival()], Verbatim)?;
+    let receive = || Transfer::receive(given.clone(), OnReceive::Overwrite);
+    run_pipeline(mesh, route, cast_slice_mut(piece), &[Transfer::send(given.clone()), receive()], CopyOnly)?;
 
     // On both sides the first half is now a part of the lower block's vector.
     let (a, b) = piece.split_at_mut(piece.len() / 2);
@@ -76,7 +78,8 @@ fn combine<T: Pod + Into<f64>>(
     for (a, b) in a.iter().zip(&*b).map(|(a, b)| ((*a).into(), (*b).into())) {
         products = [products[0] + a * b, products[1] + a * a, products[2] + b * b];
     }
-    let (both, sum) = (group.block(2 * distance), ReduceOp::Sum.into());
+    let both = group.block(2 * distance);
+    let sum = ReduceOp::Sum.into();
     allreduce(
         mesh,
         both,
@@ -92,5 +95,5 @@ fn combine<T: Pod + Into<f64>>(
         *mine = round((*mine).into() * weights.0 + (*theirs).into() * weights.1);
     }
     combine(mesh, group, mine, level + 1, round)?;
-    relay(mesh, route, cast_slice_mut(piece), &[Leg::send(kept), arrival()], Verbatim)
+    run_pipeline(mesh, route, cast_slice_mut(piece), &[Transfer::send(kept), receive()], CopyOnly)
 }

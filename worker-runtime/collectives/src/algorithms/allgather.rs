@@ -1,7 +1,9 @@
+//! The allgather, which is a ring.
+
 use std::ops::Range;
 
-use super::relay::{Arrival, Leg, Verbatim, relay};
-use super::{back_to_back, ring};
+use super::partition::back_to_back;
+use super::pipeline::{CopyOnly, OnReceive, Route, Transfer, run_pipeline};
 use crate::{Group, Mesh, Result};
 
 /// Joins every rank's bytes in the group's order. `lengths` holds each rank's count.
@@ -10,24 +12,24 @@ pub fn allgather(mesh: &mut Mesh, group: Group<'_>, mine: &[u8], lengths: &[usiz
     let mut all = vec![0; lengths.iter().sum()];
     all[ranges[group.position()].clone()].copy_from_slice(mine);
     if group.size() > 1 {
-        pass_around(mesh, group, &mut all, |position| ranges[position].clone())?;
+        ring_allgather(mesh, group, &mut all, |position| ranges[position].clone())?;
     }
     Ok(all)
 }
 
 /// Gives every rank the range of `data` that each position holds.
-pub(super) fn pass_around(
+pub(super) fn ring_allgather(
     mesh: &mut Mesh,
     group: Group<'_>,
     data: &mut [u8],
     held_by: impl Fn(usize) -> Range<usize>,
 ) -> Result<()> {
-    let legs: Vec<Leg> = (0..group.size())
-        .map(|step| Leg {
+    let transfers: Vec<Transfer> = (0..group.size())
+        .map(|step| Transfer {
             range: held_by(group.position_behind(step)),
-            arrival: (step > 0).then_some(Arrival::Overwrite),
-            sent: step + 1 < group.size(),
+            on_receive: (step > 0).then_some(OnReceive::Overwrite),
+            is_sent: step + 1 < group.size(),
         })
         .collect();
-    relay(mesh, ring::route(group), data, &legs, Verbatim)
+    run_pipeline(mesh, Route::ring(group), data, &transfers, CopyOnly)
 }

@@ -1,7 +1,7 @@
-//! The allreduces in which a rank meets the partners whose position differs in one bit.
+//! The allreduces in which a rank exchanges data with the partners whose position differs in one bit.
 
-use super::part;
-use super::relay::{Arrival, Leg, Route, relay};
+use super::partition::part;
+use super::pipeline::{OnReceive, Route, Transfer, run_pipeline};
 use crate::{Group, Mesh, Reducer, Result};
 
 pub(super) fn recursive_doubling(
@@ -12,8 +12,8 @@ pub(super) fn recursive_doubling(
 ) -> Result<()> {
     on_power_of_two(mesh, group, reducer, data, |mesh, data, partners| {
         for &partner in partners {
-            let swap = [Leg::send(0..data.len()), Leg::receive(0..data.len(), Arrival::Combine)];
-            relay(mesh, Route::with(group.at(partner)), data, &swap, reducer)?;
+            let swap = [Transfer::send(0..data.len()), Transfer::receive(0..data.len(), OnReceive::Combine)];
+            run_pipeline(mesh, Route::with(group.at(partner)), data, &swap, reducer)?;
         }
         reducer.finish(data);
         Ok(())
@@ -28,23 +28,29 @@ pub(super) fn halving_doubling(
 ) -> Result<()> {
     on_power_of_two(mesh, group, reducer, data, |mesh, data, partners| {
         let mut mine = 0..data.len();
-        let mut way_back = Vec::new();
+        let mut allgather_steps = Vec::new();
         for &partner in partners {
             let route = Route::with(group.at(partner));
             let half = usize::from(group.position() > partner);
             let given = part(&mine, reducer.dtype(), 2, 1 - half);
             mine = part(&mine, reducer.dtype(), 2, half);
-            relay(
+            run_pipeline(
                 mesh,
                 route,
                 data,
-                &[Leg::send(given.clone()), Leg::receive(mine.clone(), Arrival::Combine)],
+                &[Transfer::send(given.clone()), Transfer::receive(mine.clone(), OnReceive::Combine)],
                 reducer,
             )?;
-            way_back.push((route, [Leg::send(mine.clone()), Leg::receive(given, Arrival::Overwrite)]));
+            allgather_steps.push((
+                route,
+                [Transfer::send(mine.clone()), Transfer::receive(given, OnReceive::Overwrite)],
+            ));
         }
         reducer.finish(&mut data[mine]);
-        way_back.iter().rev().try_for_each(|(route, legs)| relay(mesh, *route, data, legs, reducer))
+        allgather_steps
+            .iter()
+            .rev()
+            .try_for_each(|(route, transfers)| run_pipeline(mesh, *route, data, transfers, reducer))
     })
 }
 
@@ -57,17 +63,26 @@ fn on_power_of_two(
     data: &mut [u8],
     butterfly: impl FnOnce(&mut Mesh, &mut [u8], &[usize]) -> Result<()>,
 ) -> Result<()> {
-    let (me, whole, steps) = (group.position(), 0..data.len(), group.size().ilog2());
+    let me = group.position();
+    let whole = 0..data.len();
+    let steps = group.size().ilog2();
     let core = 1 << steps;
     if me >= core {
-        let legs = [Leg::send(whole.clone()), Leg::receive(whole, Arrival::Overwrite)];
-        return relay(mesh, Route::with(group.at(me - core)), data, &legs, reducer);
+        let transfers = [Transfer::send(whole.clone()), Transfer::receive(whole, OnReceive::Overwrite)];
+        return run_pipeline(mesh, Route::with(group.at(me - core)), data, &transfers, reducer);
     }
-    let guest = (me + core < group.size()).then(|| Route::with(group.at(me + core)));
-    if let Some(guest) = guest {
-        relay(mesh, guest, data, &[Leg::receive(whole.clone(), Arrival::Combine)], reducer)?;
+    let extra_rank = (me + core < group.size()).then(|| Route::with(group.at(me + core)));
+    if let Some(extra_rank) = extra_rank {
+        run_pipeline(
+            mesh,
+            extra_rank,
+            data,
+            &[Transfer::receive(whole.clone(), OnReceive::Combine)],
+            reducer,
+        )?;
     }
     let partners: Vec<usize> = (0..steps).map(|bit| me ^ (1 << bit)).collect();
     butterfly(mesh, data, &partners)?;
-    guest.map_or(Ok(()), |guest| relay(mesh, guest, data, &[Leg::send(whole)], reducer))
+    extra_rank
+        .map_or(Ok(()), |extra_rank| run_pipeline(mesh, extra_rank, data, &[Transfer::send(whole)], reducer))
 }

@@ -1,7 +1,8 @@
 //! An allreduce of float32 that travels in half precision. It is converted a segment at a time, while
 //! that is in the cache, and summed in float32.
 
-use super::{pairwise, segments};
+use super::pairwise;
+use super::partition::segments;
 use crate::{DataType, Group, Mesh, Reducer, Reduction, Result};
 
 pub(crate) fn compressed(
@@ -11,8 +12,8 @@ pub(crate) fn compressed(
     reduction: Reduction,
     data: &mut [u8],
 ) -> Result<()> {
-    let (wide, narrow) =
-        (Reducer::new(DataType::Float32, reduction, 1), Reducer::new(wire, reduction, group.size()));
+    let wide = Reducer::new(DataType::Float32, reduction, 1);
+    let narrow = Reducer::new(wire, reduction, group.size());
     let mut halves = Vec::new();
     for segment in segments(data.len(), group.size() * mesh.chunk_bytes) {
         let segment = &mut data[segment];

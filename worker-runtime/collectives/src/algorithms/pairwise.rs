@@ -1,6 +1,9 @@
-use super::allgather::pass_around;
-use super::relay::{Absorb, Arrival, Leg, Route, relay};
-use super::{part, segments, trays};
+//! The pairwise allreduce, in which each input is sent only once before it is reduced.
+
+use super::allgather::ring_allgather;
+use super::in_place;
+use super::partition::{part, segments};
+use super::pipeline::{Combiner, OnReceive, Route, Transfer, run_pipeline};
 use crate::{Group, Mesh, Reducer, Result};
 
 /// One rank's chunk of a half-precision sum, kept in float32.
@@ -9,22 +12,23 @@ struct Total<'a> {
     values: &'a mut [f32],
 }
 
-impl Absorb for Total<'_> {
+impl Combiner for Total<'_> {
     fn unit(&self) -> usize {
         2
     }
 
-    fn absorb(&mut self, _: Arrival, offset: usize, _: &mut [u8], theirs: &[u8]) {
+    fn combine(&mut self, _: OnReceive, offset: usize, _: &mut [u8], theirs: &[u8]) {
         self.reducer.accumulate(&mut self.values[offset / 2..][..theirs.len() / 2], theirs);
     }
 }
 
 /// Each rank collects one chunk from all the others, and the results go round the ring.
 pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, data: &mut [u8]) -> Result<()> {
-    if trays::are_among(mesh, group)? {
-        return trays::allreduce(mesh, group, reducer, data);
+    if in_place::is_available(mesh, group)? {
+        return in_place::allreduce(mesh, group, reducer, data);
     }
-    let (size, me) = (group.size(), group.position());
+    let size = group.size();
+    let me = group.position();
     let widened = reducer.dtype().is_half_precision();
     let mut values = Vec::new();
     for segment in segments(data.len(), size * mesh.chunk_bytes) {
@@ -35,11 +39,12 @@ pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, da
         }
         for step in 1..size {
             let route = Route { from: group.behind(step), to: group.ahead(step) };
-            let legs = [Leg::send(chunk(me + step)), Leg::receive(chunk(me), Arrival::Combine)];
+            let transfers =
+                [Transfer::send(chunk(me + step)), Transfer::receive(chunk(me), OnReceive::Combine)];
             if widened {
-                relay(mesh, route, data, &legs, Total { reducer, values: &mut values })?;
+                run_pipeline(mesh, route, data, &transfers, Total { reducer, values: &mut values })?;
             } else {
-                relay(mesh, route, data, &legs, reducer)?;
+                run_pipeline(mesh, route, data, &transfers, reducer)?;
             }
         }
         if widened {
@@ -47,7 +52,7 @@ pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, da
         } else {
             reducer.finish(&mut data[chunk(me)]);
         }
-        pass_around(mesh, group, data, chunk)?;
+        ring_allgather(mesh, group, data, chunk)?;
     }
     Ok(())
 }

@@ -1,29 +1,27 @@
-use super::relay::{Arrival, Leg, Route, relay};
-use super::{part, segments};
-use crate::{Group, Mesh, Reducer, Result};
+//! The ring allreduce.
 
-pub(super) fn route(group: Group<'_>) -> Route {
-    Route { from: group.behind(1), to: group.ahead(1) }
-}
+use super::partition::{part, segments};
+use super::pipeline::{OnReceive, Route, Transfer, run_pipeline};
+use crate::{Group, Mesh, Reducer, Result};
 
 /// Each chunk goes round once to be reduced, and once more to be handed out. The ring runs on one
 /// segment after another, so a chunk is still in the cache when its result comes back.
 pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, data: &mut [u8]) -> Result<()> {
     let size = group.size();
     let last = 2 * (size - 1);
-    let legs: Vec<Leg> = segments(data.len(), size * mesh.chunk_bytes)
+    let transfers: Vec<Transfer> = segments(data.len(), size * mesh.chunk_bytes)
         .flat_map(|segment| {
-            (0..=last).map(move |step| Leg {
+            (0..=last).map(move |step| Transfer {
                 range: part(&segment, reducer.dtype(), size, group.position_behind(step)),
-                arrival: match step {
+                on_receive: match step {
                     0 => None,
-                    _ if step < size - 1 => Some(Arrival::Combine),
-                    _ if step == size - 1 => Some(Arrival::Complete),
-                    _ => Some(Arrival::Overwrite),
+                    _ if step < size - 1 => Some(OnReceive::Combine),
+                    _ if step == size - 1 => Some(OnReceive::Complete),
+                    _ => Some(OnReceive::Overwrite),
                 },
-                sent: step < last,
+                is_sent: step < last,
             })
         })
         .collect();
-    relay(mesh, route(group), data, &legs, reducer)
+    run_pipeline(mesh, Route::ring(group), data, &transfers, reducer)
 }

@@ -1,16 +1,12 @@
-//! Ordered byte streams between ranks: shared memory within a host, TCP between hosts.
+//! Ordered byte streams between two ranks.
+//!
+//! A [`Transport`] makes a [`Link`] out of an authenticated socket. To add one, write those two in a file
+//! here, and put the transport into the list in `defaults.rs`. The mesh and the algorithms need no change.
 
-mod dial;
-mod door;
-mod handshake;
-mod link;
-mod mesh;
+mod defaults;
+mod interface;
 mod shared_memory;
-mod signal;
 mod socket;
 
-pub(crate) use link::Direction;
-pub(crate) use mesh::Waiter;
-pub use mesh::{ConnectProblem, Mesh, MeshConfig, Peer, WaitPolicy};
-pub(crate) use shared_memory::{SLOT_BYTES, Tray};
-pub use signal::{AbortSignal, Waker};
+pub(crate) use defaults::default_transports;
+pub use interface::{Direction, Link, MAX_REQUEST_BYTES, Offer, Peer, SharedBuffer, Transport};

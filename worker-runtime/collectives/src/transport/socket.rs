@@ -1,90 +1,110 @@
-//! A link whose bytes go through the kernel.
+//! The transports whose bytes go through the kernel: TCP, and a Unix socket.
 
-use std::io::{self, ErrorKind, Read};
+use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
-use rustix::net::SendFlags;
-use socket2::Socket;
+use roundel_net::socket;
+use rustix::event::{PollFd, PollFlags};
+use socket2::{Socket, TcpKeepalive};
+
+use super::interface::{Direction, Link, Offer, Peer, Transport, copy_arrived};
 
 /// Small enough to stay in the processor's cache between the read and the reduction.
-const INBOX_BYTES: usize = 256 << 10;
-/// Shorter reads go through the inbox, where a copy costs less than a system call of their own.
-const LEAST_DIRECT_BYTES: usize = 16 << 10;
+const BUFFER_BYTES: usize = 256 << 10;
+/// Shorter reads go through the buffer, where a copy costs less than a system call of their own.
+const MIN_DIRECT_READ_BYTES: usize = 16 << 10;
+/// Keeps idle links in the tables of firewalls, and ends one whose machine has vanished.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
 
-#[cfg(target_os = "linux")]
-pub(super) const QUIETLY: SendFlags = SendFlags::NOSIGNAL;
-/// Elsewhere socket2 sets `SO_NOSIGPIPE`.
-#[cfg(not(target_os = "linux"))]
-pub(super) const QUIETLY: SendFlags = SendFlags::empty();
+/// Links ranks on different hosts.
+pub(super) struct Tcp;
 
-pub(super) struct SocketLink {
-    pub(super) socket: Socket,
-    inbox: Vec<u8>,
+impl Transport for Tcp {
+    fn name(&self) -> &'static str {
+        "TCP"
+    }
+
+    fn connects(&self, one: &Peer, other: &Peer) -> bool {
+        one.host != other.host
+    }
+
+    fn accept(&self, socket: Socket) -> io::Result<(Box<dyn Link>, Offer)> {
+        Ok((self.connect(socket, Offer::default())?, Offer::default()))
+    }
+
+    fn connect(&self, socket: Socket, _: Offer) -> io::Result<Box<dyn Link>> {
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&KEEPALIVE)?;
+        Ok(Box::new(SocketLink::new(socket)))
+    }
+}
+
+/// Links ranks on one host that cannot have shared memory.
+pub(super) struct UnixSocket;
+
+impl Transport for UnixSocket {
+    fn name(&self) -> &'static str {
+        "Unix socket"
+    }
+
+    fn connects(&self, one: &Peer, other: &Peer) -> bool {
+        one.host == other.host
+    }
+
+    fn accept(&self, socket: Socket) -> io::Result<(Box<dyn Link>, Offer)> {
+        Ok((Box::new(SocketLink::new(socket)), Offer::default()))
+    }
+
+    fn connect(&self, socket: Socket, _: Offer) -> io::Result<Box<dyn Link>> {
+        Ok(Box::new(SocketLink::new(socket)))
+    }
+}
+
+struct SocketLink {
+    socket: Socket,
+    buffer: Vec<u8>,
     unread: Range<usize>,
 }
 
 impl SocketLink {
-    pub(super) fn new(socket: Socket) -> Self {
-        Self { socket, inbox: vec![0; INBOX_BYTES], unread: 0..0 }
+    fn new(socket: Socket) -> Self {
+        Self { socket, buffer: vec![0; BUFFER_BYTES], unread: 0..0 }
+    }
+}
+
+impl Link for SocketLink {
+    fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        socket::send(&self.socket, bytes)
     }
 
-    pub(super) fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        zero_if_blocked(rustix::net::send(&self.socket, bytes, QUIETLY).map_err(io::Error::from))
-    }
-
-    pub(super) fn receive_into(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        if self.unread.is_empty() && into.len() >= LEAST_DIRECT_BYTES {
-            return read(&self.socket, into);
+    fn peek(&mut self, min_bytes: usize) -> io::Result<&[u8]> {
+        if self.unread.len() < min_bytes {
+            self.buffer.copy_within(self.unread.clone(), 0);
+            self.unread = 0..self.unread.len();
+            // The read takes all that has arrived, so a header and its body cost one system call.
+            self.unread.end += socket::receive(&self.socket, &mut self.buffer[self.unread.end..])?;
         }
-        self.receive_with(into.len(), 1, |bytes| into[..bytes.len()].copy_from_slice(bytes))
+        Ok(&self.buffer[self.unread.clone()])
     }
 
-    pub(super) fn receive_with(
-        &mut self,
-        most: usize,
-        unit: usize,
-        take: impl FnOnce(&[u8]),
-    ) -> io::Result<usize> {
-        if self.unread.len() < unit {
-            self.fill()?;
-        }
-        let count = self.unread.len().min(most) / unit * unit;
-        take(&self.inbox[self.unread.start..][..count]);
+    fn consume(&mut self, count: usize) {
         self.unread.start += count;
-        Ok(count)
     }
 
-    pub(super) fn has_data(&mut self) -> io::Result<bool> {
-        if self.unread.is_empty() {
-            self.fill()?;
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.unread.is_empty() && into.len() >= MIN_DIRECT_READ_BYTES {
+            socket::receive(&self.socket, into)
+        } else {
+            copy_arrived(self, into)
         }
-        Ok(!self.unread.is_empty())
     }
 
-    /// Takes all that has come, so a header and its body cost one system call.
-    fn fill(&mut self) -> io::Result<()> {
-        self.inbox.copy_within(self.unread.clone(), 0);
-        self.unread = 0..self.unread.len();
-        self.unread.end += read(&self.socket, &mut self.inbox[self.unread.end..])?;
-        Ok(())
-    }
-}
-
-/// Reads what has arrived, perhaps nothing. The end of the stream is an error.
-pub(super) fn read(mut socket: &Socket, into: &mut [u8]) -> io::Result<usize> {
-    match socket.read(into) {
-        Ok(0) => Err(closed()),
-        outcome => zero_if_blocked(outcome),
-    }
-}
-
-pub(super) fn closed() -> io::Error {
-    io::Error::new(ErrorKind::UnexpectedEof, "it closed the connection")
-}
-
-fn zero_if_blocked(outcome: io::Result<usize>) -> io::Result<usize> {
-    match outcome {
-        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
-        outcome => outcome,
+    fn poll_fd(&self, direction: Direction) -> PollFd<'_> {
+        match direction {
+            Direction::Send => PollFd::new(&self.socket, PollFlags::OUT),
+            Direction::Receive => PollFd::new(&self.socket, PollFlags::IN),
+        }
     }
 }

@@ -1,9 +1,10 @@
 use half::{bf16, f16};
 use proptest::prelude::*;
 use proptest::sample::select;
-use roundel_collectives::{Algorithm, DataType, ReduceOp, Reduction, allreduce};
+use roundel_collectives::{Algorithm, DataType, Mesh, ReduceOp, Reduction, allreduce};
 
-use crate::{LAYOUTS, configs, noise, run, seeded};
+use crate::transport_double;
+use crate::{LAYOUTS, NewMesh, configs, noise, run, run_on, seeded};
 
 const ALGORITHMS: [Algorithm; 4] =
     [Algorithm::RecursiveDoubling, Algorithm::HalvingDoubling, Algorithm::Ring, Algorithm::Pairwise];
@@ -65,8 +66,8 @@ impl Case {
     }
 }
 
-fn check(size: usize, per_host: usize, cases: &[Case]) {
-    let results = run(configs(size, per_host), |mesh, group| {
+fn check(new_mesh: &NewMesh, size: usize, per_host: usize, cases: &[Case]) {
+    let results = run_on(new_mesh, configs(size, per_host), |mesh, group| {
         let reduce = |case: &Case| {
             let mut data =
                 encode(case.dtype, (0..case.length).map(|index| case.input(group.position(), index)));
@@ -85,6 +86,16 @@ fn check(size: usize, per_host: usize, cases: &[Case]) {
 
 #[test]
 fn every_algorithm_type_and_operation_matches_the_reference_at_awkward_lengths() {
+    check_awkward_lengths(&Mesh::new);
+}
+
+#[test]
+fn every_allreduce_works_over_a_transport_double_that_follows_one_that_fails() {
+    check_awkward_lengths(&transport_double::new_mesh);
+    check_large_tensors(&transport_double::new_mesh);
+}
+
+fn check_awkward_lengths(new_mesh: &NewMesh) {
     for size in 1..=9 {
         let mut cases = Vec::new();
         for (algorithm, dtype) in
@@ -96,14 +107,18 @@ fn every_algorithm_type_and_operation_matches_the_reference_at_awkward_lengths()
                 cases.push(Case { algorithm, dtype, reduction: op.into(), length, seed: cases.len() as u64 });
             }
         }
-        check(size, 2, &cases);
+        check(new_mesh, size, 2, &cases);
         cases.retain(|case| case.algorithm == Algorithm::Pairwise);
-        check(size, size, &cases);
+        check(new_mesh, size, size, &cases);
     }
 }
 
 #[test]
 fn tensors_larger_than_every_buffer_match_the_reference() {
+    check_large_tensors(&Mesh::new);
+}
+
+fn check_large_tensors(new_mesh: &NewMesh) {
     for (size, per_host) in [(2, 1), (2, 2), (3, 2), (5, 9)] {
         let cases = ALGORITHMS.into_iter().flat_map(|algorithm| {
             [(DataType::Float64, 400_001), (DataType::Float16, 700_001)].map(|(dtype, length)| Case {
@@ -114,7 +129,7 @@ fn tensors_larger_than_every_buffer_match_the_reference() {
                 seed: 1,
             })
         });
-        check(size, per_host, &cases.collect::<Vec<_>>());
+        check(new_mesh, size, per_host, &cases.collect::<Vec<_>>());
     }
 }
 
@@ -141,7 +156,7 @@ proptest! {
         per_host in select(&LAYOUTS[..]),
         cases in prop::collection::vec(any_case(), 1..6),
     ) {
-        check(size, per_host, &cases);
+        check(&Mesh::new, size, per_host, &cases);
     }
 
     #[test]

@@ -51,12 +51,12 @@ fn what_a_rank_sent_before_it_left_still_arrives() {
 }
 
 #[test]
-fn strangers_at_the_door_do_not_disturb_the_ranks() {
+fn unauthenticated_connections_do_not_disturb_the_ranks() {
     let configs = configs(3, 1);
-    let mut strangers: Vec<_> =
+    let mut connections: Vec<_> =
         (0..100).map(|_| TcpStream::connect(configs[0].peers[0].address).unwrap()).collect();
-    for (length, stranger) in strangers.iter_mut().enumerate() {
-        stranger.write_all(&vec![1; length]).unwrap();
+    for (length, connection) in connections.iter_mut().enumerate() {
+        connection.write_all(&vec![1; length]).unwrap();
     }
     assert_eq!(run(configs, count_ranks), [Ok(3), Ok(3), Ok(3)]);
 }
@@ -64,13 +64,13 @@ fn strangers_at_the_door_do_not_disturb_the_ranks() {
 #[test]
 fn a_rank_with_another_key_is_kept_out_and_one_that_cannot_get_through_says_so() {
     let mut configs = configs(3, 1);
-    let alarms: Vec<_> = configs.iter().map(|config| config.abort_signal.clone()).collect();
-    let (sender, troubles) = mpsc::channel();
-    configs[1].key = b"another epoch".to_vec();
+    let signals: Vec<_> = configs.iter().map(|config| config.abort_signal.clone()).collect();
+    let (sender, problems) = mpsc::channel();
+    configs[1].key = b"another membership".to_vec();
     configs[2].peers[1].address.set_port(1);
-    configs[2].on_connect_problem = Box::new(move |trouble| {
-        sender.send(trouble.cloned()).unwrap();
-        alarms.iter().for_each(|abort_signal| abort_signal.raise("enough"));
+    configs[2].on_connect_problem = Box::new(move |problem| {
+        sender.send(problem.cloned()).unwrap();
+        signals.iter().for_each(|abort_signal| abort_signal.raise("enough"));
     });
     let aborted = Err(Error::Aborted("enough".into()));
     let results = run(configs, |mesh, group| match group.position() {
@@ -78,7 +78,7 @@ fn a_rank_with_another_key_is_kept_out_and_one_that_cannot_get_through_says_so()
         _ => count_ranks(mesh, Group::new(&[Rank(0), Rank(1)], mesh.rank()).unwrap()),
     });
     assert_eq!(results, vec![aborted; 3]);
-    assert!(matches!(troubles.recv().unwrap(), Some(ConnectProblem::Unreachable(Rank(1), ..))));
+    assert!(matches!(problems.recv().unwrap(), Some(ConnectProblem::Unreachable(Rank(1), ..))));
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod allreduce;
 mod faults;
 mod movement;
+mod transport_double;
 mod tuner;
 
 use std::net::TcpListener;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use proptest::test_runner::{Config, RngSeed};
-use roundel_collectives::{AbortSignal, Group, Mesh, MeshConfig, Peer, Rank};
+use roundel_collectives::{AbortSignal, Group, Mesh, MeshConfig, Peer, Rank, Result};
 
 /// Ranks per host: all TCP, mixed, and all shared memory.
 const LAYOUTS: [usize; 3] = [1, 2, 9];
@@ -41,10 +42,20 @@ fn configs(size: usize, per_host: usize) -> Vec<MeshConfig> {
 }
 
 fn run<T: Send>(configs: Vec<MeshConfig>, work: impl Fn(&mut Mesh, Group<'_>) -> T + Sync) -> Vec<T> {
+    run_on(&Mesh::new, configs, work)
+}
+
+type NewMesh = dyn Fn(MeshConfig) -> Result<Mesh> + Sync;
+
+fn run_on<T: Send>(
+    new_mesh: &NewMesh,
+    configs: Vec<MeshConfig>,
+    work: impl Fn(&mut Mesh, Group<'_>) -> T + Sync,
+) -> Vec<T> {
     let ranks: Vec<_> = (0..configs[0].peers.len()).map(Rank).collect();
     let as_rank = |config: MeshConfig| {
         let group = Group::new(&ranks, config.rank).unwrap();
-        work(&mut Mesh::new(config).unwrap(), group)
+        work(&mut new_mesh(config).unwrap(), group)
     };
     std::thread::scope(|scope| {
         let threads: Vec<_> = configs.into_iter().map(|config| scope.spawn(|| as_rank(config))).collect();

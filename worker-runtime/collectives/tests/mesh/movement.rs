@@ -46,19 +46,19 @@ proptest! {
     }
 
     #[test]
-    fn gossip_delivers_every_message_even_if_left_at_each_wait(
+    fn a_bruck_allgather_delivers_every_message_even_if_left_at_each_wait(
         lengths in prop::collection::vec(any_length(), 1..=9),
         per_host in select(&LAYOUTS[..]),
     ) {
-        let said: Vec<_> = lengths.iter().enumerate().map(|(rank, &length)| bytes(rank, length)).collect();
+        let messages: Vec<_> = lengths.iter().enumerate().map(|(rank, &length)| bytes(rank, length)).collect();
         let results = run(configs(lengths.len(), per_host), |mesh, group| {
-            let mut gossip = BruckAllgather::connect(mesh).unwrap();
-            gossip.start(&said[group.position()]);
-            while !gossip.advance(mesh, Some(Instant::now())).unwrap() {
+            let mut round = BruckAllgather::connect(mesh).unwrap();
+            round.start(&messages[group.position()]);
+            while !round.advance(mesh, Some(Instant::now())).unwrap() {
                 std::thread::yield_now();
             }
-            gossip.messages().map(|(_, message)| message.to_vec()).collect::<Vec<_>>()
+            round.messages().map(|(_, message)| message.to_vec()).collect::<Vec<_>>()
         });
-        prop_assert!(results.iter().all(|heard| *heard == said));
+        prop_assert!(results.iter().all(|received| *received == messages));
     }
 }

@@ -69,7 +69,7 @@ fn compressed_inputs_are_rounded_then_summed_in_float32_and_rounded_once_more() 
 }
 
 #[test]
-fn all_ranks_learn_the_same_figures_unless_runs_must_repeat() {
+fn all_ranks_learn_the_same_model_unless_runs_must_repeat() {
     for is_learning in [true, false] {
         let models = run(configs(3, 1), |mesh, group| {
             let (mut tuner, mut data) =

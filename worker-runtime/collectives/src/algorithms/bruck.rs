@@ -3,31 +3,33 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use super::relay::Route;
-use crate::transport::{Direction, Waiter};
+use super::pipeline::Route;
+use crate::mesh::Waiter;
+use crate::transport::Direction;
 use crate::{Error, Mesh, Rank, Result, Waker};
 
 const PREFIX_BYTES: usize = 4;
 /// In place of a length, this plus a rank says that the sender is giving up for lack of that rank.
-const OBITUARY: usize = 1 << 31;
+const FAILURE_NOTICE: usize = 1 << 31;
 /// The same for a rank that has ended of its own accord, with all its work done.
-const GOODBYE: usize = 3 << 30;
+const SHUTDOWN_NOTICE: usize = 3 << 30;
 
-/// Rounds in which every rank of the mesh tells all the others one message.
+/// Rounds in which every rank of the mesh sends all the others one message.
 ///
 /// A round can be left at a deadline and taken up again, also by another thread.
 pub struct BruckAllgather {
     rank: Rank,
     size: usize,
-    /// In step `k` a rank hears the rank `2^k` ahead of it, and tells the rank `2^k` behind.
+    /// In step `k` a rank receives from the rank `2^k` ahead of it, and sends to the rank `2^k` behind.
     routes: Vec<Route>,
     /// Length-prefixed messages: this rank's, the next one's, and so on around the ring.
-    heard: Vec<u8>,
+    buffer: Vec<u8>,
     messages: Vec<Range<usize>>,
     step: usize,
     sent: usize,
-    /// A rank that could not be told may only have given up too, which listening will show.
-    untold: Option<Error>,
+    /// Kept until the round ends. The rank that could not be sent to may only have given up for lack of
+    /// another, and then a notice that names that one is on its way.
+    send_error: Option<Error>,
     heard_goodbye: bool,
 }
 
@@ -37,12 +39,13 @@ impl BruckAllgather {
 
     /// Opens the links that rounds need, waiting for those peers.
     pub fn connect(mesh: &mut Mesh) -> Result<Self> {
-        let (rank, size) = (mesh.rank(), mesh.size());
+        let rank = mesh.rank();
+        let size = mesh.size();
         let routes: Vec<Route> = (0..size.next_power_of_two().ilog2())
             .map(|step| 1 << step)
-            .map(|reach| Route {
-                from: Rank((rank.0 + reach) % size),
-                to: Rank((rank.0 + size - reach) % size),
+            .map(|distance| Route {
+                from: Rank((rank.0 + distance) % size),
+                to: Rank((rank.0 + size - distance) % size),
             })
             .collect();
         mesh.connect(&routes.iter().flat_map(|route| [route.from, route.to]).collect::<Vec<_>>())?;
@@ -51,23 +54,23 @@ impl BruckAllgather {
             size,
             step: routes.len(),
             routes,
-            heard: Vec::new(),
+            buffer: Vec::new(),
             messages: Vec::new(),
             sent: 0,
-            untold: None,
+            send_error: None,
             heard_goodbye: false,
         })
     }
 
-    /// Waits for another rank to start a round. Returns `false` at the bell or the deadline.
+    /// Waits for another rank to start a round. Returns `false` at a wakeup or the deadline.
     pub fn await_round(&self, mesh: &mut Mesh, waker: &Waker, deadline: Option<Instant>) -> Result<bool> {
         let mut waiter = Waiter::new(Some(waker), deadline);
         loop {
-            if waker.take_ring() {
+            if waker.take_wakeup() {
                 return Ok(false);
             }
             for route in &self.routes {
-                if mesh.has_data(route.from).inspect_err(|error| self.mourn(mesh, error, 0))? {
+                if mesh.has_data(route.from).inspect_err(|error| self.forward_failure(mesh, error, 0))? {
                     return Ok(true);
                 }
             }
@@ -77,29 +80,31 @@ impl BruckAllgather {
         }
     }
 
-    /// Begins a round in which this rank says `message`.
+    /// Begins a round in which this rank sends `message`.
     pub fn start(&mut self, message: &[u8]) {
-        self.heard.clear();
-        self.heard.extend((message.len() as u32).to_le_bytes());
-        self.heard.extend(message);
+        self.buffer.clear();
+        self.buffer.extend((message.len() as u32).to_le_bytes());
+        self.buffer.extend(message);
         self.messages.clear();
-        self.messages.push(PREFIX_BYTES..self.heard.len());
-        (self.step, self.sent) = (0, 0);
+        self.messages.push(PREFIX_BYTES..self.buffer.len());
+        self.step = 0;
+        self.sent = 0;
     }
 
     /// Carries the round on. Returns `true` when it is over, and `false` at the deadline.
     pub fn advance(&mut self, mesh: &mut Mesh, deadline: Option<Instant>) -> Result<bool> {
-        self.trade(mesh, deadline).inspect_err(|error| self.mourn(mesh, error, self.step + 1))
+        self.exchange(mesh, deadline).inspect_err(|error| self.forward_failure(mesh, error, self.step + 1))
     }
 
-    /// Tells the ranks that would next hear a length which rank was lost, or they would blame this one.
-    fn mourn(&self, mesh: &mut Mesh, error: &Error, first_step: usize) {
+    /// Names the lost rank to the ranks that next expect a length from this one, or they would blame this one.
+    fn forward_failure(&self, mesh: &mut Mesh, error: &Error, first_step: usize) {
         if let Error::PeerLost { peer, .. } = error {
-            self.announce(mesh, if self.heard_goodbye { GOODBYE } else { OBITUARY } + peer.0, first_step);
+            let kind = if self.heard_goodbye { SHUTDOWN_NOTICE } else { FAILURE_NOTICE };
+            self.send_notice(mesh, kind + peer.0, first_step);
         }
     }
 
-    fn announce(&self, mesh: &mut Mesh, notice: usize, first_step: usize) {
+    fn send_notice(&self, mesh: &mut Mesh, notice: usize, first_step: usize) {
         for route in self.routes.iter().skip(first_step) {
             let _ = mesh.send(route.to, &(notice as u32).to_le_bytes());
         }
@@ -109,76 +114,78 @@ impl BruckAllgather {
     /// in may be under way on any rank, since it would take the notice for data.
     pub fn say_goodbye(&self, mesh: &mut Mesh) {
         let first_step = if self.step < self.routes.len() { self.step + 1 } else { 0 };
-        self.announce(mesh, GOODBYE + self.rank.0, first_step);
+        self.send_notice(mesh, SHUTDOWN_NOTICE + self.rank.0, first_step);
     }
 
-    /// Whether the rank for lack of which a round failed had said goodbye.
+    /// Whether the rank for lack of which a round failed had called [`say_goodbye`](Self::say_goodbye).
     pub fn heard_goodbye(&self) -> bool {
         self.heard_goodbye
     }
 
-    fn trade(&mut self, mesh: &mut Mesh, deadline: Option<Instant>) -> Result<bool> {
+    fn exchange(&mut self, mesh: &mut Mesh, deadline: Option<Instant>) -> Result<bool> {
         let mut waiter = Waiter::new(None, deadline);
         while let Some(&route) = self.routes.get(self.step) {
             let known = 1 << self.step;
-            let traded = usize::min(known, self.size - known);
-            let unsent = &self.heard[self.sent..self.messages[traded - 1].end];
-            let (telling, hearing) = (!unsent.is_empty(), self.messages.len() < known + traded);
+            let exchanged = usize::min(known, self.size - known);
+            let unsent = &self.buffer[self.sent..self.messages[exchanged - 1].end];
+            let is_sending = !unsent.is_empty();
+            let is_receiving = self.messages.len() < known + exchanged;
             let mut moved = 0;
-            if telling {
+            if is_sending {
                 moved = mesh.send(route.to, unsent).unwrap_or_else(|error| {
-                    self.untold.get_or_insert(error);
+                    self.send_error.get_or_insert(error);
                     unsent.len()
                 });
                 self.sent += moved;
             }
-            if hearing {
-                moved += self.hear(mesh, route.from)?;
+            if is_receiving {
+                moved += self.receive(mesh, route.from)?;
             }
-            if !telling && !hearing {
-                (self.step, self.sent) = (self.step + 1, 0);
+            if !is_sending && !is_receiving {
+                self.step += 1;
+                self.sent = 0;
             } else if moved > 0 {
                 waiter.progressed();
             } else {
                 let awaited = [
-                    telling.then_some((route.to, Direction::Send)),
-                    hearing.then_some((route.from, Direction::Receive)),
+                    is_sending.then_some((route.to, Direction::Send)),
+                    is_receiving.then_some((route.from, Direction::Receive)),
                 ];
                 if !waiter.pause(mesh, awaited.into_iter().flatten())? {
                     return Ok(false);
                 }
             }
         }
-        self.untold.take().map_or(Ok(true), Err)
+        self.send_error.take().map_or(Ok(true), Err)
     }
 
     /// The messages of the round that has just ended, by rank.
     pub fn messages(&self) -> impl Iterator<Item = (Rank, &[u8])> {
         (0..self.size).map(|rank| {
             let distance = (rank + self.size - self.rank.0) % self.size;
-            (Rank(rank), &self.heard[self.messages[distance].clone()])
+            (Rank(rank), &self.buffer[self.messages[distance].clone()])
         })
     }
 
     /// Reads on in the next message, never past its end.
-    fn hear(&mut self, mesh: &mut Mesh, peer: Rank) -> Result<usize> {
+    fn receive(&mut self, mesh: &mut Mesh, peer: Rank) -> Result<usize> {
         let start = self.messages.last().map_or(0, |message| message.end) + PREFIX_BYTES;
-        let end = |heard: &[u8]| {
-            let prefix = heard[start - PREFIX_BYTES..].first_chunk();
+        let end = |buffer: &[u8]| {
+            let prefix = buffer[start - PREFIX_BYTES..].first_chunk();
             start + prefix.map_or(0, |prefix| u32::from_le_bytes(*prefix) as usize)
         };
-        let missing = end(&self.heard) - self.heard.len();
-        let count = mesh.receive_with(peer, missing, 1, |bytes| self.heard.extend(bytes))?;
-        let length = end(&self.heard) - start;
-        if let Some(left) = length.checked_sub(GOODBYE).filter(|left| *left < self.size) {
+        let missing = end(&self.buffer) - self.buffer.len();
+        let count = mesh.receive_with(peer, missing, 1, |bytes| self.buffer.extend(bytes))?;
+        let length = end(&self.buffer) - start;
+        if let Some(left) = length.checked_sub(SHUTDOWN_NOTICE).filter(|left| *left < self.size) {
             self.heard_goodbye = true;
             return Err(Error::lost(Rank(left), "it has shut down"));
-        } else if let Some(lost) = length.checked_sub(OBITUARY).filter(|lost| *lost < self.size) {
+        } else if let Some(lost) = length.checked_sub(FAILURE_NOTICE).filter(|lost| *lost < self.size) {
             return Err(Error::lost(Rank(lost), format!("rank {peer} says so")));
         } else if length > Self::MAX_BYTES {
             return Err(Error::lost(peer, "it sent a message of an impossible length"));
-        } else if self.heard.len() == start + length {
-            self.messages.push(start..self.heard.len());
+        } else if self.buffer.len() == start + length {
+            self.messages.push(start..self.buffer.len());
         }
         Ok(count)
     }

@@ -1,15 +1,17 @@
-//! This rank's record of its own requests: which are open, what they have cost, and their spans
-//! while a timeline records. It is always on, so an entry costs a lock and a look at the clock.
+//! This rank's record of its own operations: which are open, what they have cost, and their spans
+//! while a timeline records.
+//!
+//! The engine writes to an [`OpTracker`], and `roundel-monitor` reads it from another thread. It is always
+//! on, so each entry costs only a lock and a look at the clock. No other lock is taken while that one is held.
 
-#![expect(missing_docs, reason = "to be written")]
-
-use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::borrow::Cow;
+use std::io;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
+use roundel_collectives::Waker;
 use roundel_membership::Counters;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -18,15 +20,17 @@ use crate::request::Signature;
 use crate::{Layout, Operation, SetId};
 
 /// Spans that wait to be collected. More are counted and dropped.
-const MOST_SPANS: usize = 16 << 10;
-const LONGEST_NAME: usize = 256;
-const MOST_SHAPES: usize = 8;
-/// As many as a warning names.
+const MAX_SPANS: usize = 16 << 10;
+const MAX_NAME_BYTES: usize = 256;
+/// A span of a group of tensors describes only the first of them.
+const MAX_LAYOUTS: usize = 8;
+/// A rank's status lists no more overdue operations than this, which is as many as a warning names.
 pub const MAX_OVERDUE: usize = 6;
 
 /// Nanoseconds since 1970, on a clock that never steps.
 pub type Time = u64;
 
+/// Reads the clock of all spans.
 pub fn now() -> Time {
     static ORIGIN: LazyLock<(Instant, Time)> = LazyLock::new(|| {
         (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as Time)
@@ -34,108 +38,154 @@ pub fn now() -> Time {
     ORIGIN.1 + ORIGIN.0.elapsed().as_nanos() as Time
 }
 
-/// What makes requests meet. A request with no name goes by its kind.
+/// What identifies an operation across ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct OpKey {
+    /// Its process set.
     pub set: SetId,
+    /// The start of its name. An operation with no name goes by its kind, as in `barrier.noname`.
     pub name: String,
 }
 
-impl OpKey {
-    fn new(set: SetId, name: Option<&str>, verb: &str) -> Self {
-        let name = name.map_or_else(
-            || format!("{verb}.noname"),
-            |name| name[..name.floor_char_boundary(LONGEST_NAME)].into(),
-        );
-        Self { set, name }
-    }
+/// How much a tracker keeps for a timeline. Each level includes the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Recording {
+    /// Nothing.
+    Off,
+    /// A [`Span`] for each operation.
+    Spans,
+    /// The start of each negotiation round too.
+    SpansAndRounds,
 }
 
-/// One request, from its submission to its end.
-#[derive(Serialize, Deserialize)]
+/// What moved an operation's data, as far as a timeline tells them apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Executor {
+    /// Any back end but NCCL.
+    Host,
+    /// NCCL.
+    Nccl,
+}
+
+/// One operation, from its submission to its end.
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Span {
-    pub subject: OpKey,
-    pub verb: std::borrow::Cow<'static, str>,
+    /// Which operation.
+    pub key: OpKey,
+    /// Its kind, such as `allreduce`.
+    pub verb: Cow<'static, str>,
+    /// The first few of its inputs.
     pub layouts: Vec<Layout>,
+    /// The size of all its inputs.
     pub bytes: u64,
+    /// When this rank submitted it.
     pub submitted: Time,
+    /// When a round showed that all ranks had submitted it, if one did.
     pub matched: Option<Time>,
-    pub started: Option<Time>,
+    /// When its transfer started, and by what, if it had one.
+    pub started: Option<(Time, Executor)>,
+    /// When it completed or failed.
     pub ended: Time,
-    pub by_nccl: bool,
+    /// Whether it ended in an error.
     pub failed: bool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+/// What a tracker has recorded since it was last asked.
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Batch {
+    /// In the order of their ends.
     pub spans: Vec<Span>,
+    /// How many later spans found no room.
     pub dropped: u64,
+    /// When each negotiation round started.
     pub rounds: Vec<Time>,
 }
 
 impl Batch {
+    /// Whether there is nothing to write.
     pub fn is_empty(&self) -> bool {
         self.spans.is_empty() && self.rounds.is_empty()
     }
 }
 
+/// An operation that has been open for too long.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Overdue {
-    pub subject: OpKey,
+    /// Which.
+    pub key: OpKey,
+    /// The time since this rank submitted it.
     pub waited: Duration,
     /// All ranks have submitted it, though some may have finished it.
     pub matched: bool,
 }
 
-/// A rank's answer to a roll call.
+/// What one rank is waiting for, and what its operations have cost.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RankStatus {
+    /// Its totals since the engine started.
     pub counters: Counters,
+    /// The oldest first.
     pub overdue: Vec<Overdue>,
-    /// How many open requests it has of each subject that it was asked about.
-    pub counts: Vec<usize>,
+    /// For each key that it was asked about, how many open operations it has.
+    pub open_counts: Vec<usize>,
+    /// Whether it waits in `hvd.join()`.
     pub joined: bool,
     /// Why its GPU tensors go through host memory, if they do.
     pub gpu_fallback: Option<String>,
 }
 
-/// Finds a request's entry. A request that was never entered has the default.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct OpId(u64);
+/// Finds an operation in the tracker. One that was never opened has the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct OpId(u64);
 
-struct Entry {
+struct OpenOp {
     set: SetId,
     name: Option<String>,
     verb: &'static str,
-    /// A rank that has joined waits by choice.
+    /// A rank that has joined waits by choice, so a join is never overdue and costs nothing.
     is_join: bool,
     submitted: Time,
     matched: Option<Time>,
-    started: Option<Time>,
-    by_nccl: bool,
+    started: Option<(Time, Executor)>,
 }
 
-impl Entry {
-    fn subject(&self) -> OpKey {
-        OpKey::new(self.set, self.name.as_deref(), self.verb)
+impl OpenOp {
+    fn key(&self) -> OpKey {
+        let name = match &self.name {
+            Some(name) => name[..name.floor_char_boundary(MAX_NAME_BYTES)].into(),
+            None => format!("{}.noname", self.verb),
+        };
+        OpKey { set: self.set, name }
     }
 }
 
+/// What the reader knows of recent operations. It lets the reader of an idle rank sleep with no deadline.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Reader {
+    /// It has seen them all, and will look again by itself.
+    #[default]
+    UpToDate,
+    /// An operation has opened or closed since it looked.
+    Behind,
+    /// It has seen them all, and looks again only when it is woken.
+    Asleep,
+}
+
 #[derive(Default)]
-struct Book {
-    open: FxHashMap<OpId, Entry>,
-    entered: u64,
+struct State {
+    open: FxHashMap<OpId, OpenOp>,
+    last_id: u64,
+    /// Open operations that wait for other ranks to submit them.
     unmatched: usize,
+    /// Since when `unmatched` has been above zero.
     waiting_since: Time,
     counters: Counters,
     batch: Batch,
     gpu_fallback: Option<String>,
-    stirred: bool,
-    /// The monitor sleeps with no deadline, and must be rung.
-    dozing: bool,
+    reader: Reader,
 }
 
-impl Book {
+impl State {
     fn stop_waiting(&mut self, at: Time) {
         self.unmatched -= 1;
         if self.unmatched == 0 {
@@ -151,57 +201,92 @@ impl Book {
     }
 }
 
+/// The record of one engine's operations. Its public methods are for its one reader.
 pub struct OpTracker {
-    book: Mutex<Book>,
-    recording: AtomicBool,
-    marks_rounds: AtomicBool,
-    clapper: UnixStream,
-    /// Readable once the monitor has been rung.
-    pub ear: UnixStream,
+    state: Mutex<State>,
+    /// A [`Recording`], outside the lock so that asking for it costs nothing.
+    recording: AtomicU8,
+    waker: Waker,
 }
 
 impl OpTracker {
-    pub fn new() -> io::Result<Self> {
-        let (clapper, ear) = UnixStream::pair()?;
-        clapper.set_nonblocking(true)?;
-        ear.set_nonblocking(true)?;
-        Ok(Self { book: Mutex::default(), recording: false.into(), marks_rounds: false.into(), clapper, ear })
+    /// Wakes the reader at the first operation after [`is_busy`](Self::is_busy) has said no.
+    pub fn waker(&self) -> &Waker {
+        &self.waker
     }
 
-    pub fn wake(&self) {
-        // A full socket is already readable.
-        let _ = (&self.clapper).write(&[0]);
+    /// Whether an operation is open, or has been since this was last asked.
+    pub fn is_busy(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_busy = state.reader == Reader::Behind || !state.open.is_empty();
+        state.reader = if is_busy { Reader::UpToDate } else { Reader::Asleep };
+        is_busy
     }
 
-    pub fn hush(&self) {
-        let _ = (&self.ear).read(&mut [0; 64]);
+    /// Sets what [`take_batch`](Self::take_batch) will hold.
+    pub fn set_recording(&self, recording: Recording) {
+        self.recording.store(recording as u8, Ordering::Relaxed);
     }
 
-    fn stir(&self, book: &mut Book) {
-        book.stirred = true;
-        if std::mem::take(&mut book.dozing) {
-            self.wake();
+    /// Whether spans are kept.
+    pub fn is_recording(&self) -> bool {
+        self.records(Recording::Spans)
+    }
+
+    /// Hands over what has been recorded.
+    pub fn take_batch(&self) -> Batch {
+        std::mem::take(&mut self.state.lock().batch)
+    }
+
+    /// This rank's status, with the open operations of each of `keys` counted. Operations are overdue
+    /// from the age of `overdue_after`, and with `None` never.
+    pub fn status(&self, overdue_after: Option<Duration>, keys: &[OpKey]) -> RankStatus {
+        let state = self.state.lock();
+        let at = now();
+        let age = |op: &OpenOp| Duration::from_nanos(at.saturating_sub(op.submitted));
+        let is_overdue = |op: &OpenOp| !op.is_join && overdue_after.is_some_and(|limit| age(op) >= limit);
+        let mut overdue: Vec<_> = state.open.iter().filter(|(_, op)| is_overdue(op)).collect();
+        overdue.sort_unstable_by_key(|(op_id, _)| **op_id);
+        let overdue = overdue.into_iter().take(MAX_OVERDUE).map(|(_, op)| Overdue {
+            key: op.key(),
+            waited: age(op),
+            matched: op.matched.is_some(),
+        });
+        let mut open_counts = vec![0; keys.len()];
+        if !keys.is_empty() {
+            for key in state.open.values().map(OpenOp::key) {
+                if let Some(index) = keys.iter().position(|each| *each == key) {
+                    open_counts[index] += 1;
+                }
+            }
+        }
+        let mut counters = state.counters;
+        if state.unmatched > 0 {
+            counters.wait_nanoseconds += at.saturating_sub(state.waiting_since);
+        }
+        RankStatus {
+            counters,
+            overdue: overdue.collect(),
+            open_counts,
+            joined: state.open.values().any(|op| op.is_join),
+            gpu_fallback: state.gpu_fallback.clone(),
         }
     }
+}
 
-    /// Whether a request is open, or has been since this was last asked. If not, the next one rings.
-    pub fn is_busy(&self) -> bool {
-        let mut book = self.book.lock();
-        book.dozing = !std::mem::take(&mut book.stirred) && book.open.is_empty();
-        !book.dozing
+/// The engine's side.
+impl OpTracker {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self {
+            state: Mutex::default(),
+            recording: AtomicU8::new(Recording::Off as u8),
+            waker: Waker::new()?,
+        })
     }
 
-    pub fn record(&self, spans: bool, rounds: bool) {
-        self.recording.store(spans, Ordering::Relaxed);
-        self.marks_rounds.store(rounds, Ordering::Relaxed);
-    }
-
-    pub fn is_recording(&self) -> bool {
-        self.recording.load(Ordering::Relaxed)
-    }
-
+    /// An operation has been submitted.
     pub(crate) fn open(&self, signature: &Signature, submitted: Time) -> OpId {
-        let entry = Entry {
+        let op = OpenOp {
             set: signature.set,
             name: signature.name.clone(),
             verb: signature.operation.verb(),
@@ -209,123 +294,138 @@ impl OpTracker {
             submitted,
             matched: None,
             started: None,
-            by_nccl: false,
         };
-        let mut book = self.book.lock();
-        if !entry.is_join {
-            book.unmatched += 1;
-            if book.unmatched == 1 {
-                book.waiting_since = submitted;
+        let mut state = self.state.lock();
+        if !op.is_join {
+            state.unmatched += 1;
+            if state.unmatched == 1 {
+                state.waiting_since = submitted;
             }
         }
-        book.entered += 1;
-        let op_id = OpId(book.entered);
-        book.open.insert(op_id, entry);
-        self.stir(&mut book);
+        state.last_id += 1;
+        let op_id = OpId(state.last_id);
+        state.open.insert(op_id, op);
+        self.notify_reader(&mut state);
         op_id
     }
 
+    /// GPU tensors go through host memory, for this `cause`.
     pub(crate) fn note_gpu_fallback(&self, cause: &str) {
-        self.book.lock().gpu_fallback = Some(cause.into());
+        self.state.lock().gpu_fallback = Some(cause.into());
     }
 
-    pub fn round(&self) {
-        if self.marks_rounds.load(Ordering::Relaxed) {
-            let rounds = &mut self.book.lock().batch.rounds;
-            rounds.extend((rounds.len() < MOST_SPANS).then(now));
-        }
-    }
-
-    pub fn matched(&self, op_ids: impl Iterator<Item = OpId>) {
-        let (at, mut book) = (now(), self.book.lock());
-        for op_id in op_ids {
-            let Some(entry) = book.open.get_mut(&op_id) else { continue };
-            if entry.matched.replace(at).is_none() && !entry.is_join {
-                book.stop_waiting(at);
+    /// A negotiation round starts.
+    pub(crate) fn round(&self) {
+        if self.records(Recording::SpansAndRounds) {
+            let rounds = &mut self.state.lock().batch.rounds;
+            if rounds.len() < MAX_SPANS {
+                rounds.push(now());
             }
         }
     }
 
-    pub fn started(&self, op_ids: impl Iterator<Item = OpId>, by_nccl: bool) {
+    /// All ranks have submitted these operations.
+    pub(crate) fn matched(&self, op_ids: impl Iterator<Item = OpId>) {
+        let at = now();
+        let mut state = self.state.lock();
+        for op_id in op_ids {
+            let Some(op) = state.open.get_mut(&op_id) else { continue };
+            if op.matched.replace(at).is_none() && !op.is_join {
+                state.stop_waiting(at);
+            }
+        }
+    }
+
+    /// A back end starts to move these operations' data.
+    pub(crate) fn started(&self, op_ids: impl Iterator<Item = OpId>, by_nccl: bool) {
         if self.is_recording() {
-            let (at, mut book) = (now(), self.book.lock());
+            let started = Some((now(), if by_nccl { Executor::Nccl } else { Executor::Host }));
+            let mut state = self.state.lock();
             for op_id in op_ids {
-                if let Some(entry) = book.open.get_mut(&op_id) {
-                    (entry.started, entry.by_nccl) = (Some(at), by_nccl);
+                if let Some(op) = state.open.get_mut(&op_id) {
+                    op.started = started;
                 }
             }
         }
     }
 
-    pub fn close(&self, op_id: OpId, layouts: &[Layout], failed: bool) {
+    /// An operation has completed or failed.
+    pub(crate) fn close(&self, op_id: OpId, layouts: &[Layout], failed: bool) {
         let bytes = layouts.iter().map(|layout| layout.bytes() as u64).fold(0, u64::saturating_add);
-        let (ended, mut book) = (now(), self.book.lock());
-        let Some(entry) = book.open.remove(&op_id) else { return };
-        if entry.matched.is_none() && !entry.is_join {
-            book.stop_waiting(ended);
+        let ended = now();
+        let mut state = self.state.lock();
+        let Some(op) = state.open.remove(&op_id) else { return };
+        if op.matched.is_none() && !op.is_join {
+            state.stop_waiting(ended);
         }
-        if !failed && !entry.is_join {
-            book.count(bytes, ended.saturating_sub(entry.submitted));
+        if !failed && !op.is_join {
+            state.count(bytes, ended.saturating_sub(op.submitted));
         }
-        self.stir(&mut book);
-        if self.is_recording() && book.batch.spans.len() == MOST_SPANS {
-            book.batch.dropped += 1;
-        } else if self.is_recording() {
-            let Entry { submitted, matched, started, by_nccl, verb, .. } = entry;
-            book.batch.spans.push(Span {
-                subject: entry.subject(),
-                verb: verb.into(),
-                layouts: layouts.iter().take(MOST_SHAPES).cloned().collect(),
-                bytes,
-                submitted,
-                matched,
-                started,
-                ended,
-                by_nccl,
-                failed,
-            });
+        self.notify_reader(&mut state);
+        if !self.is_recording() {
+            return;
         }
-    }
-
-    /// A request that was over within its round, and so spent all its time waiting for the others.
-    pub fn try_small_allreduce(&self, bytes: usize, took: Duration) {
-        let (took, mut book) = (took.as_nanos() as u64, self.book.lock());
-        book.count(bytes as u64, took);
-        book.counters.wait_nanoseconds += took;
-        self.stir(&mut book);
-    }
-
-    pub fn take_batch(&self) -> Batch {
-        std::mem::take(&mut self.book.lock().batch)
-    }
-
-    /// Requests count as overdue once they are older than `patience`.
-    pub fn status(&self, patience: Option<Duration>, asked: &[OpKey]) -> RankStatus {
-        let (book, at) = (self.book.lock(), now());
-        let age = |entry: &Entry| Duration::from_nanos(at.saturating_sub(entry.submitted));
-        let is_late = |entry: &Entry| !entry.is_join && patience.is_some_and(|most| age(entry) >= most);
-        let mut late: Vec<_> = book.open.iter().filter(|(_, entry)| is_late(entry)).collect();
-        late.sort_unstable_by_key(|(op_id, _)| **op_id);
-        let overdue = late.into_iter().take(MAX_OVERDUE).map(|(_, entry)| Overdue {
-            subject: entry.subject(),
-            waited: age(entry),
-            matched: entry.matched.is_some(),
+        if state.batch.spans.len() == MAX_SPANS {
+            state.batch.dropped += 1;
+            return;
+        }
+        state.batch.spans.push(Span {
+            key: op.key(),
+            verb: op.verb.into(),
+            layouts: layouts.iter().take(MAX_LAYOUTS).cloned().collect(),
+            bytes,
+            submitted: op.submitted,
+            matched: op.matched,
+            started: op.started,
+            ended,
+            failed,
         });
-        let mut counts = vec![0; asked.len()];
-        for subject in book.open.values().filter(|_| !asked.is_empty()).map(Entry::subject) {
-            asked.iter().position(|each| *each == subject).into_iter().for_each(|index| counts[index] += 1);
+    }
+
+    /// An allreduce that was never opened has completed within its round. It spent all its time waiting
+    /// for the other ranks.
+    pub(crate) fn try_small_allreduce(&self, bytes: usize, took: Duration) {
+        let took = took.as_nanos() as u64;
+        let mut state = self.state.lock();
+        state.count(bytes as u64, took);
+        state.counters.wait_nanoseconds += took;
+        self.notify_reader(&mut state);
+    }
+
+    fn records(&self, level: Recording) -> bool {
+        self.recording.load(Ordering::Relaxed) >= level as u8
+    }
+
+    fn notify_reader(&self, state: &mut State) {
+        if std::mem::replace(&mut state.reader, Reader::Behind) == Reader::Asleep {
+            self.waker.wake();
         }
-        let mut counters = book.counters;
-        if book.unmatched > 0 {
-            counters.wait_nanoseconds += at.saturating_sub(book.waiting_since);
-        }
-        let joined = book.open.values().any(|entry| entry.is_join);
-        RankStatus {
-            counters,
-            overdue: overdue.collect(),
-            counts,
-            joined,
-            gpu_fallback: book.gpu_fallback.clone(),
-        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_reader_that_has_found_the_rank_idle_is_woken() {
+        let tracker = OpTracker::new().unwrap();
+        let wakes_reader = || {
+            tracker.try_small_allreduce(4, Duration::ZERO);
+            tracker.waker().take_wakeup()
+        };
+        assert!(!tracker.is_busy());
+        assert!(wakes_reader());
+        assert!(!wakes_reader());
+        assert!(tracker.is_busy());
+        assert!(!wakes_reader());
+    }
+
+    #[test]
+    fn the_status_says_why_gpu_tensors_go_through_host_memory() {
+        let tracker = OpTracker::new().unwrap();
+        assert_eq!(tracker.status(None, &[]).gpu_fallback, None);
+        tracker.note_gpu_fallback("no NCCL");
+        assert_eq!(tracker.status(None, &[]).gpu_fallback.as_deref(), Some("no NCCL"));
     }
 }

@@ -3,24 +3,25 @@
 use roundel_engine::tracker::Time;
 
 /// Two clocks may drift apart by one part in this many, which is how a sample ages.
-const DRIFT: u64 = 20_000;
+const DRIFT_DIVISOR: u64 = 20_000;
 
 #[derive(Default)]
 pub(crate) struct Clock {
     /// When the best sample was taken, and by how much it may be wrong.
     best: Option<(Time, u64)>,
+    /// What to add to this rank's times, in nanoseconds.
     pub(crate) offset: i64,
 }
 
 impl Clock {
     /// Rank 0's clock read `received` between this rank's `sent` and `answered`.
     pub(crate) fn sample(&mut self, sent: Time, received: Time, answered: Time) {
-        let doubt = answered.saturating_sub(sent) / 2;
-        if self.best.is_none_or(|(at, old)| doubt < old + answered.saturating_sub(at) / DRIFT) {
-            let offset = received.wrapping_sub(sent + doubt) as i64;
+        let uncertainty = answered.saturating_sub(sent) / 2;
+        if self.best.is_none_or(|(at, old)| uncertainty < old + answered.saturating_sub(at) / DRIFT_DIVISOR) {
+            let offset = received.wrapping_sub(sent + uncertainty) as i64;
             // Clocks that may be equal, as on one machine, most likely are.
-            self.offset = if offset.unsigned_abs() <= doubt { 0 } else { offset };
-            self.best = Some((answered, doubt));
+            self.offset = if offset.unsigned_abs() <= uncertainty { 0 } else { offset };
+            self.best = Some((answered, uncertainty));
         }
     }
 }

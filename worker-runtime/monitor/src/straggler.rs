@@ -2,44 +2,48 @@
 
 use std::time::Duration;
 
+use roundel_engine::tracker::Time;
 use roundel_membership::{Counters, Diagnosis, Rank};
 
-use roundel_engine::tracker::Time;
-
 /// A rank is named once it has been slow in this many windows in a row.
-pub(crate) const WINDOWS: u32 = 3;
+pub(crate) const SLOW_WINDOWS: u32 = 3;
 /// A window lasts until it holds this many collectives, so one long pause spoils only one.
-const FEWEST_COLLECTIVES: u64 = 4;
+const MIN_WINDOW_COLLECTIVES: u64 = 4;
 /// A slow rank costs the median rank at least one part in this many of its time.
-const SHARE: u64 = 5;
+const SLOW_DIVISOR: u64 = 5;
 
 #[derive(Default)]
 pub(crate) struct Stragglers {
-    start: Option<(Time, Vec<Counters>)>,
+    window_start: Option<(Time, Vec<Counters>)>,
+    /// For each rank, in how many windows in a row it has been slow.
     streaks: Vec<u32>,
+    /// The stragglers, in the order of their ranks.
     pub(crate) named: Vec<Rank>,
 }
 
 impl Stragglers {
     pub(crate) fn observe(&mut self, counters: &[Counters], now: Time, slow_after: Duration) {
-        let (since, before) = self.start.get_or_insert_with(|| (now, counters.into()));
+        let (since, before) = self.window_start.get_or_insert_with(|| (now, counters.into()));
         let growth = |read: fn(&Counters) -> u64| -> Vec<u64> {
             counters.iter().zip(&*before).map(|(new, old)| read(new).saturating_sub(read(old))).collect()
         };
-        let (waits, counts) = (growth(|each| each.wait_nanoseconds), growth(|each| each.collectives));
-        let (length, usual_wait, usual_count) = (now - *since, median(&waits), median(&counts));
-        if Duration::from_nanos(length) < slow_after / WINDOWS || usual_count < FEWEST_COLLECTIVES {
+        let waits = growth(|each| each.wait_nanoseconds);
+        let counts = growth(|each| each.collectives);
+        let length = now - *since;
+        let median_wait = median(&waits);
+        let median_count = median(&counts);
+        if Duration::from_nanos(length) < slow_after / SLOW_WINDOWS || median_count < MIN_WINDOW_COLLECTIVES {
             return;
         }
-        self.start = Some((now, counters.into()));
+        self.window_start = Some((now, counters.into()));
         self.streaks.resize(counters.len(), 0);
         for (rank, streak) in self.streaks.iter_mut().enumerate() {
             // A rank outside the process sets at work waits little too.
-            let takes_part = counts[rank] * 2 > usual_count;
-            let is_slow = takes_part && usual_wait.saturating_sub(waits[rank]) > length / SHARE;
+            let takes_part = counts[rank] * 2 > median_count;
+            let is_slow = takes_part && median_wait.saturating_sub(waits[rank]) > length / SLOW_DIVISOR;
             *streak = if is_slow { streak.saturating_add(1) } else { 0 };
         }
-        let slow = (0..).map(Rank).zip(&self.streaks).filter(|(_, streak)| **streak >= WINDOWS);
+        let slow = (0..).map(Rank).zip(&self.streaks).filter(|(_, streak)| **streak >= SLOW_WINDOWS);
         self.named = slow.map(|(rank, _)| rank).take(Diagnosis::MAX_NAMED_RANKS).collect();
     }
 }

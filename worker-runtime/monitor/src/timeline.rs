@@ -1,14 +1,18 @@
-//! The timeline that a script has asked for, and its file. Both outlive an epoch.
+//! The timeline that a script has asked for, and its file.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use roundel_collectives::Rank;
+use roundel_engine::tracker::{self, Recording};
+use roundel_engine::{Error, Result};
 use roundel_membership::MembershipId;
 
-use super::trace::{ENDING, Trace};
-use super::{Options, say};
-use roundel_engine::{Error, Result, tracker};
+use crate::options::Options;
+use crate::protocol::COORDINATOR;
+use crate::trace::{ENDING, Trace};
 
 struct Writer {
     path: PathBuf,
@@ -19,17 +23,17 @@ struct Writer {
 }
 
 impl Writer {
-    fn create(path: &Path, mark_cycles: bool) -> Result<Self> {
+    fn create(path: &Path, recording: Recording) -> Result<Self> {
         let create = || {
-            let trace = Trace::new(tracker::now(), mark_cycles);
+            let trace = Trace::new(tracker::now(), recording);
             let mut writer = Self { path: path.into(), file: File::create(path)?, length: 0, trace };
             writer.flush().map(|()| writer)
         };
         create().map_err(|error| Error::Invalid(format!("cannot write the timeline to {path:?}: {error}")))
     }
 
-    /// One write ends the array too, so the file is whole whenever the process dies.
-    fn flush(&mut self) -> std::io::Result<()> {
+    /// Each write ends the JSON array too, so the file is whole whenever the process dies.
+    fn flush(&mut self) -> io::Result<()> {
         let text = &mut self.trace.text;
         if !text.is_empty() {
             text.extend(ENDING);
@@ -44,51 +48,77 @@ impl Writer {
     }
 }
 
+struct Settings {
+    path: PathBuf,
+    recording: Recording,
+}
+
+impl Settings {
+    fn new(path: PathBuf, mark_cycles: bool) -> Self {
+        Self { path, recording: if mark_cycles { Recording::SpansAndRounds } else { Recording::Spans } }
+    }
+}
+
+/// A process's timeline. It outlives each [`Monitor`](crate::Monitor), so one file goes on through
+/// changes of membership.
 pub struct Timeline {
-    /// Every rank keeps the path and whether to mark cycles, since any may become rank 0.
-    wish: Option<(PathBuf, bool)>,
+    /// Every rank keeps these, since any may become rank 0.
+    settings: Option<Settings>,
+    /// Only rank 0 has one.
     writer: Option<Writer>,
 }
 
 impl Timeline {
+    /// The timeline that `HOROVOD_TIMELINE` asks for, if any. Its file is made when a monitor starts.
     pub fn new(options: &Options) -> Self {
-        Self { wish: options.timeline.clone().map(|path| (path, options.mark_cycles)), writer: None }
+        let settings = options.timeline.clone().map(|path| Settings::new(path, options.mark_cycles));
+        Self { settings, writer: None }
     }
 
-    /// A process that becomes rank 0 later keeps clear of the file that an earlier one wrote.
-    pub(crate) fn enter(&mut self, membership_id: MembershipId, is_first: bool) -> Result<()> {
-        match &self.wish {
-            _ if !is_first => self.writer = None,
-            Some((path, mark_cycles)) if self.writer.is_none() => {
-                let mut path = path.clone();
-                if membership_id > MembershipId(1) && path.exists() {
-                    let extension = path.extension().unwrap_or_default().to_owned();
-                    path.set_extension(format!("epoch-{membership_id}"));
-                    path.add_extension(extension);
-                }
-                self.writer = Some(Writer::create(&path, *mark_cycles)?);
-            }
-            _ => {}
-        }
-        if let Some(trace) = self.trace() {
-            trace.mark("EPOCH", tracker::now(), &serde_json::json!({"epoch": membership_id.0}));
-        }
-        Ok(())
-    }
-
-    pub fn start(&mut self, path: PathBuf, mark_cycles: bool, is_first: bool) -> Result<()> {
+    /// Starts a timeline in `path`, in place of the last one. Only the writer, rank 0, makes the file now.
+    /// Call [`Monitor::synchronize`](crate::Monitor::synchronize) afterwards, so that all ranks record.
+    pub fn start(&mut self, path: PathBuf, mark_cycles: bool, is_writer: bool) -> Result<()> {
+        let settings = Settings::new(path, mark_cycles);
         match &mut self.writer {
-            Some(writer) if writer.path == path => writer.trace.marks_cycles = mark_cycles,
-            _ if is_first => self.writer = Some(Writer::create(&path, mark_cycles)?),
+            Some(writer) if writer.path == settings.path => writer.trace.recording = settings.recording,
+            _ if is_writer => self.writer = Some(Writer::create(&settings.path, settings.recording)?),
             _ => {}
         }
-        self.wish = Some((path, mark_cycles));
+        self.settings = Some(settings);
         Ok(())
     }
 
+    /// Writes what has been collected, and closes the file.
     pub fn stop(&mut self) {
         self.flush();
-        (self.wish, self.writer) = (None, None);
+        self.close();
+    }
+
+    /// Opens or closes the file as this process becomes rank 0 or ceases to be, and marks the change.
+    pub(crate) fn enter_membership(&mut self, membership_id: MembershipId, rank: Rank) -> Result<()> {
+        if rank != COORDINATOR {
+            self.writer = None;
+        } else if let Some(settings) = &self.settings
+            && self.writer.is_none()
+        {
+            let mut path = settings.path.clone();
+            // An earlier rank 0 has written that file. The name of the new one is public, as is the mark's.
+            if membership_id > MembershipId(1) && path.exists() {
+                let extension = path.extension().unwrap_or_default().to_owned();
+                path.set_extension(format!("epoch-{membership_id}"));
+                path.add_extension(extension);
+            }
+            self.writer = Some(Writer::create(&path, settings.recording)?);
+        }
+        if let Some(trace) = self.trace() {
+            trace.mark("EPOCH", tracker::now(), &serde_json::json!({"membership": membership_id.0}));
+        }
+        Ok(())
+    }
+
+    /// What this process's file needs of the tracker.
+    pub(crate) fn recording(&self) -> Recording {
+        self.writer.as_ref().map_or(Recording::Off, |writer| writer.trace.recording)
     }
 
     pub(crate) fn trace(&mut self) -> Option<&mut Trace> {
@@ -100,11 +130,13 @@ impl Timeline {
         if let Some(writer) = &mut self.writer
             && let Err(error) = writer.flush()
         {
-            say(&format!(
-                "roundel: the timeline ends here, because {:?} cannot be written: {error}",
-                writer.path
-            ));
-            (self.wish, self.writer) = (None, None);
+            tracing::warn!("the timeline ends here, because {:?} cannot be written: {error}", writer.path);
+            self.close();
         }
+    }
+
+    fn close(&mut self) {
+        self.settings = None;
+        self.writer = None;
     }
 }

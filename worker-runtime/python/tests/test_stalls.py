@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-WORDS = "One or more tensors were submitted to be reduced, gathered or broadcasted by subset of ranks"
+HEADLINE = "One or more tensors were submitted to be reduced, gathered or broadcasted by subset of ranks"
 
 
 def quick(**variables):
@@ -51,7 +51,7 @@ def test_missing_ranks_are_named_and_show_their_threads_and_the_job_goes_on(laun
     )
     output = read_until(process, r"\[0\].* in evaluate", r"\[2\].* in hold_the_gil", r"\[2\].* in load_data")
     (tmp_path / "go").touch()
-    assert WORDS in output
+    assert HEADLINE in output
     assert re.search(r"Missing ranks:\n.*0: \[allreduce.loss\]\n.*2: \[allreduce.loss\]\n", output)
     assert set(re.findall(r"others wait for rank (\d)", output)) == {"0", "2"}
     assert process.stdout.read().count("sum [4.]") == 4
@@ -88,6 +88,7 @@ def test_a_check_that_is_off_or_a_shutdown_before_the_warning_stops_nothing(run,
         env=quick(HOROVOD_STALL_CHECK_DISABLE=disabled, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS=shutdown),
     )
     assert (code, "1: [barrier.noname]" in output) == (0, disabled == "0"), output
+    assert output.count("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS (0.1) is ignored") == (disabled == "0"), output
 
 
 def test_a_frozen_rank_0_is_named_by_the_others(launch):

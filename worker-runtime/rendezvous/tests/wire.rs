@@ -14,11 +14,11 @@ use tokio::sync::{mpsc, watch};
 use tokio_rustls::rustls::{self, pki_types::pem::PemObject};
 
 /// A test double for TokenReview: it admits anyone to the job "ours", and what follows that is the tenant.
-struct OneJobGate {
+struct AuthenticatorDouble {
     leader: Option<String>,
 }
 
-impl Authenticator for OneJobGate {
+impl Authenticator for AuthenticatorDouble {
     type Job = ();
 
     async fn admit(&self, hello: Hello) -> Result<Identity<()>, Refusal> {
@@ -41,20 +41,20 @@ fn certificate() -> Pems {
     Pems(made.cert.pem(), made.signing_key.serialize_pem())
 }
 
-struct Hosted {
+struct RunningServer {
     address: String,
     registry: Arc<ConnectionRegistry<()>>,
     changes: mpsc::UnboundedReceiver<()>,
     task: tokio::task::JoinHandle<()>,
 }
 
-async fn host(address: &str, pems: &Pems, leader: Option<String>) -> Hosted {
+async fn start_server(address: &str, pems: &Pems, leader: Option<String>) -> RunningServer {
     let listener = TcpListener::bind(address).await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let (changed, changes) = mpsc::unbounded_channel();
     let registry = Arc::new(ConnectionRegistry::new(move |()| changed.send(()).unwrap_or_default()));
-    let server = Server::new(&pems.0, &pems.1, OneJobGate { leader }, registry.clone()).unwrap();
-    Hosted { address, registry, changes, task: tokio::spawn(server.serve(listener)) }
+    let server = Server::new(&pems.0, &pems.1, AuthenticatorDouble { leader }, registry.clone()).unwrap();
+    RunningServer { address, registry, changes, task: tokio::spawn(server.serve(listener)) }
 }
 
 struct Agent {
@@ -75,8 +75,8 @@ fn agent(address: &str, authority: &str, job: &str) -> Agent {
     Agent { report, directives, outcomes }
 }
 
-fn announce(hosted: &Hosted, revision: u64, stage: Stage) {
-    hosted.registry.announce(
+fn announce(running: &RunningServer, revision: u64, stage: Stage) {
+    running.registry.announce(
         &(),
         serde_json::from_value(serde_json::json!({"revision": revision, "stage": stage})).unwrap(),
         MembershipKey(Vec::new()),
@@ -84,9 +84,9 @@ fn announce(hosted: &Hosted, revision: u64, stage: Stage) {
 }
 
 #[tokio::test]
-async fn a_new_server_hears_the_whole_state_again_and_cannot_undo_a_newer_directive() {
+async fn a_new_server_gets_the_whole_state_again_and_cannot_undo_a_newer_directive() {
     let pems = certificate();
-    let first = host("127.0.0.1:0", &pems, None).await;
+    let first = start_server("127.0.0.1:0", &pems, None).await;
     let mut agent = agent(&first.address, &pems.0, "ours");
     agent.report.send_modify(|report| report.leaving = true);
     announce(&first, 5, Stage::default());
@@ -94,7 +94,7 @@ async fn a_new_server_hears_the_whole_state_again_and_cannot_undo_a_newer_direct
     first.task.abort();
     first.task.await.unwrap_err();
 
-    let mut second = host(&first.address, &pems, None).await;
+    let mut second = start_server(&first.address, &pems, None).await;
     announce(&second, 4, Stage::Failed { cause: FailureCause::BackoffLimitExceeded });
     second.changes.recv().await.unwrap();
     assert!(second.registry.last_report(&(), |_| true)[&WorkerId("w".into())].report.leaving);
@@ -106,59 +106,59 @@ async fn a_new_server_hears_the_whole_state_again_and_cannot_undo_a_newer_direct
 #[tokio::test]
 async fn a_refused_agent_learns_why_and_is_never_heard() {
     let pems = certificate();
-    let hosted = host("127.0.0.1:0", &pems, None).await;
-    let mut agent = agent(&hosted.address, &pems.0, "theirs");
+    let running = start_server("127.0.0.1:0", &pems, None).await;
+    let mut agent = agent(&running.address, &pems.0, "theirs");
     assert_eq!(agent.outcomes.recv().await.unwrap(), Err("refused: not your job".into()));
-    assert_eq!(hosted.registry.connections(), 0);
+    assert_eq!(running.registry.connections(), 0);
 }
 
 #[tokio::test]
 async fn an_agent_keeps_its_token_from_a_server_of_another_authority() {
-    let hosted = host("127.0.0.1:0", &certificate(), None).await;
-    let mut agent = agent(&hosted.address, &certificate().0, "ours");
+    let running = start_server("127.0.0.1:0", &certificate(), None).await;
+    let mut agent = agent(&running.address, &certificate().0, "ours");
     assert!(agent.outcomes.recv().await.unwrap().unwrap_err().contains("certificate"));
 }
 
 #[tokio::test]
 async fn an_agent_follows_a_redirect() {
     let pems = certificate();
-    let mut leader = host("127.0.0.1:0", &pems, None).await;
-    let follower = host("127.0.0.1:0", &pems, Some(leader.address.clone())).await;
+    let mut leader = start_server("127.0.0.1:0", &pems, None).await;
+    let follower = start_server("127.0.0.1:0", &pems, Some(leader.address.clone())).await;
     let _agent = agent(&follower.address, &pems.0, "ours");
     leader.changes.recv().await.unwrap();
     assert_eq!((leader.registry.connections(), follower.registry.connections()), (1, 0));
 }
 
-type Caller = tokio_rustls::client::TlsStream<TcpStream>;
+type RawClient = tokio_rustls::client::TlsStream<TcpStream>;
 
-async fn dial_from(source: [u8; 4], hosted: &Hosted) -> TcpStream {
+async fn connect_from(source: [u8; 4], running: &RunningServer) -> TcpStream {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind((source, 0).into()).unwrap();
-    socket.connect(hosted.address.parse().unwrap()).await.unwrap()
+    socket.connect(running.address.parse().unwrap()).await.unwrap()
 }
 
-/// A caller that is admitted as `worker`, and then says whatever the test likes.
-async fn caller(hosted: &Hosted, pems: &Pems, tenant: &str, worker: usize) -> Caller {
+/// A client that is admitted as `worker`, and then sends whatever the test likes.
+async fn raw_client(running: &RunningServer, pems: &Pems, tenant: &str, worker: usize) -> RawClient {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(PemObject::from_pem_slice(pems.0.as_bytes()).unwrap()).unwrap();
     #[allow(deprecated, reason = "the agents use ring too")]
     let config = rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
     let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
-    let stream = dial_from([127, 0, 0, 1], hosted).await;
+    let stream = connect_from([127, 0, 0, 1], running).await;
     let mut stream = connector.connect(SERVER_NAME.try_into().unwrap(), stream).await.unwrap();
-    say(&mut stream, &format!(r#"{{"version":1,"job":"ours{tenant}","token":"{worker}"}}"#)).await;
+    send_line(&mut stream, &format!(r#"{{"version":1,"job":"ours{tenant}","token":"{worker}"}}"#)).await;
     let mut reply = [0; 11];
     stream.read_exact(&mut reply).await.unwrap();
     assert_eq!(&reply, b"\"Admitted\"\n");
     stream
 }
 
-async fn say(caller: &mut Caller, line: &str) {
-    let _ = caller.write_all(format!("{line}\n").as_bytes()).await;
-    let _ = caller.flush().await;
+async fn send_line(client: &mut RawClient, line: &str) {
+    let _ = client.write_all(format!("{line}\n").as_bytes()).await;
+    let _ = client.flush().await;
 }
 
-async fn hang_up(stream: &mut (impl AsyncReadExt + Unpin)) {
+async fn await_close(stream: &mut (impl AsyncReadExt + Unpin)) {
     assert_eq!(stream.read(&mut [0]).await.unwrap_or(0), 0);
 }
 
@@ -170,55 +170,55 @@ fn report_of(bytes: usize, processes: usize) -> String {
 }
 
 #[tokio::test]
-async fn a_crowd_of_silent_strangers_is_dropped_and_keeps_no_agent_out() {
+async fn silent_connections_are_dropped_and_keep_no_agent_out() {
     let pems = certificate();
-    let hosted = host("127.0.0.1:0", &pems, None).await;
-    let mut crowd = Vec::new();
+    let running = start_server("127.0.0.1:0", &pems, None).await;
+    let mut silent = Vec::new();
     for _ in 0..400 {
-        crowd.push(dial_from([127, 0, 0, 2], &hosted).await);
+        silent.push(connect_from([127, 0, 0, 2], &running).await);
         tokio::task::yield_now().await;
     }
-    assert_eq!(agent(&hosted.address, &pems.0, "ours").outcomes.recv().await.unwrap(), Ok(()));
-    let still_open = crowd.iter().filter(|stream| stream.try_read(&mut [0]).is_err()).count();
+    assert_eq!(agent(&running.address, &pems.0, "ours").outcomes.recv().await.unwrap(), Ok(()));
+    let still_open = silent.iter().filter(|stream| stream.try_read(&mut [0]).is_err()).count();
     assert!(still_open <= 16, "{still_open}");
-    for stream in &mut crowd {
-        hang_up(stream).await;
+    for stream in &mut silent {
+        await_close(stream).await;
     }
 }
 
 #[tokio::test]
 async fn a_worker_has_one_connection_and_its_reports_have_limits() {
     let pems = certificate();
-    let hosted = host("127.0.0.1:0", &pems, None).await;
-    let mut older = caller(&hosted, &pems, "", 0).await;
+    let running = start_server("127.0.0.1:0", &pems, None).await;
+    let mut older = raw_client(&running, &pems, "", 0).await;
     for report in [report_of(4 << 20, 1), report_of(0, 2), report_of(0, 100_000), "[".repeat(9999)] {
-        let mut newer = caller(&hosted, &pems, "", 0).await;
-        hang_up(&mut older).await;
-        say(&mut newer, &report).await;
-        hang_up(&mut newer).await;
+        let mut newer = raw_client(&running, &pems, "", 0).await;
+        await_close(&mut older).await;
+        send_line(&mut newer, &report).await;
+        await_close(&mut newer).await;
     }
-    assert!(hosted.registry.last_report(&(), |_| true).is_empty());
+    assert!(running.registry.last_report(&(), |_| true).is_empty());
 }
 
 #[tokio::test]
 async fn a_tenant_that_has_used_up_its_memory_leaves_that_of_the_others() {
     let pems = certificate();
-    let mut hosted = host("127.0.0.1:0", &pems, None).await;
-    let (large, mut callers) = (report_of(4_000_000, 1), Vec::new());
+    let mut running = start_server("127.0.0.1:0", &pems, None).await;
+    let (large, mut clients) = (report_of(4_000_000, 1), Vec::new());
     for (worker, tenant) in ["a"; 9].into_iter().chain(["b"]).enumerate() {
-        let mut caller = caller(&hosted, &pems, tenant, worker).await;
-        say(&mut caller, &large).await;
+        let mut client = raw_client(&running, &pems, tenant, worker).await;
+        send_line(&mut client, &large).await;
         if worker == 8 {
-            hang_up(&mut caller).await
+            await_close(&mut client).await
         } else {
-            hosted.changes.recv().await.unwrap()
+            running.changes.recv().await.unwrap()
         }
-        callers.push(caller);
+        clients.push(client);
     }
-    while !hosted.registry.last_report(&(), |_| true).contains_key(&WorkerId("w9".into())) {
-        hosted.changes.recv().await.unwrap();
+    while !running.registry.last_report(&(), |_| true).contains_key(&WorkerId("w9".into())) {
+        running.changes.recv().await.unwrap();
     }
-    assert_eq!(hosted.registry.last_report(&(), |_| true).len(), 9);
+    assert_eq!(running.registry.last_report(&(), |_| true).len(), 9);
 }
 
 /// Running jobs keep their agents through an operator upgrade, so these lines are permanent.

@@ -94,9 +94,12 @@ impl Mesh {
     /// thread, so two ranks never wait for each other.
     pub(crate) fn connect(&mut self, peers: &[Rank]) -> Result<()> {
         self.check_abort()?;
-        let rank = self.rank();
-        let lower = peers.iter().filter(|peer| **peer < rank);
-        for &peer in lower.chain(peers.iter().filter(|peer| **peer >= rank)) {
+        for &peer in peers {
+            if self.links[peer.0].is_none() && peer < self.rank() {
+                self.links[peer.0] = Some(self.open(peer)?);
+            }
+        }
+        for &peer in peers {
             if self.links[peer.0].is_none() {
                 self.links[peer.0] = Some(self.open(peer)?);
             }

@@ -96,6 +96,7 @@ pub trait Link: Send {
     }
 }
 
+#[inline]
 pub(super) fn copy_arrived(link: &mut (impl Link + ?Sized), into: &mut [u8]) -> io::Result<usize> {
     let arrived = link.peek(1)?;
     let count = arrived.len().min(into.len());

@@ -68,6 +68,7 @@ impl SharedMemoryLink {
         })
     }
 
+    #[inline]
     fn wake_peer_if(&self, sleeps: &Counter) {
         if sleeps.0.load(SeqCst) != 0 && sleeps.0.swap(0, SeqCst) != 0 {
             // A full socket wakes the peer anyway, and a closed one is noticed by `on_ready`.
@@ -104,6 +105,7 @@ impl Link for SharedMemoryLink {
         Ok(count)
     }
 
+    #[inline]
     fn peek(&mut self, min_bytes: usize) -> io::Result<&[u8]> {
         let unread = self.incoming.counters().written.0.load(SeqCst).wrapping_sub(self.read) as usize;
         if unread < min_bytes {
@@ -115,6 +117,7 @@ impl Link for SharedMemoryLink {
         })
     }
 
+    #[inline]
     fn consume(&mut self, count: usize) {
         self.read += count as u64;
         let counters = self.incoming.counters();

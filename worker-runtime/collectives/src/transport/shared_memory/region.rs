@@ -69,17 +69,20 @@ impl Region {
         Ok(region)
     }
 
+    #[inline]
     pub(super) fn counters(&self) -> &Counters {
         // SAFETY: the mapping starts on a page with the counters, for which any bits are valid.
         unsafe { self.0.cast().as_ref() }
     }
 
     /// The start of `RING_BYTES` mapped bytes, the first of which is the stream's byte `position`.
+    #[inline]
     pub(super) fn ring_at(&self, position: u64) -> *mut u8 {
         self.0.as_ptr().wrapping_add(RING_OFFSET + position as usize % RING_BYTES)
     }
 
     /// The first `length` bytes of the slot that holds the request `number`.
+    #[inline]
     pub(super) fn slot(&self, number: u64, length: usize) -> *mut [u8] {
         let offset = COUNTERS_BYTES + (number % REQUEST_SLOTS) as usize * MAX_REQUEST_BYTES;
         ptr::slice_from_raw_parts_mut(self.0.as_ptr().wrapping_add(offset), length.min(MAX_REQUEST_BYTES))

@@ -46,7 +46,7 @@ pub(super) fn admitted_session() -> Result<Arc<Session>> {
     }
     let _turn = ADMITTING.lock();
     Python::attach(|py| {
-        let admitted = py.import("horovod.common._basics").and_then(|basics| basics.call_method0("session"));
+        let admitted = py.import("horovod.common._basics").and_then(|basics| basics.call_method0("engine"));
         admitted.map(drop).map_err(|error| Failure::not_ready(format!("This rank was not admitted: {error}")))
     })?;
     session()

@@ -18,6 +18,6 @@ pub use client::{Client, Connection};
 pub use clock::now;
 pub use hello::Hello;
 pub use registry::ConnectionRegistry;
-pub use roundel_net::{Throttle, network};
+pub use roundel_net::Throttle;
 pub use server::{Authenticator, Identity, Refusal, Server};
 pub use tls::{SERVER_NAME, TlsError};

@@ -2,8 +2,8 @@
 
 use roundel_collectives::{DataType, ReduceOp, Reducer};
 
-use crate::machine::{Touch, read, write};
-use crate::post::Post;
+use crate::endpoint::Endpoint;
+use crate::machine::{Region, read, write};
 use crate::violation;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,14 +52,16 @@ impl Call {
     }
 
     /// What this rank reads, and what it writes.
-    pub fn touches(&self, post: &Post) -> [Touch; 2] {
-        let (each, is) = (self.count * self.dtype.size(), |rank| usize::from(rank == post.rank));
+    pub fn regions(&self, endpoint: &Endpoint) -> [Region; 2] {
+        let (each, is) = (self.count * self.dtype.size(), |rank| usize::from(rank == endpoint.rank));
         // With where the one may lie in the other.
         let (read, written, in_place) = match self.kind {
             Kind::AllReduce(_) => (each, each, self.from == self.to),
             Kind::Reduce(_, root) => (each, each * is(root), self.from == self.to),
-            Kind::ReduceScatter(_) => (each * post.size, each, self.to == self.from + each * post.rank),
-            Kind::AllGather => (each, each * post.size, self.from == self.to + each * post.rank),
+            Kind::ReduceScatter(_) => {
+                (each * endpoint.size, each, self.to == self.from + each * endpoint.rank)
+            }
+            Kind::AllGather => (each, each * endpoint.size, self.from == self.to + each * endpoint.rank),
             Kind::Broadcast(root) => (each * is(root), each, self.from == self.to),
             Kind::Send(_) => (each, 0, true),
             Kind::Receive(_) => (0, each, true),
@@ -69,50 +71,50 @@ impl Call {
             violation(&format!("{}: its buffers overlap, but not as an in-place call's do", self.shape()));
         }
         [
-            Touch { address: self.from, bytes: read, writes: false },
-            Touch { address: self.to, bytes: written, writes: true },
+            Region { address: self.from, bytes: read, writes: false },
+            Region { address: self.to, bytes: written, writes: true },
         ]
     }
 
-    pub fn send(&self, post: &Post) {
-        let mut input = read(self.from, self.touches(post)[0].bytes);
+    pub fn send(&self, endpoint: &Endpoint) {
+        let mut input = read(self.from, self.regions(endpoint)[0].bytes);
         if self.is_scaled_first() {
-            round_as_nccl_averages(&mut input, post.size);
+            round_as_nccl_averages(&mut input, endpoint.size);
         }
         match self.kind {
-            Kind::Send(peer) => post.send("pair", peer, &input),
+            Kind::Send(peer) => endpoint.send("pair", peer, &input),
             Kind::Receive(_) => {}
-            _ => post.send_to_all("data", &input),
+            _ => endpoint.send_to_all("data", &input),
         }
     }
 
-    /// An aborted call leaves rubbish.
-    pub fn receive(&self, post: &Post) {
-        let length = self.touches(post)[1].bytes;
-        let output = self.result(post).unwrap_or_else(|| vec![0xab; length]);
+    /// An aborted call leaves garbage.
+    pub fn receive(&self, endpoint: &Endpoint) {
+        let length = self.regions(endpoint)[1].bytes;
+        let output = self.result(endpoint).unwrap_or_else(|| vec![0xab; length]);
         if length > 0 && output.len() != length {
             violation("a receive is not as long as its send");
         }
         write(self.to, &output[..length]);
     }
 
-    fn result(&self, post: &Post) -> Option<Vec<u8>> {
+    fn result(&self, endpoint: &Endpoint) -> Option<Vec<u8>> {
         let mut inputs = match self.kind {
             Kind::Send(_) => return Some(Vec::new()),
-            Kind::Receive(peer) => return post.receive("pair", peer),
-            _ => post.receive_from_all("data")?,
+            Kind::Receive(peer) => return endpoint.receive("pair", peer),
+            _ => endpoint.receive_from_all("data")?,
         };
         let reduced = |op: ReduceOp| {
             let op = if self.is_scaled_first() { ReduceOp::Sum } else { op };
             let mut output = inputs[0].clone();
-            Reducer::new(self.dtype, op.into(), post.size)
+            Reducer::new(self.dtype, op.into(), endpoint.size)
                 .fold(&mut output, inputs.iter().map(Vec::as_slice));
             output
         };
         Some(match self.kind {
             Kind::AllReduce(op) | Kind::Reduce(op, _) => reduced(op),
             Kind::ReduceScatter(op) => {
-                reduced(op).chunks(self.count * self.dtype.size()).nth(post.rank)?.into()
+                reduced(op).chunks(self.count * self.dtype.size()).nth(endpoint.rank)?.into()
             }
             Kind::Broadcast(root) => inputs.swap_remove(root),
             _ => inputs.concat(),

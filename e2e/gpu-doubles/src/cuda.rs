@@ -5,8 +5,8 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use roundel_collectives::{DataType, ReduceOp, Reducer, Reduction};
 
-use crate::machine::{MACHINE, Machine, Mark, Touch, read, write};
-use crate::nccl::await_kernels;
+use crate::machine::{MACHINE, Machine, Region, StreamPoint, read, write};
+use crate::nccl::{await_kernels, stall};
 use crate::{text, violation};
 
 const SUCCESS: c_uint = 0;
@@ -42,7 +42,7 @@ fn put<T>(place: *mut T, value: T) -> c_uint {
     done(unsafe { place.replace(value) })
 }
 
-fn mark_of(machine: &Machine, event: usize) -> Mark {
+fn point_of(machine: &Machine, event: usize) -> StreamPoint {
     machine
         .events
         .get(&event)
@@ -59,12 +59,16 @@ fn copy(
     stream: usize,
     on_gpu: [bool; 2],
 ) -> c_uint {
-    let touches = [Touch { address: to, bytes, writes: true }, Touch { address: from, bytes, writes: false }];
-    let touches: Vec<_> =
-        touches.into_iter().zip(on_gpu).filter(|(_, on_gpu)| *on_gpu).map(|(touch, _)| touch).collect();
+    let regions =
+        [Region { address: to, bytes, writes: true }, Region { address: from, bytes, writes: false }];
+    let regions: Vec<_> =
+        regions.into_iter().zip(on_gpu).filter(|(_, on_gpu)| *on_gpu).map(|(region, _)| region).collect();
     on_device(|machine| {
         machine.count(what, 1);
-        machine.enqueue(stream, what, &touches, move || write(to, &read(from, bytes)));
+        machine.enqueue(stream, what, &regions, move || {
+            stall("stall in copies");
+            write(to, &read(from, bytes));
+        });
         SUCCESS
     })
 }
@@ -100,7 +104,7 @@ exports! {
     fn cuStreamWaitEvent(stream: usize, event: usize, _: c_uint) {
         on_device(|machine| {
             if !machine.has_fault("no waits") {
-                machine.make_wait(stream, mark_of(machine, event));
+                machine.make_wait(stream, point_of(machine, event));
             }
             SUCCESS
         })
@@ -116,8 +120,8 @@ exports! {
 
     fn cuEventRecord(event: usize, stream: usize) {
         on_device(|machine| {
-            let mark = machine.mark(stream);
-            done(machine.events.insert(event, Some(mark)))
+            let point = machine.record(stream);
+            done(machine.events.insert(event, Some(point)))
         })
     }
 
@@ -129,14 +133,14 @@ exports! {
             await_kernels();
         }
         on_device(|machine| {
-            let passed = Some(mark_of(machine, event)).filter(Mark::has_passed);
-            passed.inspect(|mark| machine.host_has_seen(mark)).map_or(NOT_READY, done)
+            let passed = Some(point_of(machine, event)).filter(StreamPoint::has_passed);
+            passed.inspect(|point| machine.host_has_seen(point)).map_or(NOT_READY, done)
         })
     }
 
     fn cuEventSynchronize(event: usize) {
-        let mark = mark_of(&MACHINE.lock(), event);
-        mark.wait();
+        let point = point_of(&MACHINE.lock(), event);
+        point.wait();
         cuEventQuery(event)
     }
 
@@ -220,12 +224,12 @@ fn launch(kernel: usize, stream: usize, [from, to, count, factor, divisor]: [u64
         };
         write(to, &output.chunks(dtype.size()).flat_map(extend).collect::<Vec<_>>());
     };
-    let touches = [
-        Touch { address: from, bytes: count * from_size, writes: false },
-        Touch { address: to, bytes: count * to_size, writes: true },
+    let regions = [
+        Region { address: from, bytes: count * from_size, writes: false },
+        Region { address: to, bytes: count * to_size, writes: true },
     ];
     on_device(|machine| {
-        machine.enqueue(stream, "a kernel", &touches, work);
+        machine.enqueue(stream, "a kernel", &regions, work);
         SUCCESS
     })
 }

@@ -17,9 +17,9 @@
 
 mod collectives;
 mod cuda;
+mod endpoint;
 mod machine;
 mod nccl;
-mod post;
 
 use std::ffi::{CStr, c_char};
 
@@ -56,6 +56,7 @@ extern "C" fn double_count(name: *const c_char) -> i64 {
 /// | `peer's memory in the next collective` | NCCL reports a CUDA error, though the context is sound |
 /// | `device in the next collective` | the same, and the context is ruined |
 /// | `stall in set-up`, `stall in finalize`, `stall in destroy`, `stall in abort` | that step never ends |
+/// | `stall in copies` | a copy blocks its stream |
 /// | `stall in queries` | asking about an event blocks while a collective is on a stream |
 /// | `link in the next collective` | it sends nothing, and its communicator then fails |
 /// | `lag in the next collective` | it sends its data, but ends only at `end of the lag` |

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::violation;
 
 pub static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(Mutex::default);
-pub const NAP: Duration = Duration::from_micros(100);
+pub const POLL_INTERVAL: Duration = Duration::from_micros(100);
 const FREE: &str = "a free";
 
 /// For each stream, how much of its work is known to be over.
@@ -32,33 +32,34 @@ struct Stream {
 
 /// A point in a stream.
 #[derive(Clone)]
-pub struct Mark {
+pub struct StreamPoint {
     clock: Clock,
     tick: u64,
     finished: Arc<AtomicU64>,
 }
 
-impl Mark {
+impl StreamPoint {
     pub fn has_passed(&self) -> bool {
         self.finished.load(Ordering::SeqCst) >= self.tick
     }
 
     pub fn wait(&self) {
         while !self.has_passed() {
-            std::thread::sleep(NAP);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 }
 
+/// Memory that some work on a stream reads or writes.
 #[derive(Clone, Copy)]
-pub struct Touch {
+pub struct Region {
     pub address: usize,
     pub bytes: usize,
     pub writes: bool,
 }
 
 struct Access {
-    touch: Touch,
+    region: Region,
     stream: usize,
     tick: u64,
     what: &'static str,
@@ -69,7 +70,7 @@ pub struct Machine {
     streams: BTreeMap<usize, Stream>,
     /// What the host has seen end.
     host: Clock,
-    pub events: BTreeMap<usize, Option<Mark>>,
+    pub events: BTreeMap<usize, Option<StreamPoint>>,
     allocations: BTreeMap<usize, (Vec<u8>, Vec<Access>)>,
     pub pinned: BTreeMap<usize, Vec<u8>>,
     pub counts: BTreeMap<&'static str, i64>,
@@ -118,20 +119,20 @@ impl Machine {
         &mut self,
         handle: usize,
         what: &'static str,
-        touches: &[Touch],
+        regions: &[Region],
         work: impl FnOnce() + Send + 'static,
     ) {
         let stream = self.stream(handle);
         stream.clock.entry(handle).and_modify(|tick| *tick += 1);
         let (clock, queue) = (stream.clock.clone(), stream.queue.clone());
-        for touch in touches.iter().filter(|touch| touch.bytes > 0) {
-            self.access(Access { touch: *touch, stream: handle, tick: clock[&handle], what }, &clock);
+        for region in regions.iter().filter(|region| region.bytes > 0) {
+            self.access(Access { region: *region, stream: handle, tick: clock[&handle], what }, &clock);
         }
         let _ = queue.send(Box::new(work));
     }
 
     fn access(&mut self, new: Access, clock: &Clock) {
-        let Touch { address, bytes, writes } = new.touch;
+        let Region { address, bytes, writes } = new.region;
         let holder = self.allocations.range_mut(..=address).next_back();
         let Some((_, (_, accesses))) =
             holder.filter(|(start, (memory, _))| address + bytes <= **start + memory.len())
@@ -144,9 +145,9 @@ impl Machine {
         let is_over =
             |clock: &Clock, old: &Access| clock.get(&old.stream).is_some_and(|tick| *tick >= old.tick);
         accesses.retain(|old| !is_over(&self.host, old));
-        let overlaps = |old: &Touch| old.address < address + bytes && address < old.address + old.bytes;
+        let overlaps = |old: &Region| old.address < address + bytes && address < old.address + old.bytes;
         let clashes =
-            |old: &&Access| (writes || old.touch.writes) && overlaps(&old.touch) && !is_over(clock, old);
+            |old: &&Access| (writes || old.region.writes) && overlaps(&old.region) && !is_over(clock, old);
         match accesses.iter().find(clashes) {
             Some(old) if new.what == FREE => {
                 violation(&format!("a buffer was freed too early: {} may still use it", old.what))
@@ -159,20 +160,20 @@ impl Machine {
         }
     }
 
-    pub fn mark(&mut self, handle: usize) -> Mark {
+    pub fn record(&mut self, handle: usize) -> StreamPoint {
         // Like a real event, it passes a little after it was recorded, even on an idle stream.
         self.enqueue(handle, "an event", &[], || {});
         let Stream { clock, finished, .. } = self.stream(handle);
-        Mark { clock: clock.clone(), tick: clock[&handle], finished: finished.clone() }
+        StreamPoint { clock: clock.clone(), tick: clock[&handle], finished: finished.clone() }
     }
 
-    pub fn make_wait(&mut self, handle: usize, mark: Mark) {
-        merge(&mut self.stream(handle).clock, &mark.clock);
-        self.enqueue(handle, "a wait", &[], move || mark.wait());
+    pub fn make_wait(&mut self, handle: usize, point: StreamPoint) {
+        merge(&mut self.stream(handle).clock, &point.clock);
+        self.enqueue(handle, "a wait", &[], move || point.wait());
     }
 
-    pub fn host_has_seen(&mut self, mark: &Mark) {
-        merge(&mut self.host, &mark.clock);
+    pub fn host_has_seen(&mut self, point: &StreamPoint) {
+        merge(&mut self.host, &point.clock);
     }
 
     pub fn allocate(&mut self, bytes: usize, stream: usize) -> usize {
@@ -180,13 +181,13 @@ impl Machine {
         let address = memory.as_mut_ptr() as usize;
         self.allocations.insert(address, (memory, Vec::new()));
         self.count("allocations", 1);
-        self.enqueue(stream, "an allocation", &[Touch { address, bytes, writes: true }], || {});
+        self.enqueue(stream, "an allocation", &[Region { address, bytes, writes: true }], || {});
         address
     }
 
     pub fn free(&mut self, address: usize, stream: usize) {
         let bytes = self.allocations.get(&address).unwrap_or_else(|| violation("a double free")).0.len();
-        self.enqueue(stream, FREE, &[Touch { address, bytes, writes: true }], || {});
+        self.enqueue(stream, FREE, &[Region { address, bytes, writes: true }], || {});
         let memory = self.allocations.remove(&address).map(|(memory, _)| memory);
         self.count("allocations", -1);
         self.enqueue(stream, FREE, &[], move || drop(memory));

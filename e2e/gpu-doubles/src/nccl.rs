@@ -12,8 +12,8 @@ use roundel_collectives::{DataType, ReduceOp};
 
 use crate::collectives::{Call, Kind};
 use crate::cuda::{current_device, exports};
-use crate::machine::{MACHINE, NAP};
-use crate::post::Post;
+use crate::endpoint::Endpoint;
+use crate::machine::{MACHINE, POLL_INTERVAL};
 use crate::violation;
 
 const SUCCESS: c_uint = 0;
@@ -22,7 +22,7 @@ const INVALID_USAGE: c_uint = 5;
 const REMOTE_ERROR: c_uint = 6;
 const IN_PROGRESS: c_uint = 7;
 /// From a link's breaking to NCCL's report of it.
-const TIME_TO_NOTICE: Duration = Duration::from_millis(20);
+const ERROR_DELAY: Duration = Duration::from_millis(20);
 
 enum State {
     Joining,
@@ -39,7 +39,7 @@ enum State {
 }
 
 struct Communicator {
-    post: Arc<Post>,
+    endpoint: Arc<Endpoint>,
     state: State,
     collectives: u64,
     thread: std::thread::ThreadId,
@@ -71,13 +71,14 @@ fn open_call(handle: usize) {
 /// Blocks until no collective is on any stream.
 pub fn await_kernels() {
     while UNFINISHED.load(Ordering::SeqCst) > 0 {
-        std::thread::sleep(NAP);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
-fn stall(fault: &str) {
+/// Blocks for as long as `fault` is planted.
+pub fn stall(fault: &str) {
     while MACHINE.lock().has_fault(fault) {
-        std::thread::sleep(NAP);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
@@ -156,12 +157,12 @@ fn announce(handle: usize, calls: &[Call]) -> Vec<String> {
     let announce = |call: &Call| {
         let all = COMMUNICATORS.lock();
         let history: String =
-            all.values().map(|each| format!("\n{} {}", each.post.id, each.collectives)).collect();
+            all.values().map(|each| format!("\n{} {}", each.endpoint.id, each.collectives)).collect();
         drop(all);
-        let (mut own, ticket) = (communicator(handle), call.shape() + &history);
+        let (mut own, header) = (communicator(handle), call.shape() + &history);
         own.collectives += 1;
-        own.post.send_to_all("ticket", ticket.as_bytes());
-        ticket
+        own.endpoint.send_to_all("header", header.as_bytes());
+        header
     };
     calls.iter().filter(|call| call.is_collective()).map(announce).collect()
 }
@@ -176,8 +177,8 @@ fn compare(mine: &str, theirs: &str) {
 }
 
 fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
-    let (tickets, post) = (announce(handle, &calls), communicator(handle).post.clone());
-    let touches: Vec<_> = calls.iter().flat_map(|call| call.touches(&post)).collect();
+    let (headers, endpoint) = (announce(handle, &calls), communicator(handle).endpoint.clone());
+    let regions: Vec<_> = calls.iter().flat_map(|call| call.regions(&endpoint)).collect();
     let mut machine = MACHINE.lock();
     machine.count("NCCL groups", 1);
     UNFINISHED.fetch_add(1, Ordering::SeqCst);
@@ -187,29 +188,30 @@ fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
     );
     let link_breaks = machine.take_fault("link in the next collective");
     let lags = machine.take_fault("lag in the next collective");
-    machine.enqueue(stream, "a collective", &touches, move || {
-        post.kernels.fetch_add(u64::from(!tickets.is_empty()), Ordering::SeqCst);
+    machine.enqueue(stream, "a collective", &regions, move || {
+        endpoint.kernels.fetch_add(u64::from(!headers.is_empty()), Ordering::SeqCst);
         if link_breaks {
-            std::thread::sleep(TIME_TO_NOTICE);
+            std::thread::sleep(ERROR_DELAY);
             break_network();
-            while !post.aborted.load(Ordering::SeqCst) {
-                std::thread::sleep(NAP);
+            while !endpoint.aborted.load(Ordering::SeqCst) {
+                std::thread::sleep(POLL_INTERVAL);
             }
         }
-        for (mine, from) in tickets.iter().flat_map(|mine| (0..post.size).map(move |from| (mine, from))) {
-            post.receive("ticket", from)
-                .into_iter()
-                .for_each(|theirs| compare(mine, &String::from_utf8_lossy(&theirs)));
+        for (mine, from) in headers.iter().flat_map(|mine| (0..endpoint.size).map(move |from| (mine, from))) {
+            if let Some(theirs) = endpoint.receive("header", from) {
+                compare(mine, &String::from_utf8_lossy(&theirs));
+            }
         }
-        if !post.aborted.load(Ordering::SeqCst) {
-            calls.iter().for_each(|call| call.send(&post));
+        if !endpoint.aborted.load(Ordering::SeqCst) {
+            calls.iter().for_each(|call| call.send(&endpoint));
         }
-        while lags && !post.aborted.load(Ordering::SeqCst) && !MACHINE.lock().take_fault("end of the lag") {
-            std::thread::sleep(NAP);
+        while lags && !endpoint.aborted.load(Ordering::SeqCst) && !MACHINE.lock().take_fault("end of the lag")
+        {
+            std::thread::sleep(POLL_INTERVAL);
         }
-        calls.iter().for_each(|call| call.receive(&post));
-        if post.aborted.load(Ordering::SeqCst) && !tickets.is_empty() {
-            post.pass_rubbish_on();
+        calls.iter().for_each(|call| call.receive(&endpoint));
+        if endpoint.aborted.load(Ordering::SeqCst) && !headers.is_empty() {
+            endpoint.pass_garbage_on();
         }
         UNFINISHED.fetch_sub(1, Ordering::SeqCst);
     });
@@ -220,7 +222,7 @@ fn progress(handle: usize) -> c_uint {
     match std::mem::replace(&mut own.state, State::Idle) {
         State::Joining => {
             let gpus: Option<Vec<_>> =
-                (0..own.post.size).map(|from| own.post.first_message("gpu", from)).collect();
+                (0..own.endpoint.size).map(|from| own.endpoint.first_message("gpu", from)).collect();
             own.state = match gpus {
                 _ if MACHINE.lock().has_fault("full memory") => State::Failed(CUDA_ERROR),
                 None => State::Joining,
@@ -292,10 +294,10 @@ exports! {
             violation("a communicator must be configured as non-blocking, or it cannot be aborted");
         }
         stall("stall in set-up");
-        let post = Arc::new(Post::new(crate::text(id.0.as_ptr().cast()), rank as usize, size as usize));
-        post.send_to_all("gpu", format!("{} {:?}", current_device(), std::env::var("NCCL_HOSTID")).as_bytes());
+        let endpoint = Arc::new(Endpoint::new(crate::text(id.0.as_ptr().cast()), rank as usize, size as usize));
+        endpoint.send_to_all("gpu", format!("{} {:?}", current_device(), std::env::var("NCCL_HOSTID")).as_bytes());
         let (handle, thread) = (MACHINE.lock().new_handle("communicators"), std::thread::current().id());
-        COMMUNICATORS.lock().insert(handle, Communicator { post, state: State::Joining, collectives: 0, thread });
+        COMMUNICATORS.lock().insert(handle, Communicator { endpoint, state: State::Joining, collectives: 0, thread });
         open_call(handle);
         unsafe { *comm = handle };
         IN_PROGRESS
@@ -314,7 +316,7 @@ exports! {
             _ => violation("a call on a communicator whose last one is still in progress"),
         }
         OPEN_CALL.set(OPEN_CALL.get().filter(|open| *open != comm));
-        unsafe { *count = own.post.size as c_int };
+        unsafe { *count = own.endpoint.size as c_int };
         SUCCESS
     }
 
@@ -344,7 +346,7 @@ exports! {
         if is_in_call && version() < 21_900 && own.thread != std::thread::current().id() {
             violation("this version can abort a call only on the thread that made it");
         }
-        own.post.aborted.store(true, Ordering::SeqCst);
+        own.endpoint.aborted.store(true, Ordering::SeqCst);
         drop(all);
         // The real call frees device memory, which waits for every communicator's kernels.
         await_kernels();

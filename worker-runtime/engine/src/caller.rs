@@ -1,14 +1,14 @@
 //! Which of the script's threads made a request that has no name.
 //!
-//! Such requests meet in the order in which they are made. Threads have no order that all ranks
-//! share, so a meeting of requests from different threads is refused instead of giving a wrong result.
+//! Such requests are matched in the order in which they are made. Threads have no order that all ranks
+//! share, so a match of requests from different threads is refused instead of giving a wrong result.
 
 use std::cell::Cell;
 use std::thread::ThreadId;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Operation, SetId};
+use crate::operation::{Operation, SetId};
 
 thread_local! {
     static ROLE: Cell<Option<ThreadRole>> = const { Cell::new(None) };
@@ -34,7 +34,7 @@ impl ThreadRole {
 /// What the other ranks hear of a request's thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Caller {
-    /// The request meets by its name, so its thread does not matter.
+    /// The request is matched by its name, so its thread does not matter.
     Any,
     Thread(ThreadRole),
     /// Another thread of the same role has an unnamed request in flight, so their order is chance.
@@ -50,7 +50,8 @@ impl Caller {
     }
 }
 
-struct Turn {
+/// The unnamed requests that one thread has in flight in one process set.
+struct InFlight {
     set: SetId,
     role: ThreadRole,
     thread: ThreadId,
@@ -59,9 +60,9 @@ struct Turn {
 
 /// Which thread of each role has unnamed requests in flight.
 #[derive(Default)]
-pub(crate) struct Turns(Vec<Turn>);
+pub(crate) struct UnnamedRequests(Vec<InFlight>);
 
-impl Turns {
+impl UnnamedRequests {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -70,20 +71,20 @@ impl Turns {
     pub(crate) fn enter(&mut self, set: SetId, caller: Caller) -> Caller {
         let Caller::Thread(role) = caller else { return caller };
         let thread = THREAD.with(|thread| *thread);
-        match self.0.iter_mut().find(|turn| (turn.set, turn.role) == (set, role)) {
-            Some(turn) if turn.thread != thread => return Caller::Racing,
-            Some(turn) => turn.requests += 1,
-            None => self.0.push(Turn { set, role, thread, requests: 1 }),
+        match self.0.iter_mut().find(|entry| (entry.set, entry.role) == (set, role)) {
+            Some(entry) if entry.thread != thread => return Caller::Racing,
+            Some(entry) => entry.requests += 1,
+            None => self.0.push(InFlight { set, role, thread, requests: 1 }),
         }
         caller
     }
 
     pub(crate) fn leave(&mut self, set: SetId, caller: Caller) {
-        self.0.retain_mut(|turn| {
-            if turn.set == set && Caller::Thread(turn.role) == caller {
-                turn.requests -= 1;
+        self.0.retain_mut(|entry| {
+            if entry.set == set && Caller::Thread(entry.role) == caller {
+                entry.requests -= 1;
             }
-            turn.requests > 0
+            entry.requests > 0
         });
     }
 }

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use crate::SetId;
+use crate::operation::SetId;
 
 /// A collective that lacks this rank, and holds a rank that this one waits for.
 #[derive(Clone, Debug, PartialEq, Eq)]

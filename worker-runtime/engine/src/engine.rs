@@ -1,99 +1,127 @@
-//! Where callers hand requests in.
+//! The engine as its callers see it.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use roundel_collectives::{Mesh, MeshConfig, Rank, WaitPolicy};
+use roundel_collectives::{BruckAllgather, Mesh, MeshConfig, Rank, WaitPolicy};
 
 use crate::caller::Caller;
-use crate::desk::Desk;
-use crate::driver::{Driver, Job};
-use crate::express::{SmallAllreduce, Trip};
-use crate::request::Signature;
+use crate::capabilities::Capabilities;
+use crate::deadlock::DeadlockHandler;
+use crate::dispatch::Dispatcher;
+use crate::error::{Error, Result};
+use crate::failure::{FailureLatch, StopCause};
+use crate::fast_path::{FastPathOutcome, SmallAllreduce};
+use crate::gpu_work::GpuWork;
+use crate::handle::Handle;
+use crate::pending::PendingOp;
+use crate::progress::ProgressEngine;
+use crate::queue::SubmissionQueue;
+use crate::request::{Outcome, Request, Signature};
+use crate::scheduler::Scheduler;
+use crate::settings::Settings;
+use crate::shared::Shared;
+use crate::tensor::{Tensor, record_ready_events};
 use crate::tracker::{OpId, OpTracker};
-use crate::{
-    DeadlockHandler, Error, Handle, Outcome, Request, Result, Settings, Tensor, introduction, validate,
-};
+use crate::{backend, config_check, validate};
 
-/// A caller that waits has nothing better to do with its core.
-const CALLER_SPIN: Duration = Duration::from_micros(500);
-/// A caller drives for this long while it waits for other ranks. Then the engine's thread takes
-/// over, and the caller is free to be interrupted.
-const CALLER_SHIFT: Duration = Duration::from_millis(100);
+/// A waiting caller spins for this long before it sleeps, since it has nothing else to do with its core.
+const CALLER_SPIN_TIME: Duration = Duration::from_micros(500);
+/// A caller runs the progress engine for this long while it waits for other ranks. Then the background
+/// thread takes over, so that the caller can be interrupted with no harm to the engine.
+const CALLER_PROGRESS_TIMEOUT: Duration = Duration::from_millis(100);
+const INTERRUPT_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// One rank's engine. Any thread may use it.
+/// One rank's engine, for one membership. Any thread may use it.
 pub struct Engine {
-    pub(crate) desk: Arc<Desk>,
-    rank: Rank,
-
+    shared: Shared,
+    scheduler: Arc<Scheduler>,
     interrupted: Option<fn() -> bool>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    background: Mutex<Option<JoinHandle<()>>>,
 }
 
 /// What the monitor may ask of an engine, and do to it.
-pub struct EngineControl(Arc<Desk>);
+pub struct EngineControl {
+    queue: Arc<SubmissionQueue>,
+    scheduler: Arc<Scheduler>,
+}
 
 impl EngineControl {
     /// The members of each process set.
     pub fn sets(&self) -> Vec<Arc<[Rank]>> {
-        self.0.sets()
+        self.queue.sets()
     }
 
     /// Fails all that is pending, because a stall has lasted for too long.
     pub fn stop(&self, reason: &str) {
-        self.0.close(Error::Stalled(reason.into()), reason);
+        self.scheduler.shut_down(Error::Stalled(reason.into()), reason);
     }
 }
 
 impl Engine {
     /// Returns when all ranks have started. Waiting callers ask `interrupted` every 100 ms.
     pub fn start(config: MeshConfig, settings: Settings, interrupted: Option<fn() -> bool>) -> Result<Self> {
-        let (rank, abort_signal) = (config.rank, config.abort_signal.clone());
+        let abort_signal = config.abort_signal.clone();
         let mut mesh = Mesh::new(config)?;
         mesh.wait_policy.interrupted = interrupted;
-        let size = mesh.size();
-        let desk = Desk::new(Driver::connect(mesh, settings.clone())?, size, abort_signal)?;
-        let background = desk.clone();
-        let thread = std::thread::Builder::new()
-            .name("roundel-engine".into())
-            .spawn(move || background.work_in_background())?;
-        let engine = Self { desk, rank, interrupted, thread: Mutex::new(Some(thread)) };
-        introduction::compare(&engine, rank, &settings)?;
-        Ok(engine)
+        let mut rounds = BruckAllgather::connect(&mut mesh)?;
+        let capabilities = Capabilities::exchange(&mut mesh, &mut rounds, &settings)?;
+        config_check::check(&capabilities, mesh.rank(), &settings)?;
+        tracing::debug!("the engine of rank {} of {} starts with {settings:?}", mesh.rank(), mesh.size());
+
+        let failure = Arc::new(FailureLatch::default());
+        let tracker = Arc::new(OpTracker::new()?);
+        let queue =
+            Arc::new(SubmissionQueue::new(mesh.rank(), mesh.size(), failure.clone(), tracker.clone())?);
+        let backends =
+            backend::priority_list(&mesh, &settings, capabilities, abort_signal.clone(), tracker.clone())?;
+        let async_work = backends.iter().filter_map(|backend| backend.async_work()).collect();
+        let gpu_work = Arc::new(GpuWork::new(async_work, queue.clone()));
+        let shared = Shared { queue, failure, gpu_work, tracker, deadlock_handler: Arc::default() };
+
+        let dispatcher = Dispatcher::new(backends, settings.slots, shared.clone());
+        let progress = ProgressEngine::new(mesh, rounds, dispatcher, shared.clone());
+        let (scheduler, background) = Scheduler::start(progress, shared.clone(), abort_signal)?;
+        Ok(Self { shared, scheduler, interrupted, background: Mutex::new(Some(background)) })
     }
 
     /// The record of this rank's requests, which the monitor reads.
     pub fn tracker(&self) -> &Arc<OpTracker> {
-        &self.desk.tracker
+        &self.shared.tracker
     }
 
     /// A handle for a thread that watches the engine.
     pub fn control(&self) -> EngineControl {
-        EngineControl(self.desk.clone())
+        EngineControl { queue: self.shared.queue.clone(), scheduler: self.scheduler.clone() }
     }
 
     /// The error of NCCL's that stopped the engine, if one did.
     pub fn nccl_failure(&self) -> Option<&str> {
-        self.desk.nccl_failure.get().map(String::as_str)
+        match &self.shared.failure.get()?.cause {
+            StopCause::Nccl(cause) => Some(cause),
+            _ => None,
+        }
     }
 
     /// Starts a request in the background.
     pub fn submit(&self, request: Request) -> Result<Handle> {
         let handle = self.enqueue(request, Handle::default())?;
-        self.desk.wake();
+        self.scheduler.wake_background();
         Ok(handle)
     }
 
     /// Starts a request that nobody waits for. Unless this fails, `then` gets the outcome, on whichever
-    /// thread drives the engine. It must not block.
+    /// thread ends the request. It must not block.
     pub fn submit_then(
         &self,
         request: Request,
         then: impl FnOnce(Result<Outcome>) + Send + 'static,
     ) -> Result<()> {
-        self.enqueue(request, Handle::calling(Box::new(then))).map(|_| self.desk.wake())
+        self.enqueue(request, Handle::with_callback(Box::new(then)))?;
+        self.scheduler.wake_background();
+        Ok(())
     }
 
     /// Runs a request to its end, on this thread if the engine is idle.
@@ -101,31 +129,31 @@ impl Engine {
         self.wait(&self.enqueue(request, Handle::default())?)
     }
 
-    /// Runs `call` if that can be done by the shortest way. If it returns `false`, nothing has happened.
+    /// Runs `call` if the fast path takes it. If it returns `false`, nothing has happened.
     pub fn try_small_allreduce(&self, mut call: SmallAllreduce<'_>) -> Result<bool> {
-        let wait_policy = WaitPolicy { spin: CALLER_SPIN, interrupted: self.interrupted };
-        match self.desk.try_small_allreduce(&mut call, wait_policy, CALLER_SHIFT) {
-            Trip::Declined => return Ok(false),
-            Trip::Done => {}
-            Trip::Diverted(handle) => call.data.copy_from_slice(self.wait(&handle)?.tensors[0].host_bytes()),
+        match self.scheduler.try_fast_path(&mut call, self.wait_policy(), CALLER_PROGRESS_TIMEOUT) {
+            FastPathOutcome::Declined => return Ok(false),
+            FastPathOutcome::Done => {}
+            FastPathOutcome::FellBack(handle) => {
+                call.data.copy_from_slice(self.wait(&handle)?.tensors[0].host_bytes())
+            }
         }
         Ok(true)
     }
 
     /// Waits for a request. After [`Error::Interrupted`] it may be waited for again.
     pub fn wait(&self, handle: &Handle) -> Result<Outcome> {
-        let (wait_policy, started) =
-            (WaitPolicy { spin: CALLER_SPIN, interrupted: self.interrupted }, Instant::now());
-        self.desk.drive_if_idle(wait_policy, handle, started + CALLER_SHIFT);
-        while handle.is_on_gpu() && started.elapsed() < CALLER_SPIN {
+        let started = Instant::now();
+        self.scheduler.drive(self.wait_policy(), Some(handle), Some(started + CALLER_PROGRESS_TIMEOUT));
+        while handle.is_on_gpu() && started.elapsed() < CALLER_SPIN_TIME {
             std::thread::yield_now();
         }
         loop {
-            if let Some(outcome) = handle.take_within(CALLER_SHIFT) {
+            if let Some(outcome) = handle.take_within(INTERRUPT_CHECK_INTERVAL) {
                 return outcome;
             }
             self.resolve_deadlocks(handle)?;
-            if self.interrupted.is_some_and(|interrupted| interrupted()) {
+            if self.is_interrupted() {
                 return Err(Error::Interrupted);
             }
         }
@@ -139,14 +167,15 @@ impl Engine {
 
     /// Only the first handler counts. Set it before any request that it looks out for is submitted.
     pub fn on_deadlock(&self, handler: DeadlockHandler) {
-        self.desk.deadlock_handler.get_or_init(|| handler);
+        self.shared.deadlock_handler.get_or_init(|| handler);
     }
 
     fn resolve_deadlocks(&self, handle: &Handle) -> Result<()> {
-        let Some(handler) = self.desk.deadlock_handler.get() else { return Ok(()) };
+        let Some(handler) = self.shared.deadlock_handler.get() else { return Ok(()) };
         while let Some(deadlock) = handle.take_deadlock() {
             // This rank may have submitted it since the last round.
-            if !self.desk.is_in_flight(deadlock.set, &deadlock.name) && !(handler.resolve)(&deadlock) {
+            if !self.shared.queue.is_in_flight(deadlock.set, &deadlock.name) && !(handler.resolve)(&deadlock)
+            {
                 return Err(Error::Interrupted);
             }
         }
@@ -155,59 +184,69 @@ impl Engine {
 
     /// Waits for the GPU to run all that has been matched, handed back or not, and fails if any of it did.
     ///
-    /// A peer's abort can leave rubbish here with no error. But if every rank settles and then takes
-    /// part in an allreduce in host memory, a rank on which that succeeds has only sound results.
+    /// A peer's abort can leave garbage here with no error. But if every rank calls this and then takes
+    /// part in an allreduce in host memory, a rank on which that succeeds has only valid results.
     pub fn synchronize(&self) -> Result<()> {
         let started = Instant::now();
-        self.desk.synchronize(|| {
-            std::thread::sleep((started.elapsed() / 128).min(CALLER_SHIFT));
-            if started.elapsed() > CALLER_SHIFT && self.interrupted.is_some_and(|interrupted| interrupted()) {
+        let pause = || {
+            std::thread::sleep((started.elapsed() / 128).min(INTERRUPT_CHECK_INTERVAL));
+            if started.elapsed() > INTERRUPT_CHECK_INTERVAL && self.is_interrupted() {
                 return Err(Error::Interrupted);
             }
             Ok(())
+        };
+        self.shared.gpu_work.synchronize(pause).map_err(|error| match error {
+            Error::Interrupted => error,
+            error => self.shared.failure.root_cause(error),
         })
     }
 
     /// Fails all that is pending, here and so on the other ranks. To spare what is queued on the GPU,
-    /// [`synchronize`](Self::settle) first.
+    /// [`synchronize`](Self::synchronize) first.
     pub fn shut_down(&self) {
-        self.desk.close(Error::ShutdownCalled, "this rank called shutdown()");
-        if let Some(thread) = self.thread.lock().take() {
+        self.scheduler.shut_down(Error::ShutdownCalled, "this rank called shutdown()");
+        if let Some(thread) = self.background.lock().take() {
             let _ = thread.join();
         }
-        self.desk.join_gpu();
+        self.shared.gpu_work.join();
+    }
+
+    fn wait_policy(&self) -> WaitPolicy {
+        WaitPolicy { spin: CALLER_SPIN_TIME, interrupted: self.interrupted }
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.interrupted.is_some_and(|interrupted| interrupted())
     }
 
     fn enqueue(&self, request: Request, handle: Handle) -> Result<Handle> {
         let Request { set, name, operation, mut tensors } = request;
         let (operation, allocator) = operation.split_allocator();
         let layouts = tensors.iter().map(|tensor| tensor.layout.clone()).collect();
-        let (on_device, caller) =
-            (tensors.iter().any(Tensor::is_on_device), Caller::current(name.as_deref(), &operation));
+        let on_device = tensors.iter().any(Tensor::is_on_device);
+        let caller = Caller::current(name.as_deref(), &operation);
         let signature = Signature { set, name, operation, layouts, on_device, caller };
         let invalid = |problem: &str| Error::Invalid(format!("{signature}: {problem}"));
         let encoded = signature.encode()?;
         validate::tensors(&signature, &mut tensors).map_err(invalid)?;
 
-        let ready = crate::tensor::record_ready_events(tensors.iter().map(|tensor| &tensor.buffer)).map_err(
-            |error| match error {
-                roundel_gpu::Error::Unsupported(problem) => invalid(&problem),
-                error => error.into(),
-            },
-        )?;
-        self.desk.accept(
-            Job {
-                signature,
-                encoded,
-                tensors,
-                ready,
-                allocator,
-                outputs: Vec::new(),
-                handle: Some(handle.clone()),
-                op_id: OpId::default(),
-            },
-            self.rank,
-        )?;
+        // The events must be recorded on the caller's thread, before the framework queues more work.
+        let ready =
+            record_ready_events(tensors.iter().map(|tensor| &tensor.buffer)).map_err(
+                |error| match error {
+                    roundel_gpu::Error::Unsupported(problem) => invalid(&problem),
+                    error => error.into(),
+                },
+            )?;
+        self.shared.queue.submit(PendingOp {
+            signature,
+            encoded,
+            tensors,
+            ready,
+            allocator,
+            handle: handle.clone(),
+            op_id: OpId::default(),
+        })?;
         Ok(handle)
     }
 }

@@ -155,6 +155,7 @@ impl From<roundel_gpu::Error> for Error {
             roundel_gpu::Error::Fatal(cause) => Self::Device(cause),
             roundel_gpu::Error::OutOfMemory => Self::OutOfMemory,
             roundel_gpu::Error::Nccl(cause) => Self::PeerLost(cause),
+            roundel_gpu::Error::Aborted(reason) => Self::Aborted(reason),
             roundel_gpu::Error::Stopped => Self::Aborted(error.to_string()),
         }
     }

@@ -1,9 +1,13 @@
+//! How a caller learns of a request's end.
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{Deadlock, Error, Outcome, Result};
+use crate::deadlock::Deadlock;
+use crate::error::{Error, Result};
+use crate::request::Outcome;
 
 #[derive(Default)]
 enum State {
@@ -11,8 +15,10 @@ enum State {
     Pending,
     /// Still pending, and the waiter has yet to hear of these.
     Deadlocked(Vec<Deadlock>),
+    /// A back end's own thread will end it.
     OnGpu,
     Ended(Result<Outcome>),
+    /// The outcome has been handed over.
     Taken,
 }
 
@@ -31,7 +37,7 @@ pub struct Handle(Arc<Shared>);
 pub(crate) type Callback = Box<dyn FnOnce(Result<Outcome>) + Send>;
 
 impl Handle {
-    pub(crate) fn calling(callback: Callback) -> Self {
+    pub(crate) fn with_callback(callback: Callback) -> Self {
         Self(Arc::new(Shared { callback: Mutex::new(Some(callback)), ..Shared::default() }))
     }
 
@@ -40,16 +46,16 @@ impl Handle {
         matches!(*self.0.state.lock(), State::Ended(_) | State::Taken)
     }
 
-    /// Whether driving the engine brings it no further.
-    pub(crate) fn has_left_the_driver(&self) -> bool {
-        !matches!(*self.0.state.lock(), State::Pending)
+    /// Whether running the progress engine can bring it further.
+    pub(crate) fn needs_progress(&self) -> bool {
+        matches!(*self.0.state.lock(), State::Pending)
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {
         matches!(*self.0.state.lock(), State::OnGpu)
     }
 
-    pub(crate) fn hand_to_gpu(&self) {
+    pub(crate) fn mark_on_gpu(&self) {
         *self.0.state.lock() = State::OnGpu;
     }
 

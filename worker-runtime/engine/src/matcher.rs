@@ -1,4 +1,4 @@
-//! Decides which submissions meet, and in what order. It does no I/O.
+//! Decides which submissions belong together, and in what order they run. It does no I/O.
 
 use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
@@ -8,16 +8,18 @@ use hashbrown::{Equivalent, HashMap};
 use roundel_collectives::Rank;
 use rustc_hash::FxBuildHasher;
 
-use crate::catalog::Submission;
+use crate::deadlock::Deadlock;
+use crate::operation::{Operation, SetId};
+use crate::process_sets::ProcessSets;
 use crate::request::Signature;
-use crate::{Deadlock, Operation, SetId};
+use crate::signature_cache::Submission;
 
-/// A signature, compared by what makes submissions meet.
+/// A signature, compared only by what makes submissions match.
 struct Key(Arc<Signature>);
 
 impl Key {
     fn parts(&self) -> (SetId, Option<&str>, bool) {
-        // A join waits apart, or it would meet the unnamed allreduce that it should stand in for.
+        // A join has a key of its own, or it would match the unnamed allreduce to which it should give zeros.
         (self.0.set, self.0.name.as_deref(), self.0.operation == Operation::Join)
     }
 }
@@ -37,36 +39,38 @@ impl Hash for Key {
 }
 
 /// Looks up the [`Key`] of a named request.
-struct Label<'a>(SetId, &'a str);
+struct NamedKey<'a>(SetId, &'a str);
 
-impl Hash for Label<'_> {
+impl Hash for NamedKey<'_> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.0, Some(self.1), false).hash(state);
     }
 }
 
-impl Equivalent<Key> for Label<'_> {
+impl Equivalent<Key> for NamedKey<'_> {
     fn equivalent(&self, key: &Key) -> bool {
         key.parts() == (self.0, Some(self.1), false)
     }
 }
 
 /// The submissions that belong together. `Own` is what this rank keeps with its own.
-pub(crate) struct Meeting<Own> {
-    /// The first to be submitted.
+pub(crate) struct MatchedOp<Own> {
+    /// The signature of the first submission.
     pub(crate) signature: Arc<Signature>,
     pub(crate) members: Arc<[Rank]>,
     /// One for each member. A rank that has joined has none.
     pub(crate) submissions: Vec<Option<Submission>>,
-    /// The rank whose submission made the meeting ready.
+    /// The rank whose submission made the operation ready.
     pub(crate) last: Rank,
     pub(crate) own: Option<Own>,
-    present: usize,
-    age: u64,
+    /// How many members have submitted it.
+    submitted: usize,
+    /// Orders the operations that one join makes ready together.
+    sequence_number: u64,
 }
 
-impl<Own> Meeting<Own> {
-    pub(crate) fn attendees(&self) -> impl Iterator<Item = (Rank, &Submission)> + Clone {
+impl<Own> MatchedOp<Own> {
+    pub(crate) fn participants(&self) -> impl Iterator<Item = (Rank, &Submission)> + Clone {
         self.members
             .iter()
             .zip(&self.submissions)
@@ -74,11 +78,11 @@ impl<Own> Meeting<Own> {
     }
 
     /// Whether some member has joined, and so gives zeros.
-    pub(crate) fn has_stand_ins(&self) -> bool {
-        self.present < self.members.len()
+    pub(crate) fn has_joined_ranks(&self) -> bool {
+        self.submitted < self.members.len()
     }
 
-    pub(crate) fn absentees(&self) -> impl Iterator<Item = Rank> {
+    pub(crate) fn missing_ranks(&self) -> impl Iterator<Item = Rank> {
         self.members
             .iter()
             .zip(&self.submissions)
@@ -86,48 +90,39 @@ impl<Own> Meeting<Own> {
             .map(|(rank, _)| *rank)
     }
 
-    fn is_attended_by(&self, rank: Rank) -> bool {
+    fn has_submission_of(&self, rank: Rank) -> bool {
         self.members.binary_search(&rank).is_ok_and(|position| self.submissions[position].is_some())
     }
 
     fn is_ready(&self, joined: &[Rank]) -> bool {
-        let may_stand_in = !joined.is_empty()
+        let accepts_zeros = !joined.is_empty()
             && self.signature.set == SetId::GLOBAL
             && self.signature.operation != Operation::Join;
-        self.present == self.members.len()
-            || (may_stand_in && self.absentees().all(|rank| joined.contains(&rank)))
+        self.submitted == self.members.len()
+            || (accepts_zeros && self.missing_ranks().all(|rank| joined.contains(&rank)))
     }
 }
 
 pub(crate) struct Matcher<Own> {
-    sets: Vec<Arc<[Rank]>>,
-    /// A removed set keeps its members, for requests that were under way.
-    in_use: Vec<SetId>,
-    waiting: HashMap<Key, VecDeque<Meeting<Own>>, FxBuildHasher>,
+    pub(crate) sets: ProcessSets,
+    /// Operations of one key are matched in the order of their submission.
+    waiting: HashMap<Key, VecDeque<MatchedOp<Own>>, FxBuildHasher>,
     joined: Vec<Rank>,
+    /// How many operations it has seen.
     opened: u64,
     /// In the order in which every rank runs them.
-    pub(crate) ready: Vec<Meeting<Own>>,
+    pub(crate) ready: Vec<MatchedOp<Own>>,
 }
 
 impl<Own> Matcher<Own> {
     pub(crate) fn new(size: usize) -> Self {
-        let sets = vec![(0..size).map(Rank).collect()];
         Self {
-            sets,
-            in_use: vec![SetId::GLOBAL],
+            sets: ProcessSets::new(size),
             waiting: HashMap::default(),
             joined: Vec::new(),
             opened: 0,
             ready: Vec::new(),
         }
-    }
-
-    /// By id. A removed set has no members.
-    pub(crate) fn sets(&self) -> Vec<Arc<[Rank]>> {
-        let mut sets = vec![Arc::default(); self.sets.len()];
-        self.in_use.iter().for_each(|set| sets[set.0] = self.sets[set.0].clone());
-        sets
     }
 
     /// Whether no rank has anything in it.
@@ -136,47 +131,35 @@ impl<Own> Matcher<Own> {
     }
 
     pub(crate) fn has_subsets(&self) -> bool {
-        self.in_use.len() > 1
-    }
-
-    /// Gives `None` if the set exists already.
-    pub(crate) fn add_set(&mut self, ranks: &[Rank]) -> Option<SetId> {
-        self.in_use.iter().all(|set| *self.sets[set.0] != *ranks).then(|| {
-            self.sets.push(ranks.into());
-            *self.in_use.push_mut(SetId(self.sets.len() - 1))
-        })
-    }
-
-    pub(crate) fn remove_set(&mut self, set: SetId) {
-        self.in_use.retain(|other| *other != set);
+        self.sets.in_use().len() > 1
     }
 
     /// Gives `None` if `rank` is not in the submission's set.
     pub(crate) fn submit(&mut self, rank: Rank, submission: Submission, own: Option<Own>) -> Option<()> {
         let signature = submission.signature.clone();
-        let members = self.sets.get(signature.set.0)?;
+        let members = self.sets.members(signature.set)?;
         let position = members.binary_search(&rank).ok()?;
         let queue = self.waiting.entry(Key(signature.clone())).or_default();
-        // A rank fills a queue from the front, so the meetings that it is in come first.
-        let index = queue.partition_point(|meeting| meeting.submissions[position].is_some());
+        // A rank fills a queue from the front, so the operations that it is in come first.
+        let index = queue.partition_point(|op| op.submissions[position].is_some());
         if index == queue.len() {
             self.opened += 1;
             let submissions = members.iter().map(|_| None).collect();
-            let (signature, members) = (signature.clone(), members.clone());
-            queue.push_back(Meeting {
-                signature,
-                members,
+            queue.push_back(MatchedOp {
+                signature: signature.clone(),
+                members: members.clone(),
                 submissions,
                 last: rank,
                 own: None,
-                present: 0,
-                age: self.opened,
+                submitted: 0,
+                sequence_number: self.opened,
             });
         }
-        let meeting = &mut queue[index];
-        meeting.submissions[position] = Some(submission);
-        (meeting.own, meeting.last, meeting.present) =
-            (meeting.own.take().or(own), rank, meeting.present + 1);
+        let op = &mut queue[index];
+        op.submissions[position] = Some(submission);
+        op.own = op.own.take().or(own);
+        op.last = rank;
+        op.submitted += 1;
 
         if signature.operation == Operation::Join {
             self.join(rank);
@@ -193,51 +176,47 @@ impl<Own> Matcher<Own> {
         self.joined.push(rank);
         let first_new = self.ready.len();
         self.waiting.retain(|_, queue| {
-            while let Some(meeting) = queue.pop_front_if(|meeting| meeting.is_ready(&self.joined)) {
-                self.ready.push(meeting);
+            while let Some(op) = queue.pop_front_if(|op| op.is_ready(&self.joined)) {
+                self.ready.push(op);
             }
             !queue.is_empty()
         });
         self.ready[first_new..]
-            .sort_by_key(|meeting| (meeting.signature.operation == Operation::Join, meeting.age));
-        if self.joined.len() == self.sets[0].len() {
+            .sort_by_key(|op| (op.signature.operation == Operation::Join, op.sequence_number));
+        if self.joined.len() == self.sets.world_size() {
             self.joined.clear();
         }
     }
 
-    /// What `me` has in the matcher, each with the meetings called one of `names` that wait for `me`
-    /// and hold a rank that it lacks. Gives nothing if no such meeting waits.
+    /// What `me` has in the matcher, each with the operations called one of `names` that wait for `me`
+    /// and hold a rank that it lacks. Gives nothing if no such operation waits.
     pub(crate) fn deadlocks(&self, me: Rank, names: &[Arc<str>]) -> Vec<(&Own, Vec<Deadlock>)> {
         let waiting_for_me = |set: SetId, name: &Arc<str>| {
-            let meeting = self.waiting.get(&Label(set, name))?.front()?;
-            let is_stood_in_for = set == SetId::GLOBAL && self.joined.contains(&me);
-            let lacks_me = meeting.absentees().any(|rank| rank == me) && !is_stood_in_for;
-            lacks_me.then(|| (meeting, Deadlock { set, name: name.clone() }))
+            let op = self.waiting.get(&NamedKey(set, name))?.front()?;
+            let has_joined = set == SetId::GLOBAL && self.joined.contains(&me);
+            let waits_for_me = op.missing_ranks().any(|rank| rank == me) && !has_joined;
+            waits_for_me.then(|| (op, Deadlock { set, name: name.clone() }))
         };
-        let labels = self.in_use.iter().flat_map(|set| names.iter().map(|name| (*set, name)));
-        let blocked: Vec<_> = labels.filter_map(|(set, name)| waiting_for_me(set, name)).collect();
+        let keys = self.sets.in_use().iter().flat_map(|set| names.iter().map(|name| (*set, name)));
+        let blocked: Vec<_> = keys.filter_map(|(set, name)| waiting_for_me(set, name)).collect();
         if blocked.is_empty() {
             return Vec::new();
         }
-        let deadlocks_of = |mine: &Meeting<Own>| {
-            let holds_absentee =
-                |other: &Meeting<Own>| mine.absentees().any(|rank| other.is_attended_by(rank));
+        let deadlocks_of = |mine: &MatchedOp<Own>| {
+            let holds_missing_rank =
+                |other: &MatchedOp<Own>| mine.missing_ranks().any(|rank| other.has_submission_of(rank));
             blocked
                 .iter()
-                .filter(|(other, _)| holds_absentee(other))
+                .filter(|(other, _)| holds_missing_rank(other))
                 .map(|(_, found)| found.clone())
                 .collect()
         };
-        let meetings = self.waiting.values().flatten();
-        meetings.filter_map(|mine| Some((mine.own.as_ref()?, deadlocks_of(mine)))).collect()
+        let ops = self.waiting.values().flatten();
+        ops.filter_map(|mine| Some((mine.own.as_ref()?, deadlocks_of(mine)))).collect()
     }
 
     /// Empties the matcher, and returns what this rank had in it.
-    pub(crate) fn abandon(&mut self) -> impl Iterator<Item = Own> {
-        self.waiting
-            .drain()
-            .flat_map(|(_, queue)| queue)
-            .chain(self.ready.drain(..))
-            .filter_map(|meeting| meeting.own)
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Own> {
+        self.waiting.drain().flat_map(|(_, queue)| queue).chain(self.ready.drain(..)).filter_map(|op| op.own)
     }
 }

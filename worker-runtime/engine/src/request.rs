@@ -1,117 +1,26 @@
+//! A request, what other ranks hear of it, and its outcome.
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use roundel_collectives::{DataType, Rank, ReduceOp, Reduction};
+use roundel_collectives::Rank;
 use serde::{Deserialize, Serialize};
 
 use crate::allocator::{OutputAllocator, SharedAllocator};
 use crate::caller::Caller;
-use crate::{Error, Layout, Result, Tensor};
+use crate::error::{Error, Result};
+use crate::operation::{Operation, SetId};
+use crate::tensor::{Layout, Tensor};
 
-/// A name and its shapes, encoded.
+/// The limit on a request's name and shapes, as they are encoded.
 const MAX_SIGNATURE_BYTES: usize = 1 << 20;
-
-/// A process set: the ranks among which an operation runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct SetId(pub usize);
-
-impl SetId {
-    /// All ranks.
-    pub const GLOBAL: Self = Self(0);
-}
-
-/// What to do with a request's tensors.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Operation {
-    /// Reduce each tensor in place.
-    Allreduce(Reduction),
-    /// Join each tensor with the other ranks' along its first dimension.
-    Allgather,
-    /// Reduce each tensor in place, but only in this rank's share of its rows. The rest is spoilt.
-    Reducescatter(Reduction),
-    /// Send each rank some rows of one tensor, and join what they send.
-    Alltoall {
-        /// How many rows go to each rank, if not equally many.
-        splits: Option<Vec<usize>>,
-    },
-    /// Overwrite each tensor with the root's.
-    Broadcast {
-        /// A global rank.
-        root: Rank,
-    },
-    /// Wait for the set's other ranks.
-    Barrier,
-    /// Feed zeros to the others' allreduces until every rank has joined.
-    Join,
-    /// Register a process set. All ranks take part, members or not.
-    AddProcessSet {
-        /// Sorted, with no rank twice.
-        ranks: Vec<Rank>,
-    },
-    /// Retire a process set. All ranks take part.
-    RemoveProcessSet(SetId),
-    /// Replace each tensor with its Adasum. On GPUs, each worker's tensors are averaged first.
-    Adasum {
-        /// Applied to each rank's input.
-        prescale: f64,
-        /// Applied to the result.
-        postscale: f64,
-    },
-    /// An allreduce in which float32 in host memory travels as this type of half precision.
-    Compressed(Reduction, DataType),
-    /// What [`Request::with_allocator`] makes. Other ranks hear only of the operation inside.
-    #[serde(skip)]
-    WithAllocator(Box<Self>, SharedAllocator),
-}
-
-impl Operation {
-    /// Separates what other ranks hear from this rank's allocator.
-    pub(crate) fn split_allocator(self) -> (Self, Option<SharedAllocator>) {
-        match self {
-            Self::WithAllocator(operation, allocator) => (operation.split_allocator().0, Some(allocator)),
-            operation => (operation, None),
-        }
-    }
-
-    pub(crate) fn reduction(&self) -> Option<Reduction> {
-        match *self {
-            Self::Allreduce(reduction) | Self::Reducescatter(reduction) | Self::Compressed(reduction, _) => {
-                Some(reduction)
-            }
-            Self::Adasum { prescale, postscale } => {
-                Some(Reduction { op: ReduceOp::Sum, prescale, postscale })
-            }
-            _ => None,
-        }
-    }
-
-    /// Whether the ranks' tensors may differ in their first dimension.
-    pub(crate) fn is_ragged(&self) -> bool {
-        matches!(self, Self::Allgather | Self::Alltoall { .. })
-    }
-
-    pub(crate) fn verb(&self) -> &'static str {
-        match self {
-            Self::Allreduce(_) | Self::Adasum { .. } | Self::Compressed(..) => "allreduce",
-            Self::Allgather => "allgather",
-            Self::Reducescatter(_) => "reducescatter",
-            Self::Alltoall { .. } => "alltoall",
-            Self::Broadcast { .. } => "broadcast",
-            Self::Barrier => "barrier",
-            Self::Join => "join",
-            Self::AddProcessSet { .. } => "add_process_set",
-            Self::RemoveProcessSet(_) => "remove_process_set",
-            Self::WithAllocator(operation, _) => operation.verb(),
-        }
-    }
-}
 
 /// One rank's part in a collective.
 pub struct Request {
     /// Among whom.
     pub set: SetId,
-    /// Requests of one name and set meet. Those with no name meet in the order of submission.
+    /// Requests of one name and set are matched. Those with no name are matched in the order of submission.
     pub name: Option<String>,
     /// What to do.
     pub operation: Operation,
@@ -166,13 +75,14 @@ pub struct Outcome {
     pub pending: Option<Arc<roundel_gpu::Event>>,
 }
 
-/// All that other ranks need to know of a request.
+/// All that other ranks need to know of a request. The parameters let the fast path encode one that
+/// borrows its name and shape.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Signature {
+pub(crate) struct Signature<Name = String, Layouts = Vec<Layout>> {
     pub(crate) set: SetId,
-    pub(crate) name: Option<String>,
+    pub(crate) name: Option<Name>,
     pub(crate) operation: Operation,
-    pub(crate) layouts: Vec<Layout>,
+    pub(crate) layouts: Layouts,
     pub(crate) on_device: bool,
     pub(crate) caller: Caller,
 }

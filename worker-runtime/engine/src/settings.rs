@@ -26,6 +26,14 @@ pub struct Settings {
     pub slots: Option<usize>,
     /// Whether the job can change its membership.
     pub is_elastic: bool,
+    /// Whether tensors in host memory go through MPI. `None` leaves that to the hardware.
+    pub mpi_for_host_memory: Option<bool>,
+    /// Whether GPU tensors go through a CUDA-aware MPI even where there is NCCL.
+    pub mpi_for_gpu_memory: bool,
+    /// The name that NCCL has been given for this host. Ranks with different ones may share a GPU.
+    pub nccl_host_id: Option<String>,
+    /// Whether NCCL has been told to let ranks share a GPU.
+    pub nccl_may_share_gpus: bool,
     /// Whether to fail rather than take GPU tensors through host memory.
     pub require_nccl: bool,
     /// Whether a collective on the GPU is handed back once it is queued, and not once it has run.
@@ -44,6 +52,10 @@ impl Default for Settings {
             overrides: Overrides::default(),
             slots: None,
             is_elastic: false,
+            mpi_for_host_memory: None,
+            mpi_for_gpu_memory: false,
+            nccl_host_id: None,
+            nccl_may_share_gpus: false,
             require_nccl: false,
             async_completion: false,
             gpu_abort_timeout: Duration::from_secs(30),
@@ -61,6 +73,8 @@ impl Settings {
             &format!("from 1 to {MAX_TIMEOUT_SECONDS}"),
             |text| text.parse().ok().filter(|seconds| (1..=MAX_TIMEOUT_SECONDS).contains(seconds)),
         )?;
+        // Horovod's other back ends, such as Gloo, all mean Roundel's own.
+        let names_mpi = |name| environment.text(name).map(|backend| backend.eq_ignore_ascii_case("mpi"));
         Ok(Self {
             fusion_bytes: environment.count("HOROVOD_FUSION_THRESHOLD")?.unwrap_or(defaults.fusion_bytes),
             share_memory: environment.flag("ROUNDEL_SHARED_MEMORY")?.unwrap_or(defaults.share_memory),
@@ -68,6 +82,13 @@ impl Settings {
                 algorithm: environment.choice("ROUNDEL_ALGORITHM", &ALGORITHMS)?,
                 hierarchical: environment.flag("HOROVOD_HIERARCHICAL_ALLREDUCE")?,
             },
+            mpi_for_host_memory: names_mpi("HOROVOD_CPU_OPERATIONS"),
+            mpi_for_gpu_memory: names_mpi("HOROVOD_GPU_OPERATIONS") == Some(true),
+            nccl_host_id: environment.text("NCCL_HOSTID"),
+            // The variable is NCCL's, which takes no other spelling.
+            nccl_may_share_gpus: environment
+                .text("NCCL_MULTI_RANK_GPU_ENABLE")
+                .is_some_and(|value| value == "1"),
             require_nccl: environment.flag("ROUNDEL_REQUIRE_NCCL")?.unwrap_or(defaults.require_nccl),
             async_completion: environment
                 .flag("HOROVOD_ENABLE_ASYNC_COMPLETION")?

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use roundel_collectives::{DataType, Rank, ReduceOp};
 
+use crate::operation::{Operation, SetId};
 use crate::request::Signature;
-use crate::{Operation, SetId, Tensor};
+use crate::tensor::Tensor;
 
+/// Checks a request's tensors against its operation.
 pub(crate) fn tensors(signature: &Signature, tensors: &mut [Tensor]) -> Result<(), &'static str> {
     if matches!(signature.operation, Operation::Alltoall { .. }) && tensors.len() != 1 {
         return Err("it takes one tensor.");
@@ -50,6 +52,7 @@ pub(crate) fn tensors(signature: &Signature, tensors: &mut [Tensor]) -> Result<(
     Ok(())
 }
 
+/// Checks a request against the members of its process set.
 pub(crate) fn ranks(signature: &Signature, me: Rank, sets: &[Arc<[Rank]>]) -> Result<(), String> {
     let members = sets.get(signature.set.0).filter(|members| members.binary_search(&me).is_ok());
     let members = members.ok_or_else(|| format!("rank {me} is not a member of the provided process set."))?;
@@ -59,7 +62,8 @@ pub(crate) fn ranks(signature: &Signature, me: Rank, sets: &[Arc<[Rank]>]) -> Re
             members.len()
         )),
         Operation::Alltoall { splits } => {
-            let (rows, ranks) = (signature.layouts[0].rows(), members.len());
+            let rows = signature.layouts[0].rows();
+            let ranks = members.len();
             match splits {
                 None if rows % ranks != 0 => {
                     Err(format!("{rows} rows do not divide among {ranks} ranks. Pass splits."))

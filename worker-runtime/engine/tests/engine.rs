@@ -86,7 +86,7 @@ proptest! {
 
     /// The lengths straddle the limits for payloads and for fusion.
     #[test]
-    fn equal_names_meet_in_any_order(
+    fn equal_names_are_matched_in_any_order(
         orders in prop::collection::vec(Just((0..12).collect::<Vec<usize>>()).prop_shuffle(), 1..=6),
         lengths in prop::collection::vec(prop_oneof![1..10_usize, 1000..6000_usize, 30_000..40_000_usize], 12),
     ) {
@@ -389,7 +389,7 @@ fn a_rank_that_shuts_down_fails_the_others_pending_and_later_requests() {
 }
 
 #[test]
-fn the_express_way_meets_ordinary_requests_late_ranks_and_mismatches() {
+fn the_fast_path_matches_ordinary_requests_late_ranks_and_mismatches() {
     on_ranks(3, |engine, rank| {
         let try_small_allreduce = |shape: &[usize]| {
             let mut data = (rank as i32).to_ne_bytes();
@@ -403,19 +403,21 @@ fn the_express_way_meets_ordinary_requests_late_ranks_and_mismatches() {
             engine.try_small_allreduce(call).map(|has_run| has_run.then(|| i32::from_ne_bytes(data)))
         };
         assert_eq!(try_small_allreduce(&[1]), Ok(None), "its signature is not known yet");
-        [&[1][..], &[]].iter().for_each(|shape| _ = engine.run(sum("x", shape, 0)));
-        let mut express_runs = 0;
+        for shape in [&[1][..], &[]] {
+            engine.run(sum("x", shape, 0)).unwrap();
+        }
+        let mut fast_runs = 0;
         for turn in 0..300 {
             let other = (turn % 7 == 0).then(|| engine.submit(sum("other", &[1], 1)).unwrap());
             if turn == 100 + rank {
                 std::thread::sleep(std::time::Duration::from_millis(150));
             }
             let result = if turn % 5 == rank { None } else { try_small_allreduce(&[1]).unwrap() };
-            express_runs += usize::from(result.is_some());
+            fast_runs += usize::from(result.is_some());
             assert_eq!(result.unwrap_or_else(|| values(engine.run(sum("x", &[1], rank)))[0] as i32), 3);
             assert!(other.is_none_or(|other| values(engine.wait(&other)) == [3]));
         }
-        assert!(express_runs > 0);
+        assert!(fast_runs > 0);
         let shape = &[1][..rank % 2];
         let mismatch =
             try_small_allreduce(shape).err().unwrap_or_else(|| error(engine.run(sum("x", shape, 0))));
@@ -500,7 +502,7 @@ fn an_interrupted_wait_leaves_the_request_under_way() {
 }
 
 #[test]
-fn matching_survives_more_names_than_the_catalog_holds() {
+fn matching_survives_more_names_than_the_signature_cache_holds() {
     on_ranks(2, |engine, _| {
         let padding = "x".repeat(10_000);
         let submit = |number| engine.submit(sum(&format!("{padding}{number}"), &[1], number)).unwrap();

@@ -9,8 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cudarc::driver::sys;
 use parking_lot::Mutex;
 
-use crate::driver::{Driver, Status, driver};
-use crate::{Error, Result, driver_version};
+use crate::driver::{Driver, Status, driver, driver_version};
+use crate::error::{Error, Result};
+use crate::{caches, ptx};
 
 /// A stream's handle. 0 is the default stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +23,7 @@ impl Stream {
     }
 }
 
-/// The process's GPU. It lasts as long as the process, so epochs come and go at no cost.
+/// The process's GPU. It lasts as long as the process, so a change of membership does not reopen it.
 #[derive(Debug)]
 pub struct Device {
     driver: &'static Driver,
@@ -30,16 +31,17 @@ pub struct Device {
     context: usize,
     /// Equal for two ranks only if they share the GPU.
     pub uuid: [u8; 16],
+    /// The stream of NCCL's calls and of this crate's kernels.
     pub(crate) collectives: Stream,
+    /// The stream of copies to and from the host.
     pub(crate) copies: Stream,
     /// Each kernel's function, by its name.
     kernels: HashMap<String, usize>,
-    /// Aborted work has not ended, so nothing more would run on its stream.
-    pub(crate) is_wedged: AtomicBool,
+    is_stuck: AtomicBool,
 }
 
 impl Device {
-    /// The first call that succeeds decides which GPU that is.
+    /// The process's GPU. The first call that succeeds decides which one that is.
     pub fn get(ordinal: u32) -> Result<&'static Self> {
         static DEVICE: Mutex<Option<&Device>> = Mutex::new(None);
         // Opening may run a framework's code, which lets other threads in, so it must not hold the lock.
@@ -51,7 +53,7 @@ impl Device {
                 *DEVICE.lock().get_or_insert_with(|| Box::leak(Box::new(opened)))
             }
         };
-        if device.is_wedged.load(Ordering::SeqCst) {
+        if device.is_stuck() {
             return Err(Error::Fatal("an earlier collective could not be brought to an end".into()));
         }
         if device.ordinal != ordinal {
@@ -61,6 +63,16 @@ impl Device {
             )));
         }
         Ok(device)
+    }
+
+    /// Whether aborted work has failed to end. Nothing more would run on its stream, and the memory that
+    /// it uses must never be freed.
+    pub fn is_stuck(&self) -> bool {
+        self.is_stuck.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn mark_stuck(&self) {
+        self.is_stuck.store(true, Ordering::SeqCst);
     }
 
     fn open(ordinal: u32) -> Result<Self> {
@@ -84,15 +96,15 @@ impl Device {
             collectives: Stream(0),
             copies: Stream(0),
             kernels: HashMap::new(),
-            is_wedged: AtomicBool::new(false),
+            is_stuck: AtomicBool::new(false),
         };
-        device.collectives = device.urgent_stream()?;
-        device.copies = device.urgent_stream()?;
-        device.kernels = device.with_room(|| Ok(()), || device.load_kernels())?;
+        device.collectives = device.high_priority_stream()?;
+        device.copies = device.high_priority_stream()?;
+        device.kernels = device.retry_if_full(|| Ok(()), || device.load_kernels())?;
         Ok(device)
     }
 
-    fn urgent_stream(&self) -> Result<Stream> {
+    fn high_priority_stream(&self) -> Result<Stream> {
         let (mut stream, mut greatest) = (null_mut(), 0);
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint;
         // SAFETY: it writes two integers.
@@ -104,7 +116,7 @@ impl Device {
 
     /// Loading may wait for running kernels, so all is loaded before any collective can be stuck.
     fn load_kernels(&self) -> Result<HashMap<String, usize>> {
-        let (source, mut module) = (CString::new(crate::ptx()).unwrap_or_default(), null_mut());
+        let (source, mut module) = (CString::new(ptx::ptx()).unwrap_or_default(), null_mut());
         // SAFETY: the PTX ends in a zero.
         self.call(|cuda| unsafe { (cuda.cuModuleLoadData)(&mut module, source.as_ptr().cast()) })?;
         let find = |name: String| {
@@ -113,7 +125,7 @@ impl Device {
             self.call(|cuda| unsafe { (cuda.cuModuleGetFunction)(&mut function, module, symbol.as_ptr()) })?;
             Ok((name, function as usize))
         };
-        crate::kernels::names().map(find).collect()
+        ptx::kernel_names().map(find).collect()
     }
 
     /// Runs `calls` in this device's context, and leaves the thread's current device as the framework set it.
@@ -161,7 +173,29 @@ impl Device {
         self.record(self.copies)?.has_passed().map(drop)
     }
 
-    /// Memory for use on `stream`, from here on.
+    /// Emptying the frameworks' caches may wait for all work on the GPU, so no collective should be
+    /// queued there.
+    pub(crate) fn free_caches(&self) -> Result<()> {
+        self.as_current(caches::free)
+    }
+
+    /// If `attempt` finds no memory, calls `wait_until_idle`, frees the caches, and tries again.
+    pub(crate) fn retry_if_full<T>(
+        &self,
+        wait_until_idle: impl FnOnce() -> Result<()>,
+        attempt: impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        match attempt() {
+            Err(Error::OutOfMemory) => {
+                wait_until_idle()?;
+                self.free_caches()?;
+                attempt()
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Allocates memory that work on `stream` may use from here on.
     pub(crate) fn allocate(&'static self, bytes: usize, stream: Stream) -> Result<Buffer> {
         let mut address = 0;
         if bytes > 0 {
@@ -171,7 +205,7 @@ impl Device {
         Ok(Buffer { device: self, address, bytes, last_used_on: stream })
     }
 
-    /// The caller vouches that the kernel stays within the memory that `arguments` name.
+    /// Queues a kernel. The caller vouches that the kernel stays within the memory that `arguments` name.
     pub(crate) fn launch(
         &self,
         kernel: &str,
@@ -218,7 +252,7 @@ impl Event {
         }
     }
 
-    /// Blocks the caller.
+    /// Blocks the caller, with no way to abort. The engine's threads use [`HostWait`](crate::HostWait).
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event lives as long as `self`.
         self.device.call(|cuda| unsafe { (cuda.cuEventSynchronize)(self.raw()) })

@@ -11,11 +11,11 @@ use cudarc::driver::sys::{
 };
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const SONAME: &str = "libcuda.so.1";
-/// The first with every call that is made here.
-const OLDEST_DRIVER: u32 = 11_040;
+/// The first version with every call that is made here.
+const MIN_DRIVER_VERSION: u32 = 11_040;
 
 /// A call's result. It is a plain integer, since newer drivers add values.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,7 +114,9 @@ pub(crate) fn driver() -> Result<&'static Driver> {
     let library = unsafe { Library::open(Some(SONAME), RTLD_NOW | RTLD_LOCAL) }
         .map_err(|_| Error::Unsupported(format!("no CUDA driver ({SONAME}) was found")))?;
     let driver = Driver::find(&std::mem::ManuallyDrop::new(library)).map_err(|_| {
-        Error::Unsupported(format!("the CUDA driver lacks a call, and version {OLDEST_DRIVER} is needed"))
+        Error::Unsupported(format!(
+            "the CUDA driver lacks a call, and version {MIN_DRIVER_VERSION} is needed"
+        ))
     })?;
     Ok(LOADED.get_or_init(|| driver))
 }
@@ -125,8 +127,8 @@ pub fn driver_version() -> Result<u32> {
     // SAFETY: it writes one integer.
     unsafe { (driver.cuDriverGetVersion)(&mut version) }.result()?;
     match version as u32 {
-        version if version < OLDEST_DRIVER => Err(Error::Unsupported(format!(
-            "the CUDA driver has version {version}, and {OLDEST_DRIVER} is needed"
+        version if version < MIN_DRIVER_VERSION => Err(Error::Unsupported(format!(
+            "the CUDA driver has version {version}, and {MIN_DRIVER_VERSION} is needed"
         ))),
         version => Ok(version),
     }

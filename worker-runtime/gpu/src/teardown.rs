@@ -4,9 +4,10 @@
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use crate::cuda::Device;
+use crate::error::Result;
+use crate::host_wait::MAX_POLL_INTERVAL;
 use crate::nccl::Communicator;
-use crate::watch::MAX_NAP;
-use crate::{Device, Result};
 
 fn end_each(
     device: &'static Device,
@@ -17,17 +18,18 @@ fn end_each(
     communicators.into_iter().flat_map(spawn).collect()
 }
 
-/// They must have been finalized. No peer needs them then, so one that outlasts `timeout` is left to
+/// Destroys communicators that have been finalized. No peer needs them then, so one that outlasts `timeout` is left to
 /// its thread.
 pub(crate) fn destroy(device: &'static Device, communicators: Vec<Communicator>, timeout: Duration) {
-    let (threads, started) = (end_each(device, communicators, Communicator::destroy), Instant::now());
+    let threads = end_each(device, communicators, Communicator::destroy);
+    let started = Instant::now();
     while !threads.iter().all(JoinHandle::is_finished) && started.elapsed() < timeout {
-        std::thread::sleep(MAX_NAP);
+        std::thread::sleep(MAX_POLL_INTERVAL);
     }
 }
 
-/// Succeeds once the stream has come to rest, so that its tensors' memory may be used again. The
-/// watchdog bounds the wait.
+/// Aborts communicators. It succeeds once the stream is idle, so that its tensors' memory may be used
+/// again. The watchdog bounds the wait.
 pub(crate) fn abort(device: &'static Device, communicators: Vec<Communicator>) -> Result<()> {
     // NCCL 2.18 finds a call that is under way only on the thread that made it. There is one at most.
     let (in_call, idle) = communicators.into_iter().partition(Communicator::is_in_call);
@@ -38,7 +40,7 @@ pub(crate) fn abort(device: &'static Device, communicators: Vec<Communicator>) -
     }
     let end = device.record(device.collectives)?;
     while !end.has_passed()? {
-        std::thread::sleep(MAX_NAP);
+        std::thread::sleep(MAX_POLL_INTERVAL);
     }
     Ok(())
 }

@@ -56,7 +56,7 @@ fn every_symbol_constant_and_layout_is_that_of_the_oldest_and_the_newest_nccl() 
         );
         version
     });
-    assert!(versions[0] == abi::OLDEST && versions[1] > abi::OLDEST);
+    assert!(versions[0] == abi::MIN_VERSION && versions[1] > abi::MIN_VERSION);
 }
 
 #[test]

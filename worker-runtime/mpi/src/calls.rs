@@ -6,7 +6,8 @@ use std::ptr::null_mut;
 
 use libloading::os::unix::Library;
 
-use crate::{Abi, Element, Error, Op, Result};
+use crate::abi::{Abi, Element, Op};
+use crate::error::{Error, Result};
 
 const MPICH_COMM_WORLD: c_int = 0x4400_0000;
 const MPICH_BYTE: c_int = 0x4c00_010d;
@@ -40,7 +41,7 @@ macro_rules! functions {
                 [world, byte]: [Handle; 2],
                 [elements, ops]: [[Handle; 4]; 2],
                 in_place: usize,
-            ) -> Found<Self> {
+            ) -> Loaded<Self> {
                 // SAFETY: the signatures are the standard's, and `bind` picks the ABI's type of handle.
                 unsafe {
                     let query_cuda = library.get("MPIX_Query_cuda_support").ok().map(|symbol| *symbol);
@@ -74,9 +75,9 @@ functions! {
 
 type Counts = *const c_int;
 /// Counts and displacements.
-type Runs = [Vec<c_int>; 2];
+type Layout = [Vec<c_int>; 2];
 
-type Found<T> = std::result::Result<T, libloading::Error>;
+type Loaded<T> = std::result::Result<T, libloading::Error>;
 
 /// Makes a call, and gives the integer that it wrote to `$out`, if there is one.
 macro_rules! call {
@@ -92,7 +93,7 @@ macro_rules! call {
     }};
 }
 
-/// All but the first three need an MPI that runs.
+/// The calls that need no communicator of ours. All but the first three need an MPI that runs.
 pub(crate) trait Calls: Send {
     fn is_initialized(&self) -> Result<bool>;
     fn is_finalized(&self) -> Result<bool>;
@@ -107,17 +108,24 @@ pub(crate) trait Calls: Send {
     fn communicator(&self, ranks: &[c_int]) -> Result<Box<dyn Collectives>>;
 }
 
-/// The caller vouches that counts and displacements stay within their buffers, and are one for each rank.
+/// The calls on one communicator. The caller vouches that counts and displacements stay within their
+/// buffers, and are one for each rank.
 pub(crate) trait Collectives: Send + Sync {
     unsafe fn allreduce(&self, address: usize, count: c_int, element: Element, op: Op) -> Result<()>;
     unsafe fn reducescatter(&self, address: usize, counts: &[c_int], element: Element, op: Op) -> Result<()>;
     unsafe fn broadcast(&self, address: usize, bytes: c_int, root: c_int) -> Result<()>;
-    unsafe fn allgather(&self, mine: &[u8], all: &mut [u8], runs: &Runs) -> Result<()>;
-    unsafe fn alltoall(&self, input: &[u8], sent: &Runs, output: &mut [u8], received: &Runs) -> Result<()>;
+    unsafe fn allgather(&self, mine: &[u8], all: &mut [u8], layout: &Layout) -> Result<()>;
+    unsafe fn alltoall(
+        &self,
+        input: &[u8],
+        sent: &Layout,
+        output: &mut [u8],
+        received: &Layout,
+    ) -> Result<()>;
 }
 
-/// The library stays loaded for good.
-pub(crate) fn bind(library: Library, abi: Abi) -> Found<Box<dyn Calls>> {
+/// Looks up the library's functions and handles. The library stays loaded for good.
+pub(crate) fn bind(library: Library, abi: Abi) -> Loaded<Box<dyn Calls>> {
     let library = std::mem::ManuallyDrop::new(library);
     // SAFETY: only the object's address is taken.
     let address = |name: &str| unsafe {
@@ -132,7 +140,7 @@ pub(crate) fn bind(library: Library, abi: Abi) -> Found<Box<dyn Calls>> {
         )?),
         Abi::OpenMpi => {
             let all =
-                |[a, b, c, d]: [&str; 4]| Found::Ok([address(a)?, address(b)?, address(c)?, address(d)?]);
+                |[a, b, c, d]: [&str; 4]| Loaded::Ok([address(a)?, address(b)?, address(c)?, address(d)?]);
             let tables = [all(OPEN_MPI_ELEMENTS)?, all(OPEN_MPI_OPS)?];
             Box::new(Functions::find(&library, [address("comm_world")?, address("byte")?], tables, 1)?)
         }
@@ -200,7 +208,7 @@ impl<Handle: Copy + Default + Send + Sync + 'static> Calls for Functions<Handle>
             let handle = call!(self.MPI_Comm_create_group(self.world, some, GROUP_TAG) -> Handle)?;
             call!(self.MPI_Group_free(&mut some))?;
             call!(self.MPI_Group_free(&mut all))?;
-            Ok(Box::new(Own { mpi: self.clone(), handle }))
+            Ok(Box::new(OwnedComm { mpi: self.clone(), handle }))
         }
     }
 }
@@ -210,12 +218,13 @@ fn address_of(start: *const u8, length: usize) -> usize {
     if length == 0 { 0 } else { start as usize }
 }
 
-struct Own<Handle: Copy> {
+/// A communicator that this crate has made, and frees.
+struct OwnedComm<Handle: Copy> {
     mpi: Functions<Handle>,
     handle: Handle,
 }
 
-impl<Handle: Copy> Drop for Own<Handle> {
+impl<Handle: Copy> Drop for OwnedComm<Handle> {
     fn drop(&mut self) {
         let Self { mpi, handle } = self;
         // SAFETY: the handle is freed once, and only while MPI runs.
@@ -228,7 +237,7 @@ impl<Handle: Copy> Drop for Own<Handle> {
 }
 
 #[expect(unsafe_op_in_unsafe_fn, reason = "each is one call, which its caller vouches for")]
-impl<Handle: Copy + Send + Sync> Collectives for Own<Handle> {
+impl<Handle: Copy + Send + Sync> Collectives for OwnedComm<Handle> {
     unsafe fn allreduce(&self, address: usize, count: c_int, element: Element, op: Op) -> Result<()> {
         let (mpi, element, op) = (&self.mpi, self.mpi.elements[element as usize], self.mpi.ops[op as usize]);
         call!(mpi.MPI_Allreduce(mpi.in_place, address, count, element, op, self.handle))
@@ -244,7 +253,7 @@ impl<Handle: Copy + Send + Sync> Collectives for Own<Handle> {
         call!(mpi.MPI_Bcast(address as *mut c_void, bytes, mpi.byte, root, self.handle))
     }
 
-    unsafe fn allgather(&self, mine: &[u8], all: &mut [u8], [counts, starts]: &Runs) -> Result<()> {
+    unsafe fn allgather(&self, mine: &[u8], all: &mut [u8], [counts, starts]: &Layout) -> Result<()> {
         let (mpi, byte, length) = (&self.mpi, self.mpi.byte, mine.len() as c_int);
         let (counts, starts) = (counts.as_ptr(), starts.as_ptr());
         call!(mpi.MPI_Allgatherv(
@@ -259,14 +268,28 @@ impl<Handle: Copy + Send + Sync> Collectives for Own<Handle> {
         ))
     }
 
-    unsafe fn alltoall(&self, input: &[u8], sent: &Runs, output: &mut [u8], received: &Runs) -> Result<()> {
-        let (mpi, byte, from, to) = (
-            &self.mpi,
-            self.mpi.byte,
-            address_of(input.as_ptr(), input.len()),
-            address_of(output.as_mut_ptr(), output.len()),
-        );
-        let [a, b, c, d] = [&sent[0], &sent[1], &received[0], &received[1]].map(|run| run.as_ptr());
-        call!(mpi.MPI_Alltoallv(from, a, b, byte, to, c, d, byte, self.handle))
+    unsafe fn alltoall(
+        &self,
+        input: &[u8],
+        sent: &Layout,
+        output: &mut [u8],
+        received: &Layout,
+    ) -> Result<()> {
+        let mpi = &self.mpi;
+        let from = address_of(input.as_ptr(), input.len());
+        let to = address_of(output.as_mut_ptr(), output.len());
+        let [send_counts, send_starts] = sent.each_ref().map(|each| each.as_ptr());
+        let [receive_counts, receive_starts] = received.each_ref().map(|each| each.as_ptr());
+        call!(mpi.MPI_Alltoallv(
+            from,
+            send_counts,
+            send_starts,
+            mpi.byte,
+            to,
+            receive_counts,
+            receive_starts,
+            mpi.byte,
+            self.handle
+        ))
     }
 }

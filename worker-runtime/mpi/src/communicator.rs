@@ -4,69 +4,44 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 
-use crate::Result;
+use crate::abi::{Element, Op};
 use crate::calls::Collectives;
+use crate::error::Result;
 
 /// The most elements of one call, and the most bytes of a gather.
-pub const MOST_COUNT: usize = c_int::MAX as usize;
-
-/// The types that MPI reduces for us.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names say it all")]
-pub enum Element {
-    Int32,
-    Int64,
-    Float32,
-    Float64,
-}
-
-impl Element {
-    fn size(self) -> usize {
-        if matches!(self, Self::Int32 | Self::Float32) { 4 } else { 8 }
-    }
-}
-
-/// How it does so.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names say it all")]
-pub enum Op {
-    Sum,
-    Min,
-    Max,
-    Product,
-}
+pub const MAX_COUNT: usize = c_int::MAX as usize;
 
 /// Memory that MPI may read and write.
-pub struct Span<'a> {
+pub struct Memory<'a> {
     address: usize,
     bytes: usize,
     memory: PhantomData<&'a mut [u8]>,
 }
 
-impl<'a> From<&'a mut [u8]> for Span<'a> {
+impl<'a> From<&'a mut [u8]> for Memory<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
         Self { address: bytes.as_mut_ptr() as usize, bytes: bytes.len(), memory: PhantomData }
     }
 }
 
-impl Span<'_> {
+impl Memory<'_> {
     /// # Safety
     /// The memory must be a GPU's that nothing else uses meanwhile, and the library must be CUDA-aware.
     pub unsafe fn on_gpu(address: usize, bytes: usize) -> Self {
         Self { address, bytes, memory: PhantomData }
     }
 
-    /// The address and the count of each part that one call can take.
-    fn parts(&self, unit: usize) -> impl Iterator<Item = (usize, c_int)> {
-        let most = MOST_COUNT / unit * unit;
+    /// The address and the count of each chunk that one call can take.
+    fn chunks(&self, unit: usize) -> impl Iterator<Item = (usize, c_int)> {
+        let max_bytes = MAX_COUNT / unit * unit;
         (0..self.bytes)
-            .step_by(most)
-            .map(move |at| (self.address + at, ((self.bytes - at).min(most) / unit) as c_int))
+            .step_by(max_bytes)
+            .map(move |at| (self.address + at, ((self.bytes - at).min(max_bytes) / unit) as c_int))
     }
 }
 
 /// Counts and displacements.
-fn laid_out(lengths: &[usize]) -> [Vec<c_int>; 2] {
+fn layout_of(lengths: &[usize]) -> [Vec<c_int>; 2] {
     let counts: Vec<_> = lengths.iter().map(|length| *length as c_int).collect();
     let starts = counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))).collect();
     [counts, starts]
@@ -80,49 +55,59 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// In place.
-    pub fn allreduce(&self, data: Span<'_>, element: Element, op: Op) -> Result<()> {
-        // SAFETY: each part lies within the span.
-        data.parts(element.size())
+    /// Reduces `data` in place.
+    pub fn allreduce(&self, data: Memory<'_>, element: Element, op: Op) -> Result<()> {
+        // SAFETY: each chunk lies within the memory.
+        data.chunks(element.size())
             .try_for_each(|(at, count)| unsafe { self.calls.allreduce(at, count, element, op) })
     }
 
-    /// From the rank at the position `root`.
-    pub fn broadcast(&self, data: Span<'_>, root: usize) -> Result<()> {
-        // SAFETY: each part lies within the span.
-        data.parts(1).try_for_each(|(at, count)| unsafe { self.calls.broadcast(at, count, root as c_int) })
+    /// Overwrites `data` with that of the rank at the position `root`.
+    pub fn broadcast(&self, data: Memory<'_>, root: usize) -> Result<()> {
+        // SAFETY: each chunk lies within the memory.
+        data.chunks(1).try_for_each(|(at, count)| unsafe { self.calls.broadcast(at, count, root as c_int) })
     }
 
     fn check(&self, lengths: &[usize], room: usize) {
-        assert!(lengths.len() == self.size && lengths.iter().sum::<usize>() <= room.min(MOST_COUNT));
+        assert!(lengths.len() == self.size && lengths.iter().sum::<usize>() <= room.min(MAX_COUNT));
     }
 
-    /// Leaves this rank's share of the reduction at the start of `data`. `shares` counts bytes.
-    pub fn reducescatter(&self, data: &mut [u8], shares: &[usize], element: Element, op: Op) -> Result<()> {
-        self.check(shares, data.len());
+    /// Leaves this rank's share of the reduction at the start of `data`.
+    pub fn reducescatter(
+        &self,
+        data: &mut [u8],
+        byte_counts: &[usize],
+        element: Element,
+        op: Op,
+    ) -> Result<()> {
+        self.check(byte_counts, data.len());
         if data.is_empty() {
             return Ok(());
         }
-        let counts: Vec<_> = shares.iter().map(|bytes| (bytes / element.size()) as c_int).collect();
+        let counts: Vec<_> = byte_counts.iter().map(|bytes| (bytes / element.size()) as c_int).collect();
         // SAFETY: there is a count for each rank, and together they fit `data`.
         unsafe { self.calls.reducescatter(data.as_mut_ptr() as usize, &counts, element, op) }
     }
 
-    /// Joins every rank's bytes. `lengths` may add up to [`MOST_COUNT`].
-    pub fn allgather(&self, mine: &[u8], lengths: &[usize]) -> Result<Vec<u8>> {
-        self.check(lengths, usize::MAX);
-        let (mut all, mine) = (vec![0; lengths.iter().sum()], &mine[..lengths[self.position]]);
-        // SAFETY: there is a length for each rank, and together they fit `all`.
-        unsafe { self.calls.allgather(mine, &mut all, &laid_out(lengths)) }.map(|()| all)
+    /// Joins every rank's bytes in `output`. `lengths` may add up to [`MAX_COUNT`].
+    pub fn allgather(&self, mine: &[u8], output: &mut [u8], lengths: &[usize]) -> Result<()> {
+        self.check(lengths, output.len());
+        // SAFETY: there is a length for each rank, and together they fit `output`.
+        unsafe { self.calls.allgather(&mine[..lengths[self.position]], output, &layout_of(lengths)) }
     }
 
-    /// Sends each rank its run of `input`, and joins what they send. Both may add up to [`MOST_COUNT`].
-    pub fn alltoall(&self, input: &[u8], sent: &[usize], received: &[usize]) -> Result<Vec<u8>> {
+    /// Sends each rank its run of `input`, and joins what they send in `output`. `sent` and `received`
+    /// may each add up to [`MAX_COUNT`].
+    pub fn alltoall(
+        &self,
+        input: &[u8],
+        sent: &[usize],
+        output: &mut [u8],
+        received: &[usize],
+    ) -> Result<()> {
         self.check(sent, input.len());
-        self.check(received, usize::MAX);
-        let mut output = vec![0; received.iter().sum()];
+        self.check(received, output.len());
         // SAFETY: there are lengths for each rank, and they fit both buffers.
-        unsafe { self.calls.alltoall(input, &laid_out(sent), &mut output, &laid_out(received)) }
-            .map(|()| output)
+        unsafe { self.calls.alltoall(input, &layout_of(sent), output, &layout_of(received)) }
     }
 }

@@ -4,8 +4,11 @@ use std::ffi::c_int;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use crate::abi::Abi;
 use crate::calls::{self, Calls};
-use crate::{Abi, Communicator, Error, Result, search};
+use crate::communicator::Communicator;
+use crate::error::{Error, Result};
+use crate::search;
 
 const THREAD_SERIALIZED: c_int = 2;
 const THREAD_MULTIPLE: c_int = 3;
@@ -23,7 +26,16 @@ pub struct World {
     pub multithreaded: bool,
 }
 
-/// An MPI that runs.
+/// What the engine needs to know of an MPI that it can use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Running {
+    /// This process's rank in `MPI_COMM_WORLD`.
+    pub world_rank: usize,
+    /// Whether the library takes a GPU's memory.
+    pub is_cuda_aware: bool,
+}
+
+/// The process's MPI library.
 pub struct Mpi {
     calls: Box<dyn Calls>,
     /// Whoever starts MPI ends it.
@@ -52,6 +64,7 @@ impl Mpi {
         let (library, origin) = search::load(abi)?;
         let calls = calls::bind(library, abi)
             .map_err(|_| Error::Unusable(origin.clone(), "it lacks a function of MPI 3".into()))?;
+        tracing::info!("using the {abi} library {origin}");
         Ok(Self { calls, started_here: false, origin })
     }
 
@@ -63,20 +76,23 @@ impl Mpi {
         }
     }
 
-    /// If MPI runs and any thread may call it: this process's rank, and whether it takes a GPU's memory.
-    pub fn running() -> Result<Option<(usize, bool)>> {
+    /// Gives `None` unless MPI runs and any thread may call it.
+    pub fn running() -> Result<Option<Running>> {
         match &*LOADED.lock() {
             Some(mpi) if !mpi.calls.is_finalized()? && mpi.calls.thread_level()? >= THREAD_SERIALIZED => {
-                Ok(Some((mpi.world()?.rank, mpi.calls.is_cuda_aware())))
+                Ok(Some(Running { world_rank: mpi.world()?.rank, is_cuda_aware: mpi.calls.is_cuda_aware() }))
             }
             _ => Ok(None),
         }
     }
 
-    /// Only `ranks` call this. This process is at `position` among them.
+    /// Makes a communicator of `ranks`. Only they call this. This process is at `position` among them.
     pub fn communicator(ranks: &[usize], position: usize) -> Result<Communicator> {
         let ranks: Vec<_> = ranks.iter().map(|rank| *rank as c_int).collect();
-        let calls = LOADED.lock().as_ref().ok_or(Error::Finalized)?.calls.communicator(&ranks)?;
+        let calls = match &*LOADED.lock() {
+            Some(mpi) if !mpi.calls.is_finalized()? => mpi.calls.communicator(&ranks)?,
+            _ => return Err(Error::Finalized),
+        };
         Ok(Communicator { calls, position, size: ranks.len() })
     }
 

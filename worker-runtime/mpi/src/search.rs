@@ -4,8 +4,10 @@
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
+use roundel_config::Environment;
 
-use crate::{Abi, Error, Result};
+use crate::abi::Abi;
+use crate::error::{Error, Result};
 
 const OVERRIDE_VARIABLE: &str = "ROUNDEL_MPI_LIBRARY";
 const RTLD_NOLOAD: i32 = if cfg!(target_os = "macos") { 0x10 } else { 0x4 };
@@ -55,8 +57,9 @@ fn folders_beside(program: PathBuf) -> Vec<PathBuf> {
 /// Then comes the launcher's own, and then whichever the system offers.
 fn find(abi: Abi, flags: i32) -> Result<(Library, String)> {
     let load = |file: PathBuf, flags| Ok((open(&file, abi, flags)?, file.display().to_string()));
-    if let Some(file) = std::env::var_os(OVERRIDE_VARIABLE).filter(|file| !file.is_empty()) {
-        return load(file.into(), flags);
+    let environment = Environment::of_process();
+    if let Some(file) = environment.path(OVERRIDE_VARIABLE) {
+        return load(file, flags);
     }
     let names = || file_names(abi).iter().map(PathBuf::from);
     let beside = |programs: Vec<PathBuf>| {
@@ -67,7 +70,7 @@ fn find(abi: Abi, flags: i32) -> Result<(Library, String)> {
         let name = program.file_name().unwrap_or_default().to_string_lossy();
         ["mpi", "hydra", "orte", "prte"].iter().any(|start| name.starts_with(start))
     };
-    let path = std::env::var_os("PATH").unwrap_or_default();
+    let path = environment.path("PATH").unwrap_or_default();
     let on_path =
         std::env::split_paths(&path).filter_map(|folder| folder.join("mpiexec").canonicalize().ok());
     let files = beside(ancestors().filter(is_launcher).collect())

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from harness import doubles
-from harness.cluster import REPOSITORY
 from harness.launchers import MVAPICH, OPEN_MPI
 
 SUITES = [Path(__file__).parent / "on_ranks" / f"test_{name}.py" for name in ["collectives", "numpy"]]
@@ -85,7 +84,7 @@ assert (driver.count("pinned") == 0) == {bool(is_cuda_aware)}
 assert hvd.allreduce_(Array(numpy.ones(1, "float16")), op=hvd.Sum).read() == 2
 """
     variables = doubles.environment(tmp_path) | {
-        "PYTHONPATH": f"{REPOSITORY}/e2e:{REPOSITORY}/e2e/gpu",
+        "PYTHONPATH": doubles.python_path(),
         "ROUNDEL_MPI_LIBRARY": str(library),
         "ROUNDEL_NCCL_LIBRARY": "/absent.so",
     }

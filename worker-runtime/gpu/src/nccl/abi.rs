@@ -5,10 +5,10 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::offset_of;
 
-use super::Version;
+use super::version::Version;
 
 /// The oldest NCCL that works. It came with PyTorch 2.1.
-pub const OLDEST: Version = Version(21_801);
+pub const MIN_VERSION: Version = Version(21_801);
 
 macro_rules! constants {
     ($($name:ident = $value:literal as $c_name:ident,)*) => {
@@ -64,7 +64,7 @@ impl Config {
     pub(crate) const NON_BLOCKING: Self = Self {
         size: size_of::<Self>(),
         magic: MAGIC,
-        version: OLDEST.0,
+        version: MIN_VERSION.0,
         blocking: 0,
         cga_cluster_size: UNSET,
         min_ctas: UNSET,
@@ -179,9 +179,9 @@ pub fn c_assertions() -> Vec<String> {
             align_of::<UniqueId>()
         ),
         format!(
-            "NCCL_VERSION_CODE > {OLDEST} || sizeof(ncclConfig_t) == {}",
+            "NCCL_VERSION_CODE > {MIN_VERSION} || sizeof(ncclConfig_t) == {}",
             size_of::<Config>(),
-            OLDEST = OLDEST.0
+            MIN_VERSION = MIN_VERSION.0
         ),
     ];
     constants.chain(functions).chain(fields).chain(sizes).collect()

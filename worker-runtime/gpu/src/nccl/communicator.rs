@@ -4,9 +4,21 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 
-use super::Library;
-use super::abi::{Comm, Config, CudaStream, UINT8};
-use crate::{Device, Result, Seat};
+use super::abi::{Comm, Config, CudaStream, UINT8, UniqueId};
+use super::library::Library;
+use crate::cuda::Device;
+use crate::error::Result;
+
+/// What this rank needs to make its end of a communicator.
+#[derive(Clone, Copy, Debug)]
+pub struct CommInit {
+    /// The same on all its ranks.
+    pub id: UniqueId,
+    /// This rank's index among them.
+    pub position: usize,
+    /// How many they are.
+    pub size: usize,
+}
 
 /// One call of a group. Reductions are in place, and all else moves bytes. Roots are positions.
 #[derive(Clone, Copy, Debug)]
@@ -82,10 +94,10 @@ unsafe impl Send for Communicator {}
 
 impl Communicator {
     /// It is usable once it [`is_idle`](Self::is_idle). The device must be current on this thread.
-    pub(crate) fn start(nccl: &'static Library, seat: &Seat) -> Result<Self> {
-        let Seat { id, position, size } = *seat;
-        let (comm, is_in_call) = (Comm(std::ptr::null_mut()), Cell::new(true));
-        let mut communicator = Self { nccl, comm, is_in_call, position, size };
+    pub(crate) fn start(nccl: &'static Library, init: &CommInit) -> Result<Self> {
+        let CommInit { id, position, size } = *init;
+        let mut communicator =
+            Self { nccl, comm: Comm(std::ptr::null_mut()), is_in_call: Cell::new(true), position, size };
         let mut config = Config::NON_BLOCKING;
         // SAFETY: NCCL copies the id and the configuration before it returns.
         let code = unsafe {
@@ -118,8 +130,9 @@ impl Communicator {
     /// Issues `calls` as one group. The caller vouches for their memory, and waits for
     /// [`is_idle`](Self::is_idle) before it makes another call or queues anything on the stream.
     pub(crate) fn issue(&self, device: &Device, calls: &[Call]) -> Result<()> {
-        let (nccl, comm, stream) =
-            (&self.nccl.functions, self.comm, CudaStream(device.collectives.0 as *mut c_void));
+        let nccl = &self.nccl.functions;
+        let comm = self.comm;
+        let stream = CudaStream(device.collectives.0 as *mut c_void);
         let pointer = |address: u64| address as *mut c_void;
         // SAFETY: the communicator is alive and idle, and the caller vouches for the memory.
         let issue = |call: &Call| unsafe {

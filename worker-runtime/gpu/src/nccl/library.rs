@@ -2,31 +2,22 @@
 #![expect(unsafe_code, reason = "a library that is loaded at run time")]
 
 use std::ffi::{CStr, OsStr, c_uint};
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 use parking_lot::Mutex;
+use roundel_config::Environment;
 
-use super::abi::{self, Comm, Functions, OLDEST, UniqueId};
-use crate::{Error, Result};
+use super::abi::{self, Comm, Functions, MIN_VERSION, UniqueId};
+use super::version::Version;
+use crate::error::{Error, Result};
 
 const SONAME: &str = "libnccl.so.2";
 const OVERRIDE_VARIABLE: &str = "ROUNDEL_NCCL_LIBRARY";
 const RTLD_NOLOAD: i32 = if cfg!(target_os = "macos") { 0x10 } else { 0x4 };
 
 static PYTHON_PATH: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-
-/// NCCL's own code for a version, such as 22703.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(pub u32);
-
-impl fmt::Display for Version {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}.{}.{}", self.0 / 10_000, self.0 / 100 % 100, self.0 % 100)
-    }
-}
 
 /// A loaded NCCL.
 pub struct Library {
@@ -50,8 +41,8 @@ pub fn library() -> Result<&'static Library> {
     }
     let in_pip =
         |folder: &PathBuf| Some(folder.join("nvidia/nccl/lib").join(SONAME)).filter(|file| file.exists());
-    let library = if let Some(path) = std::env::var_os(OVERRIDE_VARIABLE).filter(|path| !path.is_empty()) {
-        Library::load(Path::new(&path))?
+    let library = if let Some(path) = Environment::of_process().path(OVERRIDE_VARIABLE) {
+        Library::load(&path)?
     } else if let Ok(loaded) = open(SONAME.as_ref(), RTLD_NOLOAD) {
         Library::bind(loaded, "the copy that was loaded already".into())?
     } else if let Some(path) = PYTHON_PATH.lock().iter().find_map(in_pip) {
@@ -64,6 +55,7 @@ pub fn library() -> Result<&'static Library> {
             "the system's copy".into(),
         )?
     };
+    tracing::info!("using NCCL {} ({})", library.version, library.origin);
     Ok(LOADED.get_or_init(|| library))
 }
 
@@ -91,8 +83,8 @@ impl Library {
         // SAFETY: it writes one integer.
         unsafe { (functions.get_version)(&mut code) };
         let version = Version(code as u32);
-        if version < OLDEST {
-            return Err(Error::Unsupported(format!("NCCL {version} ({origin}) is older than {OLDEST}")));
+        if version < MIN_VERSION {
+            return Err(Error::Unsupported(format!("NCCL {version} ({origin}) is older than {MIN_VERSION}")));
         }
         Ok(Self { functions, version, origin })
     }

@@ -4,6 +4,9 @@
 pub mod abi;
 mod communicator;
 mod library;
+mod version;
 
+pub use communicator::CommInit;
 pub(crate) use communicator::{Call, Communicator};
-pub use library::{Library, Version, library, search_python_path};
+pub use library::{Library, library, search_python_path};
+pub use version::Version;

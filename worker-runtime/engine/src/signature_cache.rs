@@ -6,11 +6,11 @@ use roundel_collectives::Rank;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::request::Signature;
-use crate::{Error, Result};
 
-/// Past this the catalog starts afresh, so ever new names or shapes cannot grow it without end.
-const MAX_BYTES: usize = 8 << 20;
+/// Past this the cache starts afresh, so ever new names or shapes cannot grow it without end.
+const MAX_CACHE_BYTES: usize = 8 << 20;
 /// Roughly what an entry costs besides its encoded form.
 const ENTRY_OVERHEAD: usize = 256;
 
@@ -35,19 +35,20 @@ pub(crate) struct Submission {
     pub(crate) payload: Option<Vec<u8>>,
 }
 
-/// Every rank reads the same messages in the same order, so all catalogs number alike.
+/// Every rank reads the same messages in the same order, so all caches number their signatures alike.
 #[derive(Default)]
-pub(crate) struct Catalog {
+pub(crate) struct SignatureCache {
     numbers: FxHashMap<Vec<u8>, usize>,
     signatures: Vec<Arc<Signature>>,
     bytes: usize,
 }
 
-impl Catalog {
-    pub(crate) fn knows(&self, signature: &[u8]) -> bool {
+impl SignatureCache {
+    pub(crate) fn contains(&self, signature: &[u8]) -> bool {
         self.numbers.contains_key(signature)
     }
 
+    /// Appends a submission to `message`.
     pub(crate) fn write(
         &self,
         message: &mut Vec<u8>,
@@ -75,7 +76,7 @@ impl Catalog {
         *message = rest;
         let number = match header.signature {
             Reference::Known(number) => number,
-            Reference::New(encoded) => self.enter(encoded)?,
+            Reference::New(encoded) => self.insert(encoded)?,
         };
         Some(Submission {
             signature: self.signatures.get(number)?.clone(),
@@ -83,7 +84,7 @@ impl Catalog {
         })
     }
 
-    fn enter(&mut self, encoded: &[u8]) -> Option<usize> {
+    fn insert(&mut self, encoded: &[u8]) -> Option<usize> {
         if !self.numbers.contains_key(encoded) {
             self.signatures.push(Arc::new(postcard::from_bytes(encoded).ok()?));
             self.numbers.insert(encoded.to_vec(), self.signatures.len() - 1);
@@ -94,7 +95,7 @@ impl Catalog {
 
     /// Call between rounds, when no message that uses the old numbers is unread.
     pub(crate) fn trim(&mut self) {
-        if self.bytes > MAX_BYTES {
+        if self.bytes > MAX_CACHE_BYTES {
             *self = Self::default();
         }
     }
@@ -115,7 +116,7 @@ mod tests {
 
         #[test]
         fn a_fuzzed_message_is_read_or_refused(edits: Vec<(prop::sample::Index, u8)>, kept in 0..4_usize) {
-            let signature = Signature {
+            let signature: Signature = Signature {
                 set: SetId::GLOBAL,
                 name: Some("weight".into()),
                 operation: Operation::Allreduce(ReduceOp::Sum.into()),
@@ -123,12 +124,15 @@ mod tests {
                 on_device: false,
                 caller: Caller::Any,
             };
-            let (mut catalog, mut message) = (Catalog::default(), Vec::new());
-            catalog.write(&mut message, &postcard::to_stdvec(&signature).unwrap(), Some(&[1, 2, 3])).unwrap();
+            let mut cache = SignatureCache::default();
+            let mut message = Vec::new();
+            cache.write(&mut message, &postcard::to_stdvec(&signature).unwrap(), Some(&[1, 2, 3])).unwrap();
             let length = message.len();
-            edits.iter().take(kept).for_each(|(at, byte)| message[at.index(length)] = *byte);
+            for (at, byte) in edits.iter().take(kept) {
+                message[at.index(length)] = *byte;
+            }
             let mut rest = &message[..];
-            match catalog.read(Rank(1), &mut rest) {
+            match cache.read(Rank(1), &mut rest) {
                 Ok(read) if kept == 0 => prop_assert_eq!((&*read.signature, rest.len()), (&signature, 0)),
                 Ok(read) => prop_assert!(read.payload.map_or(0, |payload| payload.len()) + rest.len() < length),
                 Err(error) => prop_assert!(kept > 0 && error.to_string().contains("rank 1")),

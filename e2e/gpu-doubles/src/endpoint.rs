@@ -6,24 +6,24 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::machine::NAP;
+use crate::machine::POLL_INTERVAL;
 use crate::violation;
 
 /// A channel's name, its sender, its receiver, and whether this is the sending end.
-type End = (&'static str, usize, usize, bool);
+type ChannelEnd = (&'static str, usize, usize, bool);
 
 /// One rank's end of a communicator. Each channel between two ranks keeps its order.
-pub struct Post {
+pub struct Endpoint {
     pub id: String,
     pub rank: usize,
     pub size: usize,
     pub aborted: AtomicBool,
     /// How many groups of collectives have started on the stream.
     pub kernels: AtomicU64,
-    numbers: Mutex<HashMap<End, u64>>,
+    numbers: Mutex<HashMap<ChannelEnd, u64>>,
 }
 
-impl Post {
+impl Endpoint {
     pub fn new(id: String, rank: usize, size: usize) -> Self {
         Self {
             id,
@@ -67,27 +67,27 @@ impl Post {
         std::fs::read(self.file(channel, from, self.rank, 0)).ok()
     }
 
-    fn rubbish_file(&self) -> PathBuf {
-        self.file("rubbish", 0, 0, self.kernels.load(Ordering::SeqCst))
+    fn garbage_file(&self) -> PathBuf {
+        self.file("garbage", 0, 0, self.kernels.load(Ordering::SeqCst))
     }
 
     /// An aborted kernel skips its copies, but still tells its peers that the data is there. So those
     /// that wait in the same kernel end with no error.
-    pub fn pass_rubbish_on(&self) {
-        std::fs::write(self.rubbish_file(), []).unwrap_or_else(|error| violation(&error.to_string()));
+    pub fn pass_garbage_on(&self) {
+        std::fs::write(self.garbage_file(), []).unwrap_or_else(|error| violation(&error.to_string()));
     }
 
-    /// Gives `None` once the communicator is aborted, or a peer has passed rubbish on.
+    /// Gives `None` once the communicator is aborted, or a peer has passed garbage on.
     pub fn receive(&self, channel: &'static str, from: usize) -> Option<Vec<u8>> {
         let file = self.next_file(channel, from, self.rank, false);
         while !self.aborted.load(Ordering::SeqCst) {
             if let Ok(bytes) = std::fs::read(&file) {
                 return std::fs::remove_file(file).ok().map(|()| bytes);
             }
-            if self.rubbish_file().exists() {
+            if self.garbage_file().exists() {
                 break;
             }
-            std::thread::sleep(NAP);
+            std::thread::sleep(POLL_INTERVAL);
         }
         None
     }

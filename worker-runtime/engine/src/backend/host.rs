@@ -1,0 +1,93 @@
+//! The back end for host memory, over Roundel's own links.
+
+use roundel_collectives::{self as collectives, Group, Mesh, ReduceOp, Tuner};
+
+use super::collective::{Collective, CollectiveKind, NewBuffer, Results};
+use super::fusion::FusionBuffer;
+use super::interface::{Backend, Context, Execution, Support};
+use crate::error::Result;
+use crate::settings::Settings;
+
+/// Supports every collective in host memory, so it comes last.
+pub(super) struct Host {
+    tuner: Tuner,
+    fusion: FusionBuffer,
+}
+
+impl Host {
+    pub(super) fn new(mesh: &Mesh, settings: &Settings) -> Self {
+        Self {
+            tuner: Tuner::new(mesh, settings.overrides, settings.fusion_bytes > 0),
+            fusion: FusionBuffer::new(settings),
+        }
+    }
+}
+
+impl Backend for Host {
+    fn supports(&self, collective: &Collective<'_, '_>) -> Support {
+        collective.device.is_none().into()
+    }
+
+    fn execute(
+        &mut self,
+        context: &mut Context<'_>,
+        collective: &mut Collective<'_, '_>,
+    ) -> Result<Execution> {
+        let mesh = &mut *context.mesh;
+        let group = context.group;
+        let operands = &mut *collective.operands;
+        let mut results = Results::default();
+        match collective.kind {
+            CollectiveKind::Allreduce { reduction, wire } => {
+                self.fusion.reduce(operands, |dtype, data| {
+                    Ok(self.tuner.allreduce(mesh, group, (dtype, wire), reduction, data)?)
+                })?
+            }
+            CollectiveKind::Adasum { prescale, postscale, block_size } => {
+                let block = group.block(block_size);
+                let counterparts = group.counterparts(block_size);
+                let across_blocks = Group::new(&counterparts, mesh.rank()).unwrap_or(group);
+                for operand in operands {
+                    let data = operand.buffer.host_bytes();
+                    self.tuner.allreduce(
+                        mesh,
+                        block,
+                        (operand.dtype, None),
+                        ReduceOp::Average.into(),
+                        data,
+                    )?;
+                    collectives::adasum(mesh, across_blocks, operand.dtype, (prescale, postscale), data)?;
+                }
+            }
+            CollectiveKind::Reducescatter(reduction) => {
+                for operand in operands {
+                    let data = operand.buffer.host_bytes();
+                    collectives::reducescatter(mesh, group, operand.dtype, reduction, data, &operand.counts)?;
+                }
+            }
+            CollectiveKind::Broadcast { root } => {
+                for operand in operands {
+                    collectives::broadcast(mesh, group, root, operand.buffer.host_bytes())?;
+                }
+            }
+            CollectiveKind::Allgather | CollectiveKind::Alltoall => {
+                for operand in operands {
+                    let input = operand.buffer.host_bytes();
+                    let result = match collective.kind {
+                        CollectiveKind::Allgather => {
+                            collectives::allgather(mesh, group, input, &operand.counts)?
+                        }
+                        _ => {
+                            collectives::alltoall(mesh, group, input, &operand.send_counts, &operand.counts)?
+                        }
+                    };
+                    match &mut operand.output {
+                        Some(output) => output.host_bytes().copy_from_slice(&result),
+                        None => results.new_buffers.push(NewBuffer::Host(result)),
+                    }
+                }
+            }
+        }
+        Ok(Execution::Finished(results))
+    }
+}

@@ -3,8 +3,8 @@
 use roundel_collectives::{DataType, ReduceOp, Reducer};
 
 use crate::endpoint::Endpoint;
+use crate::ffi::violation;
 use crate::machine::{Region, read, write};
-use crate::violation;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {

@@ -5,9 +5,8 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use roundel_collectives::{DataType, ReduceOp, Reducer, Reduction};
 
-use crate::machine::{MACHINE, Machine, Region, StreamPoint, read, write};
-use crate::nccl::{await_kernels, stall};
-use crate::{text, violation};
+use crate::ffi::{exports, text, violation};
+use crate::machine::{MACHINE, Machine, Region, StreamPoint, await_kernels, read, stall, write};
 
 const SUCCESS: c_uint = 0;
 const OUT_OF_MEMORY: c_uint = 2;
@@ -72,13 +71,6 @@ fn copy(
         SUCCESS
     })
 }
-
-macro_rules! exports {
-    ($(fn $name:ident $parameters:tt $body:block)*) => {
-        $(#[unsafe(no_mangle)] extern "C" fn $name $parameters -> std::ffi::c_uint $body)*
-    };
-}
-pub(crate) use exports;
 
 exports! {
     fn cuInit(_: c_uint) { SUCCESS }

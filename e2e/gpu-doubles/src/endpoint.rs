@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use crate::ffi::violation;
 use crate::machine::POLL_INTERVAL;
-use crate::violation;
 
 /// A channel's name, its sender, its receiver, and whether this is the sending end.
 type ChannelEnd = (&'static str, usize, usize, bool);
@@ -60,7 +60,9 @@ impl Endpoint {
     }
 
     pub fn send_to_all(&self, channel: &'static str, bytes: &[u8]) {
-        (0..self.size).for_each(|to| self.send(channel, to, bytes));
+        for to in 0..self.size {
+            self.send(channel, to, bytes);
+        }
     }
 
     pub fn first_message(&self, channel: &str, from: usize) -> Option<Vec<u8>> {

@@ -1,16 +1,18 @@
 //! Streams, events and memory, and the rules that order them.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::violation;
+use crate::ffi::violation;
 
 pub static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(Mutex::default);
+/// How many groups of collectives are on some stream.
+pub static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 pub const POLL_INTERVAL: Duration = Duration::from_micros(100);
 const FREE: &str = "a free";
 
@@ -191,6 +193,20 @@ impl Machine {
         let memory = self.allocations.remove(&address).map(|(memory, _)| memory);
         self.count("allocations", -1);
         self.enqueue(stream, FREE, &[], move || drop(memory));
+    }
+}
+
+/// Blocks until no collective is on any stream.
+pub fn await_kernels() {
+    while UNFINISHED.load(Ordering::SeqCst) > 0 {
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}
+
+/// Blocks for as long as `fault` is planted.
+pub fn stall(fault: &str) {
+    while MACHINE.lock().has_fault(fault) {
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 

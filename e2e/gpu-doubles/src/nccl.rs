@@ -4,17 +4,17 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_uint};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use roundel_collectives::{DataType, ReduceOp};
 
 use crate::collectives::{Call, Kind};
-use crate::cuda::{current_device, exports};
+use crate::cuda::current_device;
 use crate::endpoint::Endpoint;
-use crate::machine::{MACHINE, POLL_INTERVAL};
-use crate::violation;
+use crate::ffi::{exports, text, violation};
+use crate::machine::{MACHINE, POLL_INTERVAL, UNFINISHED, await_kernels, stall};
 
 const SUCCESS: c_uint = 0;
 const CUDA_ERROR: c_uint = 1;
@@ -45,7 +45,6 @@ struct Communicator {
     thread: std::thread::ThreadId,
 }
 
-static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 static COMMUNICATORS: Mutex<BTreeMap<usize, Communicator>> = Mutex::new(BTreeMap::new());
 
 /// Each call with its communicator and its stream.
@@ -68,25 +67,10 @@ fn open_call(handle: usize) {
     }
 }
 
-/// Blocks until no collective is on any stream.
-pub fn await_kernels() {
-    while UNFINISHED.load(Ordering::SeqCst) > 0 {
-        std::thread::sleep(POLL_INTERVAL);
-    }
-}
-
-/// Blocks for as long as `fault` is planted.
-pub fn stall(fault: &str) {
-    while MACHINE.lock().has_fault(fault) {
-        std::thread::sleep(POLL_INTERVAL);
-    }
-}
-
 pub fn break_network() {
-    COMMUNICATORS
-        .lock()
-        .values_mut()
-        .for_each(|communicator| communicator.state = State::Failed(REMOTE_ERROR));
+    for communicator in COMMUNICATORS.lock().values_mut() {
+        communicator.state = State::Failed(REMOTE_ERROR);
+    }
 }
 
 fn communicator(handle: usize) -> MappedMutexGuard<'static, Communicator> {
@@ -203,13 +187,17 @@ fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
             }
         }
         if !endpoint.aborted.load(Ordering::SeqCst) {
-            calls.iter().for_each(|call| call.send(&endpoint));
+            for call in &calls {
+                call.send(&endpoint);
+            }
         }
         while lags && !endpoint.aborted.load(Ordering::SeqCst) && !MACHINE.lock().take_fault("end of the lag")
         {
             std::thread::sleep(POLL_INTERVAL);
         }
-        calls.iter().for_each(|call| call.receive(&endpoint));
+        for call in &calls {
+            call.receive(&endpoint);
+        }
         if endpoint.aborted.load(Ordering::SeqCst) && !headers.is_empty() {
             endpoint.pass_garbage_on();
         }
@@ -294,7 +282,7 @@ exports! {
             violation("a communicator must be configured as non-blocking, or it cannot be aborted");
         }
         stall("stall in set-up");
-        let endpoint = Arc::new(Endpoint::new(crate::text(id.0.as_ptr().cast()), rank as usize, size as usize));
+        let endpoint = Arc::new(Endpoint::new(text(id.0.as_ptr().cast()), rank as usize, size as usize));
         endpoint.send_to_all("gpu", format!("{} {:?}", current_device(), std::env::var("NCCL_HOSTID")).as_bytes());
         let (handle, thread) = (MACHINE.lock().new_handle("communicators"), std::thread::current().id());
         COMMUNICATORS.lock().insert(handle, Communicator { endpoint, state: State::Joining, collectives: 0, thread });

@@ -30,19 +30,24 @@ def test_a_shutdown_ends_a_staged_wait_and_leaves_the_gpu_usable(script):
 
 def test_a_peers_death_ends_a_staged_wait(script):
     source = """
+        import threading
+        from horovod.numpy import elastic
         hvd.init()
-        hvd.allreduce_(Array([0]))
+
+        @elastic.run
+        def train(state):
+            if hvd.size() == 2:
+                hvd.allreduce_(Array([0]))
+                if RANK == 1:
+                    threading.Timer(2, os.kill, (os.getpid(), 9)).start()
+                hvd.allreduce_(Array([1], slow_by=100_000), name="slow")
+
         started = time.monotonic()
-        if RANK == 1:
-            import threading
-            threading.Timer(2, os.kill, (os.getpid(), 9)).start()
-        try:
-            hvd.allreduce_(Array([1], slow_by=100_000))
-        except hvd.HorovodInternalError:
-            print("in time" if time.monotonic() - started < 50 else "late", flush=True)
+        train(elastic.NumpyState(step=0))
+        print("in time" if time.monotonic() - started < 50 else "late", "on", hvd.size(), "rank")
     """
-    _, output = script("-np 2 --min-np 1 -H localhost,127.0.0.1", source, **STAGED)
-    assert "[0]<stdout>:in time" in output, output
+    code, output = script("-np 2 --min-np 1 -H localhost,127.0.0.1", source, **STAGED)
+    assert code == 0 and "in time on 1 rank" in output, output
 
 
 def test_a_copy_that_outlasts_the_abort_timeout_costs_the_gpu_and_keeps_its_memory(script):
@@ -53,7 +58,8 @@ hvd.init()
 try:
     hvd.allreduce_(array)
 except hvd.HorovodInternalError as error:
-    print(error)
+    print(error, flush=True)
+os._exit(0)  # The framework's double would free the array at exit.
 """
     code, output = script("-np 1", before + SHUT_DOWN_MEANWHILE + after, **STAGED)
     assert code == 0 and "in time" in output, output

@@ -425,6 +425,38 @@ fn the_fast_path_matches_ordinary_requests_late_ranks_and_mismatches() {
     });
 }
 
+/// A thread that finds the progress engine taken relies on its holder, so a lost wake-up would hang this.
+#[test]
+fn threads_that_compete_for_the_progress_engine_all_finish() {
+    on_ranks(2, |engine, _| {
+        let work = |name: &str| {
+            for turn in 0..300 {
+                let mut data = 1_i32.to_ne_bytes();
+                let reduction = ReduceOp::Sum.into();
+                let call = SmallAllreduce {
+                    name: Some(name),
+                    reduction,
+                    dtype: DataType::Int32,
+                    shape: &[1],
+                    data: &mut data,
+                };
+                if turn % 3 == 0 {
+                    assert_eq!(values(engine.wait(&engine.submit(sum(name, &[1], 1)).unwrap())), [2]);
+                } else if engine.try_small_allreduce(call).unwrap() {
+                    assert_eq!(i32::from_ne_bytes(data), 2);
+                } else {
+                    assert_eq!(values(engine.run(sum(name, &[1], 1))), [2]);
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            for name in ["a", "b", "c"] {
+                scope.spawn(move || work(name));
+            }
+        });
+    });
+}
+
 #[test]
 fn a_callback_gets_the_outcome_or_the_failure() {
     on_ranks(2, |engine, rank| {

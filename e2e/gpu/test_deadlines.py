@@ -57,4 +57,4 @@ def test_a_communicator_that_will_not_close_holds_up_neither_shutdown_nor_the_ne
 
 def test_a_timeout_of_zero_is_refused(script):
     code, output = script("-np 1", "hvd.init()", ROUNDEL_GPU_ABORT_TIMEOUT_SECONDS="0")
-    assert code == 1 and "ROUNDEL_GPU_ABORT_TIMEOUT_SECONDS must be from 1 to 86400, not 0" in output
+    assert code == 1 and 'ROUNDEL_GPU_ABORT_TIMEOUT_SECONDS must be from 1 to 86400, not "0"' in output

@@ -97,9 +97,9 @@ class Training(Job):
         """The trainer itself checks the sampler's accounting."""
         self.shell(survivor, "touch /dev/shm/finish")
         status = self.until_phase("Complete")
-        logs = [self.namespace.kubectl("logs", member["pod"]) for member in status["rendezvous"]["members"]]
+        logs = [self.namespace.kubectl("logs", member["pod"]) for member in status["membership"]["members"]]
         assert len({re.search(r"weights .*", log)[0] for log in logs}) == 1
-        slots = len(status["rendezvous"]["members"][0]["ports"])
+        slots = status["membership"]["members"][0]["slots"]
         assert status["restarts"] == restarts
         assert restarts or self.log(survivor).count("starting rank") == slots
         return status

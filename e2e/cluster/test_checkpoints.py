@@ -41,7 +41,9 @@ def last_step_during(job, action):
         return max(int(step) for step in re.findall(r"step (\d+) of", "".join(lines)))
 
 
-def test_a_job_is_saved_when_suspended_held_or_doomed_and_resumes(operator, namespace, elastic):
+def test_a_job_is_saved_when_suspended_below_its_minimum_or_given_notice_and_resumes(
+    operator, namespace, elastic
+):
     job = elastic(2, least=2, change=shared_volume(namespace), checkpoint=RARELY)
     last = last_step_during(job, lambda: suspend(namespace, "true"))
     status = job.until("the checkpoint", lambda status: saved_step(status) == last)
@@ -52,7 +54,7 @@ def test_a_job_is_saved_when_suspended_held_or_doomed_and_resumes(operator, name
 
     namespace.limit_pods("none", 0)
     namespace.kubectl("delete", "pod", job.pod_name(1))
-    job.until("the hold", lambda status: status["rendezvous"]["elastic"]["held"])
+    job.until("the hold", lambda status: status["membership"].get("belowMinReplicas"))
     eventually("a checkpoint of the hold", lambda: saved_step(job.status()) == job.steps(0)[-1][0])
     folder = status["checkpoint"]["location"]
     # The notice may have had a step saved before the hold's.

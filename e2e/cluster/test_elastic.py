@@ -28,11 +28,11 @@ def test_scaling_up_and_down_loses_no_step(namespace, elastic):
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_rank_0_is_evicted_and_no_step_is_lost(namespace, elastic, replicas):
     job = elastic(replicas, least=1)
-    doomed = job.pod_name(0)
-    eviction = f'{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{doomed}"}}}}'
-    with namespace.stream("logs", "--follow", doomed) as lines:
+    victim = job.pod_name(0)
+    eviction = f'{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{victim}"}}}}'
+    with namespace.stream("logs", "--follow", victim) as lines:
         next(lines)
-        path = f"/api/v1/namespaces/{namespace.name}/pods/{doomed}/eviction"
+        path = f"/api/v1/namespaces/{namespace.name}/pods/{victim}/eviction"
         namespace.kubectl("create", "--raw", path, "-f", "-", stdin=eviction)
         last = max(int(step) for step in re.findall(r"step (\d+)", "".join(lines)))
     job.until_training(0, replicas)
@@ -45,15 +45,15 @@ def test_rank_0_is_evicted_and_no_step_is_lost(namespace, elastic, replicas):
 @pytest.mark.alone
 def test_a_spot_taint_is_notice_and_a_cordon_is_not(namespace, elastic):
     job = elastic(2, least=1)
-    doomed = job.pod_name(1)
-    node = namespace.get("pod", doomed)["spec"]["nodeName"]
+    victim = job.pod_name(1)
+    node = namespace.get("pod", victim)["spec"]["nodeName"]
     try:
         namespace.kubectl("cordon", node)
         job.until_training(0, 2)
-        assert job.status()["rendezvous"]["epoch"] == 1
+        assert job.status()["membership"]["number"] == 1
         namespace.kubectl("taint", "node", node, "aws-node-termination-handler/spot-itn:NoSchedule")
-        job.until("a replacement", lambda status: doomed not in str(status["pods"]))
-        job.until_gone(doomed)
+        job.until("a replacement", lambda status: victim not in str(status["pods"]))
+        job.until_gone(victim)
     finally:
         namespace.kubectl("uncordon", node)
         namespace.kubectl("taint", "node", node, "aws-node-termination-handler/spot-itn-")
@@ -82,7 +82,7 @@ def test_killed_and_frozen_processes_cost_the_survivor_a_step_each_at_most(elast
 
 def test_a_silent_pod_and_a_partition_are_dropped_at_no_cost(elastic):
     job = elastic(3, least=2, change=manifests.with_router)
-    peer = job.status()["rendezvous"]["members"][0]["address"]
+    peer = job.status()["membership"]["members"][0]["address"]
     for fault in [f"ip route add unreachable {peer}", "ip link set eth0 down"]:
         victim = job.pod_name(2)
         job.shell(2, fault, container="router")
@@ -99,7 +99,7 @@ def test_under_the_minimum_the_survivor_waits_with_its_state(namespace, elastic)
     job = elastic(2, least=2)
     namespace.limit_pods("none", 0)
     namespace.kubectl("delete", "pod", job.pod_name(1), "--force", "--grace-period=0")
-    job.until("the hold", lambda status: status["rendezvous"]["elastic"]["held"])
+    job.until("the hold", lambda status: status["membership"].get("belowMinReplicas"))
     namespace.kubectl("delete", "quota", "none")
     job.until_training(1, 2)
     job.finish(0)
@@ -144,12 +144,12 @@ def test_a_drain_a_preemption_and_a_bare_sigterm_lose_no_step(namespace, elastic
         return job
 
     job = elastic(2, least=1, backoff_limit=1, change=one_to_a_node)
-    doomed = job.pod_name(1)
-    node = namespace.get("pod", doomed)["spec"]["nodeName"]
+    victim = job.pod_name(1)
+    node = namespace.get("pod", victim)["spec"]["nodeName"]
     try:
         with namespace.stream("drain", node, "--pod-selector=roundel.dev/job=net", "--delete-emptydir-data"):
             job.until_training(0, 1)
-            job.until_gone(doomed)
+            job.until_gone(victim)
     finally:
         namespace.kubectl("uncordon", node)
     job.until_training(1, 2)
@@ -222,7 +222,7 @@ def test_a_worker_cut_off_from_the_operator_trains_on_until_it_is_needed_and_can
     job.shell(1, routes("add"), container="router")
     job.until_reason("OperatorUnreachable")
     job.until_training(1, 3)
-    assert job.status()["rendezvous"]["epoch"] == 1
+    assert job.status()["membership"]["number"] == 1
 
     namespace.kubectl("scale", "hvd/net", "--replicas=2")
     job.until("its replacement", lambda status: victim not in str(status["pods"]))
@@ -250,7 +250,7 @@ def test_a_node_on_which_workers_keep_failing_is_avoided(namespace, submit):
     spec["affinity"] = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferences}}
     job = submit(manifest)
     status = job.until("a fourth attempt", lambda status: status["restarts"] == 3)
-    assert bad not in [member["node"] for member in status["rendezvous"]["members"]]
+    assert bad not in [member["node"] for member in status["membership"]["members"]]
     job.until_event("NodeAvoided", bad)
 
 
@@ -279,7 +279,7 @@ def test_on_a_full_quota_a_broken_edit_leaves_the_old_workers_training_and_a_sou
     old, step = job.pod_name(0), job.steps(0)[-1][0]
     image = namespace.get("pod", old)["spec"]["containers"][0]["image"]
     edit("127.0.0.1:1/typo")
-    job.until("room for one", lambda status: "rollout" in status)
+    job.until("room for one", lambda status: status["membership"]["ranks"] == 1)
     eventually("steps alone", lambda: namespace.kubectl("logs", old, "--tail=3").count("of 1") == 3)
     job.until_reason("ImagePullFailed", "1 old worker will train on")
     edit(image)

@@ -103,4 +103,4 @@ def test_a_job_that_its_quota_blocks_holds_nothing_and_blocks_no_one(cluster):
 def test_a_job_is_packed_by_its_topology_key(cluster):
     cluster.offer(2, 2)
     job = cluster.job("packed", 2, scheduling={"topologyKey": "kubernetes.io/hostname"})
-    assert len({member["node"] for member in job.until_phase("Running")["rendezvous"]["members"]}) == 1
+    assert len({member["node"] for member in job.until_phase("Running")["membership"]["members"]}) == 1

@@ -29,7 +29,7 @@ def test_slots_follow_the_gpus_and_pods_are_shaped_for_nccl(submit, gpu_nodes):
     manifest = manifests.job("net", ["sh", "-c", report], replicas=2)
     manifests.pod_spec(manifest)["containers"][0]["resources"] = {"limits": {GPU: 2}}
     job = submit(manifest)
-    members = job.until_phase("Complete")["rendezvous"]["members"]
+    members = job.until_phase("Complete")["membership"]["members"]
     assert sorted(member["node"] for member in members) == sorted(gpu_nodes)
     for worker in range(2):
         for slot in range(2):

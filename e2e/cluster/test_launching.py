@@ -56,7 +56,7 @@ def test_each_process_gets_torchruns_variables_unless_the_template_sets_them(sub
     manifest = manifests.job("net", ["sh", "-c", show], replicas=2, slotsPerWorker=2)
     pod_spec(manifest)["containers"][0]["env"] = [{"name": "MASTER_PORT", "value": "29500"}]
     job = submit(manifest)
-    address = job.until_phase("Complete")["rendezvous"]["members"][0]["address"]
+    address = job.until_phase("Complete")["membership"]["members"][0]["address"]
     expected = [f"{rank} 4 {rank % 2} 2 {rank // 2} {address} 29500" for rank in range(4)]
     assert sorted(re.findall("place (.*)", logs(job, 2))) == expected
 

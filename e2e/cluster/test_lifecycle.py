@@ -71,12 +71,12 @@ def test_a_deleted_pod_restarts_the_gang_once_and_its_exit_0_is_not_success(subm
     job = submit(sh("trap 'exit 0' TERM; echo up; sleep 600 & wait", replicas=3, backoffLimit=0))
     for restarts, how in enumerate([[], ["--force", "--grace-period=0"]], 1):
         job.until_logged(1, "(?m)^up$")
-        doomed = job.pod_name(1)
-        job.namespace.kubectl("delete", "pod", doomed, *how)
+        victim = job.pod_name(1)
+        job.namespace.kubectl("delete", "pod", victim, *how)
         job.until_logged(0, f"attempt {restarts + 1}")
         status = job.status()
         assert (status["phase"], status["restarts"], status["failures"]) == ("Running", restarts, 0)
-        assert job.pod_name(1) != doomed
+        assert job.pod_name(1) != victim
 
 
 def test_a_pod_that_goes_silent_is_replaced_although_no_process_notices(submit):

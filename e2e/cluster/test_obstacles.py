@@ -96,7 +96,7 @@ def test_an_unreachable_peer_is_named_and_waited_for_at_no_cost(submit, python_j
     """
     code, manifest = python_job(source, replicas=2, backoffLimit=0)
     job = submit(code, manifests.with_router(manifest))
-    peer = job.until_phase("Running")["rendezvous"]["members"][0]["address"]
+    peer = job.until_phase("Running")["membership"]["members"][0]["address"]
     job.shell(1, f"ip route add unreachable {peer}", container="router")
     job.shell(1, "touch /dev/shm/go")
     job.until_reason("PeerUnreachable", f"Rank 1 in pod {job.pod_name(1)} cannot reach rank 0 at {peer}")

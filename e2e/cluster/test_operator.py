@@ -38,7 +38,7 @@ def test_killing_the_operator_mid_training_costs_the_job_nothing(operator, submi
         job.until_logged(0, f"step {steps(job)[-1] + 20}\n")
     job.shell(0, "touch /dev/shm/finish")
     after = job.until_phase("Complete")
-    assert (after["restarts"], after["pods"], after["rendezvous"]["epoch"]) == (0, before["pods"], 1)
+    assert (after["restarts"], after["pods"], after["membership"]["number"]) == (0, before["pods"], 1)
     assert steps(job) == list(range(1, len(steps(job)) + 1))
 
 

@@ -88,14 +88,14 @@ def test_an_upgrade_and_the_loss_of_leaders_cost_no_step(operator, namespace, he
     until_connected(operator, 2)
     job.until_training(0, 2)
     assert job.repeated_steps(0) == 0
-    assert (job.status()["pods"], job.status()["rendezvous"]) == (before["pods"], before["rendezvous"])
+    assert (job.status()["pods"], job.status()["membership"]) == (before["pods"], before["membership"])
 
     namespace.kubectl("delete", "pod", job.pod_name(1), "--force", "--grace-period=0")
     job.until(
         "a new member",
         lambda status: (
-            len(members := status["rendezvous"]["members"]) == 2
-            and members != before["rendezvous"]["members"]
+            len(members := status["membership"]["members"]) == 2
+            and members != before["membership"]["members"]
         ),
     )
     job.until_training(1, 2)

@@ -72,7 +72,7 @@ def train_undisturbed(namespace: Namespace) -> str:
 
 def train_through_a_drain(namespace: Namespace) -> str:
     job = start(namespace, "spot")
-    members = job.until("a step", lambda status: status["progress"]["step"])["rendezvous"]["members"]
+    members = job.until("a step", lambda status: status["progress"]["step"])["membership"]["members"]
     node = members[0]["node"]
     heir = next((member["pod"] for member in members if member["node"] != node), None)
     if heir is None and not is_lab():

@@ -45,7 +45,7 @@ def lab_volume(job: Job) -> Path:
 
 def final_accuracy(job: Job) -> float:
     """In percent. It also checks that the finished job's ranks have the same weights."""
-    logs = [job.namespace.kubectl("logs", member["pod"]) for member in job.status()["rendezvous"]["members"]]
+    logs = [job.namespace.kubectl("logs", member["pod"]) for member in job.status()["membership"]["members"]]
     weights = [re.findall(r"weights (\w+)", log)[-1] for log in logs]
     if len(set(weights)) != 1:
         raise CommandFailed(f"The ranks' weights differ: {weights}")

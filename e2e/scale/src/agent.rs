@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::Result;
+use crate::error::Result;
 
 pub struct Agent {
     pub joined_at: Instant,
@@ -67,7 +67,7 @@ impl Agent {
         Ok(Self { joined_at: Instant::now(), report, started_at, _token: token, _tasks: tasks })
     }
 
-    /// When it had its epoch's roster.
+    /// When it had its membership's hosts.
     pub async fn started_at(&mut self) -> Result<Instant> {
         Ok(self.started_at.wait_for(Option::is_some).await?.ok_or("it has not started")?)
     }

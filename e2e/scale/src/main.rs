@@ -2,6 +2,7 @@
 //! beside Kubernetes' own controller of Indexed Jobs. `make bench-scale` runs it.
 
 mod agent;
+mod error;
 mod nodes;
 mod operator;
 
@@ -18,15 +19,14 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::agent::Agent;
+use crate::error::Result;
+use crate::nodes::MAX_CONCURRENT_REQUESTS;
 use crate::operator::{Leader, kubectl, writes};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
-
-const AT_ONCE: usize = 8;
 /// Jobs, and the pods of each.
 const CASES: [(usize, usize); 4] = [(1, 100), (1, 1024), (100, 1), (100, 10)];
 const WATCHED_FOR: Duration = Duration::from_secs(10);
-const LONGEST_CASE: Duration = Duration::from_secs(600);
+const CASE_TIMEOUT: Duration = Duration::from_secs(600);
 const JOBS: [&str; 1] = ["horovodjobs"];
 
 #[tokio::main]
@@ -37,12 +37,12 @@ async fn main() -> Result<()> {
     let client = Client::try_default().await?;
     nodes::register(&client).await?;
     println!(
-        "| jobs × pods | all created | Job controller | all bound | Job controller | last join to epoch | peak memory | processor | status writes | writes at rest | progress writes a job |"
+        "| jobs × pods | all created | Job controller | all bound | Job controller | last join to membership | peak memory | processor | status writes | writes at rest | progress writes a job |"
     );
     println!("|{}", " --- |".repeat(11));
     let cases = async {
         for (jobs, pods) in CASES {
-            timeout(LONGEST_CASE, measure(&client, jobs, pods)).await??;
+            timeout(CASE_TIMEOUT, measure(&client, jobs, pods)).await??;
         }
         Ok(())
     };
@@ -68,7 +68,7 @@ async fn measure(client: &Client, jobs: usize, pods: usize) -> Result<()> {
     let ours = case("roundel", ApiResource::erase::<HorovodJob>(&()));
     let (leader, writes_before) = (Leader::fresh(client).await?, writes(client, &JOBS).await?);
     let (created, bound) = ours.submit(json!({"replicas": pods, "template": template})).await?;
-    let (agents, membership_id) = ours.start(&leader).await?;
+    let (agents, formed) = ours.start(&leader).await?;
     sleep(WATCHED_FOR).await;
     let (status_writes, processor) =
         (writes(client, &JOBS).await? - writes_before - jobs as u64, leader.processor_seconds()?);
@@ -83,7 +83,7 @@ async fn measure(client: &Client, jobs: usize, pods: usize) -> Result<()> {
     }
     let progress = (writes(client, &everything).await? - before - at_rest) as f64 / jobs as f64;
     println!(
-        "| {jobs} × {pods} | {created:.1} s | {peer_created:.1} s | {bound:.1} s | {peer_bound:.1} s | {membership_id:.2} s | {:.0} MiB | {processor:.1} s | {status_writes} | {at_rest} | {progress:.1} |",
+        "| {jobs} × {pods} | {created:.1} s | {peer_created:.1} s | {bound:.1} s | {peer_bound:.1} s | {formed:.2} s | {:.0} MiB | {processor:.1} s | {status_writes} | {at_rest} | {progress:.1} |",
         leader.peak_mebibytes()?,
     );
     drop(agents);
@@ -123,8 +123,12 @@ impl Case<'_> {
             count.wait_for(|count| *count >= self.jobs * self.pods).await?;
             Result::Ok(start.elapsed().as_secs_f64())
         };
-        let submit =
-            async { Ok(stream::iter(0..self.jobs).map(Ok).try_for_each_concurrent(AT_ONCE, create).await?) };
+        let submit = async {
+            Ok(stream::iter(0..self.jobs)
+                .map(Ok)
+                .try_for_each_concurrent(MAX_CONCURRENT_REQUESTS, create)
+                .await?)
+        };
         let counters = async {
             tokio::try_join!(
                 nodes::count(self.api(), "", created),
@@ -137,14 +141,14 @@ impl Case<'_> {
         }
     }
 
-    /// Returns the agents, and the seconds from the last one's join until all have their rosters.
+    /// Returns the agents, and the seconds from the last one's join until all have their directives.
     async fn start(&self, leader: &Leader) -> Result<(Vec<Agent>, f64)> {
         let (pods, accounts) =
             (self.api::<Pod>().list(&Default::default()).await?.items, self.api::<ServiceAccount>());
         nodes::start(&self.api(), &pods).await?;
         let joins =
             pods.iter().enumerate().map(|(number, pod)| Agent::join(&accounts, pod, &leader.address, number));
-        let mut agents: Vec<_> = stream::iter(joins).buffered(AT_ONCE).try_collect().await?;
+        let mut agents: Vec<_> = stream::iter(joins).buffered(MAX_CONCURRENT_REQUESTS).try_collect().await?;
         let last_join = agents.iter().map(|agent| agent.joined_at).max().ok_or("there are no pods")?;
         let mut last_start = last_join;
         for agent in &mut agents {

@@ -15,8 +15,9 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::{AT_ONCE, Result};
+use crate::error::Result;
 
+pub const MAX_CONCURRENT_REQUESTS: usize = 8;
 const NODES: usize = 128;
 const GPUS_EACH: usize = 8;
 
@@ -87,5 +88,5 @@ pub async fn start(api: &Api<Pod>, pods: &[Pod]) -> Result<()> {
     }}));
     let start =
         async |pod: &Pod| api.patch_status(&pod.name_any(), &PatchParams::default(), status).await.map(drop);
-    Ok(stream::iter(pods).map(Ok).try_for_each_concurrent(AT_ONCE, start).await?)
+    Ok(stream::iter(pods).map(Ok).try_for_each_concurrent(MAX_CONCURRENT_REQUESTS, start).await?)
 }

@@ -8,7 +8,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::core::Request;
 use kube::{Api, Client};
 
-use crate::Result;
+use crate::error::Result;
 
 const NAMESPACE: &str = "roundel-system";
 const TICKS_PER_SECOND: f64 = 100.0;

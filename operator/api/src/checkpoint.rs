@@ -54,6 +54,7 @@ fn default_keep() -> u32 {
 /// The job's checkpoints.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct CheckpointStatus {
     /// Their folder, as the workers see it. hvd.elastic.load_checkpoint takes this.
     pub location: String,
@@ -66,9 +67,6 @@ pub struct CheckpointStatus {
     /// The step from which the job last resumed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resumed_step: Option<u64>,
-    /// The attempt that last resumed, or tried to.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub resumed_attempt: Option<u32>,
     /// Why the last use of the store failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,

@@ -49,14 +49,12 @@ pub enum ExitCodeOperator {
     NotIn,
 }
 
-impl crate::HorovodJobSpec {
-    /// What the job's policy says of a failure with this exit code.
-    pub fn action_on(&self, exit_code: i32) -> FailureAction {
+impl PodFailurePolicy {
+    pub(crate) fn action_on(&self, exit_code: i32) -> FailureAction {
         let matches = |rule: &&FailureRule| {
             let ExitCodes { operator, values } = &rule.on_exit_codes;
             values.contains(&exit_code) == (*operator == ExitCodeOperator::In)
         };
-        let mut rules = self.pod_failure_policy.iter().flat_map(|policy| &policy.rules);
-        rules.find(matches).map_or(FailureAction::Count, |rule| rule.action)
+        self.rules.iter().find(matches).map_or(FailureAction::Count, |rule| rule.action)
     }
 }

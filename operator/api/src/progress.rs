@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 /// How far training has come, and what faults have cost. It is updated every 5 seconds.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct Progress {
     /// The steps of the DistributedOptimizer that have led to the present state.
     pub step: u64,
@@ -21,20 +22,10 @@ pub struct Progress {
     pub goodput: f64,
     /// The time from the first start of the processes to updateTime, pauses aside.
     pub elapsed_seconds: f64,
-    /// The time that went into the steps that were kept.
-    #[serde(default, skip_serializing_if = "crate::status::is_default")]
-    pub training_seconds: u32,
     /// When these figures were last updated. A paused job has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update_time: Option<MicroTime>,
-    /// The epoch of the last step.
-    pub epoch: u32,
-    /// The number of ranks of the last epoch.
-    pub ranks: u32,
-    /// When the fault was detected from which the job is now recovering.
+    /// The number of the membership that made the last step.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub fault_time: Option<MicroTime>,
-    /// The pod that was last given notice, until it is known whether a commit came in time.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub leaving_pod: Option<String>,
+    pub membership: Option<u32>,
 }

@@ -1,4 +1,3 @@
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -62,59 +61,39 @@ pub enum Scheduler {
 /// The group in which the site's scheduler knows the job's pods.
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct PodGroup {
     /// Whose group it is.
     pub scheduler: Scheduler,
     /// The name of the PodGroup, or of Kueue's Workload.
     pub name: String,
-    /// How many workers were wanted when it was formed.
+    /// How many workers were desired when it was formed.
     pub size: u32,
-    /// A hash of the spec that its pods are made from.
-    pub blueprint: String,
-    /// The LocalQueue in which Kueue put the pods of a job that names none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub assigned_queue: Option<String>,
 }
 
 /// The job's place among the gangs that want the same nodes.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct Gang {
-    /// Where it stands.
+    /// Forming, Waiting, Placing, Placed or BackingOff.
     pub state: GangState,
-    /// In Placing, when its turn began. In BackingOff, when that ends. In Forming, since when its
-    /// quota has held it back.
+    /// How often in a row the job has given up its pods, and gone to the back of the queue.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub time: Option<MicroTime>,
-    /// In Placing, whether it has waited for nodes for so long that other gangs may pass it.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub overdue: bool,
-    /// If it is overdue, whether some of its pods have nodes.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub holds_nodes: bool,
-    /// The priority of its pods.
-    pub priority: i32,
-    /// How often in a row it has given up its pods.
-    pub releases: u32,
-    /// Why it last did so.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub release_cause: Option<String>,
-    /// When it last did so, and went to the back of the line.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub release_time: Option<MicroTime>,
+    pub requeue_count: Option<u32>,
 }
 
 /// Where a gang stands.
 #[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GangState {
-    /// It has too few pods to ask for a turn.
+    /// It has too few pods to enter the queue.
     #[default]
     Forming,
-    /// Its pods are held back from the scheduler.
+    /// It is in the queue, and its pods are held back from the scheduler.
     Waiting,
-    /// It is its turn.
+    /// It has been admitted, so the scheduler sees its pods.
     Placing,
-    /// Enough of its pods have nodes. Further ones need no turn.
+    /// Enough of its pods have nodes. Further ones do not queue.
     Placed,
     /// It has given up its pods, and will make new ones.
     BackingOff,

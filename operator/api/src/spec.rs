@@ -3,12 +3,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::scheduling::default_placement_timeout;
-use crate::{Checkpoint, HorovodJobStatus, PodFailurePolicy, Scheduler, Scheduling};
+use crate::{Checkpoint, FailureAction, HorovodJobStatus, PodFailurePolicy, Scheduler, Scheduling};
 
 /// The most processes in one worker.
-pub const MOST_SLOTS: u32 = 256;
-/// The status lists every worker and its ports. With 8 slots each, this many take two thirds of etcd's usual limit.
-const MOST_REPLICAS: u32 = 4096;
+pub const MAX_SLOTS: u32 = 256;
+/// The most workers in one job.
+pub const MAX_REPLICAS: u32 = 4096;
+/// The most processes in one job. The status holds a port for each, and must fit into etcd.
+pub const MAX_RANKS: u32 = 32_768;
 
 /// What to run, and on how many workers.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,24 +46,25 @@ pub struct HorovodJobSpec {
     /// How many worker pods are wanted now. A value outside minReplicas and maxReplicas is clamped
     /// to them, except that 0 pauses the job. Defaults to 1.
     #[serde(default = "one")]
-    #[schemars(range(max = MOST_REPLICAS))]
+    #[schemars(range(max = MAX_REPLICAS))]
     pub replicas: u32,
 
     /// The fewest workers that the job trains on. Setting this makes the job elastic: a script that
     /// uses hvd.elastic.run goes on, in the same processes, when workers come and go.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1, max = MOST_REPLICAS))]
+    #[schemars(range(min = 1, max = MAX_REPLICAS))]
     pub min_replicas: Option<u32>,
 
     /// The most workers that the job trains on.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1, max = MOST_REPLICAS))]
+    #[schemars(range(min = 1, max = MAX_REPLICAS))]
     pub max_replicas: Option<u32>,
 
     /// How many processes each worker runs. Defaults to the training container's limit of NVIDIA or AMD
     /// GPUs or MIG instances, or to 1. With resource claims or several other accelerators it must be set.
+    /// A job has 32768 processes at most.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1, max = MOST_SLOTS))]
+    #[schemars(range(min = 1, max = MAX_SLOTS))]
     pub slots_per_worker: Option<u32>,
 
     /// How many failures of the program are retried before the job is Failed. A worker that is
@@ -146,8 +149,8 @@ fn default_backoff_limit() -> u32 {
 
 impl HorovodJobSpec {
     /// How many workers it takes to start.
-    pub fn least_workers(&self) -> u32 {
-        self.wanted_workers().min(self.min_replicas.unwrap_or(u32::MAX))
+    pub fn min_workers(&self) -> u32 {
+        self.desired_workers().min(self.min_replicas.unwrap_or(u32::MAX))
     }
 
     /// `scheduling.placementTimeoutSeconds`, or its default.
@@ -167,14 +170,21 @@ impl HorovodJobSpec {
         self.scheduling.as_ref()?.queue.as_deref()
     }
 
+    /// `scheduling.topologyKey`.
+    pub fn topology_key(&self) -> Option<&str> {
+        self.scheduling.as_ref()?.topology_key.as_deref()
+    }
+
+    /// What `podFailurePolicy` says of a failure with this exit code.
+    pub fn action_on(&self, exit_code: i32) -> FailureAction {
+        self.pod_failure_policy.as_ref().map_or(FailureAction::Count, |policy| policy.action_on(exit_code))
+    }
+
     /// `replicas`, clamped, or 0 if the job is suspended.
-    pub fn wanted_workers(&self) -> u32 {
-        match self.replicas {
-            _ if self.suspend => 0,
-            0 => 0,
-            replicas => {
-                replicas.max(self.min_replicas.unwrap_or(1)).min(self.max_replicas.unwrap_or(MOST_REPLICAS))
-            }
+    pub fn desired_workers(&self) -> u32 {
+        if self.suspend || self.replicas == 0 {
+            return 0;
         }
+        self.replicas.max(self.min_replicas.unwrap_or(1)).min(self.max_replicas.unwrap_or(MAX_REPLICAS))
     }
 }

@@ -1,14 +1,15 @@
-use std::net::IpAddr;
-
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
 
-use crate::{CheckpointStatus, Gang, Holdup, Loss, PodGroup, Progress, Retries, Rollout, Termination};
+use crate::{CheckpointStatus, Gang, Holdup, Incident, Membership, PodGroup, Progress};
 
 /// How the job is doing. Only the operator writes this.
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(remote = "Self", rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct HorovodJobStatus {
     /// The generation of the spec that this status is about. It is -1 until the operator has seen the job.
     #[serde(default = "unobserved")]
@@ -23,11 +24,11 @@ pub struct HorovodJobStatus {
     pub message: String,
 
     /// Ready is true while the job trains, unless its checkpoints fail, and once it is complete.
-    /// Complete appears on success.
-    /// Failed and Stalled appear on failure. Those three are final. With minReplicas, Elastic says
-    /// whether the script can follow a change of membership. With a checkpoint, Checkpointed says
-    /// whether the last one was saved. Suspended appears once suspend has been set. Under Kueue,
-    /// FixedSize says how many workers the job keeps.
+    /// Complete appears on success. Failed and Stalled appear on failure. Those three are final.
+    /// With minReplicas, Elastic says whether the script can follow a change of membership. With a
+    /// checkpoint, Checkpointed says whether the last one was saved. Suspended appears once suspend has
+    /// been set. Under Kueue, FixedSize says how many workers the job keeps. GpuCollectives appears, as
+    /// False, while GPU tensors go through host memory and not through NCCL.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -57,6 +58,10 @@ pub struct HorovodJobStatus {
     #[serde(default)]
     pub failures: u32,
 
+    /// The failures of the program that no longer count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expired_failures: Option<u32>,
+
     /// When the operator first saw the job, or when it was last resumed after being suspended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
@@ -76,10 +81,6 @@ pub struct HorovodJobStatus {
     /// The group in which the site's scheduler knows the job's pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_group: Option<PodGroup>,
-
-    /// While an elastic job replaces its workers on a full pool, how far it has come.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rollout: Option<Rollout>,
 
     /// The last ten failures and lost workers, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -105,21 +106,58 @@ pub struct HorovodJobStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime_image: Option<String>,
 
-    /// The current pod of each index. A name is stored here before its pod is created.
+    /// The current pod of each index. A job with over 1024 lists only the first. A pod is named here before it is created.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<WorkerPod>,
 
-    /// The number that ends the newest pod names. It only rises, so no name is used twice.
-    #[serde(default)]
-    pub pod_generation: u32,
-
-    /// The job's membership, from which a restarted operator carries on.
+    /// The ranks that train together, or last did.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub rendezvous: Option<Rendezvous>,
+    pub membership: Option<Membership>,
+
+    /// The operator's working state, from which a restarted operator carries on. It is no API: its form
+    /// changes from release to release. The rest of the status is derived from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub internal: Option<InternalState>,
 }
 
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
+/// The operator's working state.
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InternalState {
+    /// The version of the form of data.
+    pub version: u32,
+    /// Whether data is compressed, as that of a large job is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub compressed: bool,
+    /// The state.
+    pub data: String,
+}
+
+impl InternalState {
+    /// The first release kept its working state all over the status. Reading such a status puts the
+    /// whole of it in `data`, under this version, for the operator to migrate.
+    pub const WHOLE_STATUS: u32 = 0;
+}
+
+impl<'de> Deserialize<'de> for HorovodJobStatus {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let stored = Value::deserialize(deserializer)?;
+        let mut status = Self::deserialize(&stored).map_err(Error::custom)?;
+        // Every operator writes a start time when it first sees a job.
+        if status.internal.is_none() && status.start_time.is_some() {
+            status.internal = Some(InternalState {
+                version: InternalState::WHOLE_STATUS,
+                compressed: false,
+                data: stored.to_string(),
+            });
+        }
+        Ok(status)
+    }
+}
+
+impl Serialize for HorovodJobStatus {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
 }
 
 fn unobserved() -> i64 {
@@ -146,11 +184,18 @@ pub enum Phase {
     Failed,
 }
 
+impl Phase {
+    /// Whether the job is over.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Complete | Self::Failed)
+    }
+}
+
 /// One aspect of the job's state.
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// Ready, Elastic, Checkpointed, FixedSize, Suspended, Complete, Failed or Stalled.
+    /// Ready, Elastic, Checkpointed, FixedSize, GpuCollectives, Suspended, Complete, Failed or Stalled.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.
@@ -163,159 +208,12 @@ pub struct Condition {
     pub last_transition_time: Time,
 }
 
-/// A failure of the program, or the loss of a worker.
-#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Incident {
-    /// When the blame was decided.
-    pub time: Time,
-    /// WorkerFailed for a failure of the program, StallTimeout for a hang, or ResetLoop for ranks that
-    /// keep starting over with no new step. WorkerLost, and JoinFailed
-    /// for a new worker that the job trains on without, never count against backoffLimit.
-    pub reason: String,
-    /// What happened, in a sentence.
-    pub message: String,
-    /// The rank that failed first. A worker that had not started training has none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rank: Option<u32>,
-    /// The pod of that rank.
-    pub pod: String,
-    /// The node of that pod.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub node: Option<String>,
-    /// For WorkerLost, how: Deleted, Disrupted, Notice, Refused, Signalled, Silent or Vanished.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub loss: Option<Loss>,
-    /// The process's exit code, or 128 plus the signal that killed it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub exit_code: Option<i32>,
-    /// Whether it ended for lack of memory, on the host or on its GPU. That never counts against a node.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub out_of_memory: bool,
-    /// The end of the process's output: 20 lines and 2 KiB at most.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub last_lines: String,
-}
-
 /// The current pod of one index.
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct WorkerPod {
     /// The number in the pod's hostname. It is not a rank.
     pub index: u32,
     /// The pod's name.
     pub name: String,
-    /// Whether the operator has seen the pod, so that its absence means that it was deleted.
-    #[serde(default)]
-    pub observed: bool,
-}
-
-/// A job's membership.
-#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rendezvous {
-    /// Rises with every change. Workers ignore orders from an older revision.
-    pub revision: u64,
-    /// The number of the current or last membership.
-    pub epoch: u32,
-    /// How often the job's processes have been started.
-    pub attempt: u32,
-    /// Where the rendezvous stands.
-    pub stage: Stage,
-    /// In Gathering, when the back-off ends. In Stopping and Reshaping, when that stage began.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub time: Option<MicroTime>,
-    /// In Stopping, whether that is because the ranks have stalled.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub stalled: bool,
-    /// The epoch's workers. Ranks count through their ports in order.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub members: Vec<Member>,
-    /// What only a job with minReplicas keeps.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub elastic: Option<Elasticity>,
-    /// What sets the length of the next back-off.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub retries: Option<Retries>,
-    /// Pods that got SIGTERM, and whose blame is still to be decided.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub terminations: Vec<Termination>,
-}
-
-/// What an elastic job remembers on top of its members.
-#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Elasticity {
-    /// Whether the script has entered hvd.elastic.run.
-    pub active: bool,
-    /// How many workers were wanted when the attempt began.
-    pub wanted_at_start: u32,
-    /// Workers whose processes run, but which have not been admitted.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub joiners: Vec<Member>,
-    /// Workers that train on until the next commit, and then leave.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub leavers: Vec<Member>,
-    /// Whether the members wait, because there are fewer than minReplicas.
-    pub held: bool,
-    /// Epochs before this one have lost a member.
-    pub sound_since: u32,
-    /// The last epoch with a counted failure.
-    pub blamed: u32,
-    /// When a worker last came or went.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub change_time: Option<MicroTime>,
-    /// The end of the back-off, before which no worker's processes start.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub restart_time: Option<MicroTime>,
-    /// How often in a row new workers have been started, and ended before they had the state.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub failed_joins: u32,
-    /// The revision at the last of those.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub failed_join_revision: u64,
-    /// How often in a row the members have given an epoch up, with no new step in between.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub resets: u32,
-    /// The furthest step at any of those.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub reset_step: u64,
-}
-
-/// Where a rendezvous stands.
-#[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stage {
-    /// Waiting for workers.
-    Gathering,
-    /// The members' processes run.
-    Running,
-    /// A rank has exited 0.
-    Finishing,
-    /// The members are being stopped after a fault.
-    Stopping,
-    /// The members are being stopped after a change of the spec.
-    Reshaping,
-    /// Final.
-    Complete,
-    /// Final.
-    Failed,
-}
-
-/// A worker in an epoch.
-#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
-    /// Its pod's name.
-    pub pod: String,
-    /// Its pod's node.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub node: Option<String>,
-    /// Its pod's IP address.
-    #[schemars(with = "String")]
-    pub address: IpAddr,
-    /// The port on which each of its processes accepts peers.
-    pub ports: Vec<u16>,
-    /// Tells apart the starts of its processes within an attempt. The first members have none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub life: Option<u64>,
-    /// Whether all its processes have exited 0.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub finished: bool,
 }

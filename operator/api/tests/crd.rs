@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use roundel_api::{HorovodJob, HorovodJobSpec, crd, generated_files};
+use roundel_api::{HorovodJob, HorovodJobSpec, InternalState, crd, generated_files};
 use serde_json::{Value, json};
 
 #[test]
@@ -51,29 +51,60 @@ fn every_field_has_a_description() {
 fn replicas_are_clamped_and_zero_pauses() {
     let wanted = |replicas: u32| {
         let spec = json!({"replicas": replicas, "minReplicas": 2, "maxReplicas": 4, "template": {}});
-        serde_json::from_value::<HorovodJobSpec>(spec).unwrap().wanted_workers()
+        serde_json::from_value::<HorovodJobSpec>(spec).unwrap().desired_workers()
     };
     assert_eq!([0, 1, 3, 9].map(wanted), [0, 2, 3, 4]);
 }
 
-/// Never change a file under `stored/`. Add one when the stored form grows.
+/// Never change a file under `stored/`. Add one when the stored form changes. The planner's tests
+/// check that each is migrated whole.
+fn stored_jobs() -> Vec<Value> {
+    let files = std::fs::read_dir("tests/stored").expect("the folder exists");
+    let read =
+        |path| serde_json::from_str(&std::fs::read_to_string(path).expect("it is text")).expect("it is JSON");
+    files.flatten().map(|file| read(file.path())).collect()
+}
+
 #[test]
 fn stored_jobs_open_whole() {
-    for text in [
-        include_str!("stored/v1.json"),
-        include_str!("stored/v1-elastic.json"),
-        include_str!("stored/v1-checkpoint.json"),
-        include_str!("stored/v1-gang.json"),
-        include_str!("stored/v1-pod-group.json"),
-        include_str!("stored/v1-holdup.json"),
-        include_str!("stored/v1-failed-joins.json"),
-        include_str!("stored/v1-terminations.json"),
-        include_str!("stored/v1-expired-failures.json"),
-        include_str!("stored/v1-rollout.json"),
-        include_str!("stored/v1-overdue-gang.json"),
-        include_str!("stored/v1-assigned-queue.json"),
-    ] {
-        let stored: Value = serde_json::from_str(text).unwrap();
-        assert_eq!(json!(serde_json::from_value::<HorovodJob>(stored.clone()).unwrap()), stored);
+    for stored in stored_jobs() {
+        let job: HorovodJob = serde_json::from_value(stored.clone()).unwrap();
+        let internal = job.status.as_ref().unwrap().internal.clone().unwrap();
+        let mut opened = json!(job);
+        if internal.version == InternalState::WHOLE_STATUS {
+            opened["status"] = serde_json::from_str(&internal.data).unwrap();
+        }
+        assert_eq!(opened, stored);
     }
+}
+
+/// The fields of `value` that the API server would prune, and those that it would miss.
+fn misfits(schema: &Value, value: &Value, path: &str) -> Vec<String> {
+    let mut found = Vec::new();
+    for item in value.as_array().into_iter().flatten() {
+        found.extend(misfits(&schema["items"], item, path));
+    }
+    let Some(fields) = value.as_object() else { return found };
+    for (name, field) in fields {
+        match schema["properties"].get(name) {
+            Some(known) => found.extend(misfits(known, field, &format!("{path}.{name}"))),
+            None if schema["x-kubernetes-preserve-unknown-fields"] == true => {}
+            None => found.push(format!("{path}.{name} is pruned")),
+        }
+    }
+    let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    found.extend(
+        required.filter(|name| !fields.contains_key(*name)).map(|name| format!("{path}.{name} is missing")),
+    );
+    found
+}
+
+#[test]
+fn the_schema_accepts_and_keeps_all_that_an_older_operator_writes() {
+    let schema = &crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"];
+    for stored in stored_jobs() {
+        assert_eq!(misfits(schema, &stored["status"], ""), [""; 0]);
+    }
+    let odd = json!({"holdup": {"reason": "RanksSlow", "ranks": [], "odd": 1}});
+    assert_eq!(misfits(schema, &odd, ""), [".holdup.odd is pruned", ".holdup.message is missing"]);
 }

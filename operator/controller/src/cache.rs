@@ -1,34 +1,33 @@
 //! The objects of one kind, from any number of watches, indexed by the job that owns them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fmt::Debug;
 use std::sync::Arc;
 
 use futures::StreamExt;
-use kube::api::{Api, Resource, ResourceExt};
+use kube::api::{Api, ResourceExt};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::{self, ObjectRef, Store, store::Writer};
 use kube::runtime::watcher::{self, Event};
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
+use roundel_planner::JobKey;
 use tokio::sync::watch;
 
-use roundel_planner::JobKey;
+use crate::trim::Cached;
 
 /// A page is in memory whole, before it is trimmed.
 const PAGE_SIZE: u32 = 100;
-
-pub trait Cached:
-    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
-{
-    /// Drops what the operator never reads.
-    fn trim(&mut self) {}
-}
 
 pub enum Change<'a, K> {
     Present(&'a K),
     /// It was deleted, or has another owner now.
     Gone(&'a K),
+}
+
+impl<'a, K> Change<'a, K> {
+    pub fn object(self) -> &'a K {
+        let (Self::Present(object) | Self::Gone(object)) = self;
+        object
+    }
 }
 
 pub struct Cache<K: Cached> {
@@ -43,7 +42,8 @@ impl<K: Cached> Cache<K> {
     pub fn new(watches: usize) -> Self {
         let (store, mut writer) = reflector::store();
         // The store would replace all its content with one watch's list, so it is told only of changes.
-        [Event::Init, Event::InitDone].iter().for_each(|event| writer.apply_watcher_event(event));
+        writer.apply_watcher_event(&Event::Init);
+        writer.apply_watcher_event(&Event::InitDone);
         Self { store, writer: writer.into(), by_job: Mutex::default(), unlisted: watch::Sender::new(watches) }
     }
 
@@ -51,7 +51,7 @@ impl<K: Cached> Cache<K> {
         let _ = self.unlisted.subscribe().wait_for(|unlisted| *unlisted == 0).await;
     }
 
-    /// By name.
+    /// The job's objects, by name.
     pub fn owned_by(&self, job: &JobKey) -> BTreeMap<String, Arc<K>> {
         self.by_job.lock().get(job).cloned().unwrap_or_default()
     }
@@ -61,7 +61,8 @@ impl<K: Cached> Cache<K> {
         let namespace = api.namespace().map(String::from);
         let config = watcher::Config::default().labels(selector).page_size(PAGE_SIZE);
         let mut events = std::pin::pin!(watcher::watcher(api, config).default_backoff());
-        let (mut listing, mut is_first_list) = (HashSet::new(), true);
+        let mut listing = HashSet::new();
+        let mut is_first_list = true;
         while let Some(event) = events.next().await {
             match event {
                 Ok(Event::Init) => listing.clear(),
@@ -75,7 +76,9 @@ impl<K: Cached> Cache<K> {
                         (namespace.is_none() || namespace == object.meta().namespace)
                             && !listed.contains(&object.meta().uid)
                     });
-                    vanished.iter().for_each(|object| self.remove(object, &on_change));
+                    for object in &vanished {
+                        self.remove(object, &on_change);
+                    }
                     if std::mem::take(&mut is_first_list) {
                         self.unlisted.send_modify(|unlisted| *unlisted -= 1);
                     }
@@ -92,7 +95,8 @@ impl<K: Cached> Cache<K> {
     fn put(&self, mut object: K, on_change: impl Fn(Change<'_, K>)) {
         object.meta_mut().managed_fields = None;
         object.trim();
-        let (reference, owner) = (ObjectRef::from_obj(&object), JobKey::owning(&object));
+        let reference = ObjectRef::from_obj(&object);
+        let owner = JobKey::owning(&object);
         if let Some(old) = self
             .store
             .get(&reference)

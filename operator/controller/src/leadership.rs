@@ -14,13 +14,13 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::creation;
+use crate::api_error;
 
-const TERM: Duration = Duration::from_secs(15);
+const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// A leader that could not renew for this long gives up, before another takes over.
-const GIVE_UP_AFTER: Duration = Duration::from_secs(12);
-const RENEW_EVERY: Duration = Duration::from_secs(3);
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const RENEW_TIMEOUT: Duration = Duration::from_secs(12);
+const RENEW_INTERVAL: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Who leads, as far as this replica knows.
@@ -29,7 +29,7 @@ pub enum Leader {
     #[default]
     Unknown,
     ThisReplica,
-    /// The address of its rendezvous.
+    /// Another replica leads, and its rendezvous has this address.
     At(String),
 }
 
@@ -56,14 +56,14 @@ impl Election {
             let expired = |lease: &Lease| {
                 let version = &lease.metadata.resource_version;
                 unchanged.take_if(|(seen, _)| seen != version);
-                unchanged.get_or_insert((version.clone(), Instant::now())).1.elapsed() > TERM
+                unchanged.get_or_insert((version.clone(), Instant::now())).1.elapsed() > LEASE_DURATION
             };
-            match self.claim(expired).await {
+            match self.acquire(expired).await {
                 Some(Leader::ThisReplica) => return,
                 Some(other) => _ = leader.send_replace(other),
                 None => {}
             }
-            sleep(LOOK_EVERY).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -71,17 +71,17 @@ impl Election {
     pub async fn hold(&self) {
         let mut renewed = Instant::now();
         loop {
-            sleep(RENEW_EVERY.saturating_sub(renewed.elapsed()).max(LOOK_EVERY)).await;
+            sleep(RENEW_INTERVAL.saturating_sub(renewed.elapsed()).max(POLL_INTERVAL)).await;
             let asked = Instant::now();
-            match timeout_at(renewed + GIVE_UP_AFTER, self.claim(|_| false)).await {
+            match timeout_at(renewed + RENEW_TIMEOUT, self.acquire(|_| false)).await {
                 Ok(Some(Leader::ThisReplica)) => renewed = asked,
-                Ok(None) if renewed.elapsed() < GIVE_UP_AFTER => {}
+                Ok(None) if renewed.elapsed() < RENEW_TIMEOUT => {}
                 _ => return,
             }
         }
     }
 
-    /// Spares the next leader the wait for the end of the term.
+    /// Spares the next leader the wait for the Lease to expire.
     pub async fn resign(&self) {
         let vacate = async {
             let mut lease = self.leases.get(&self.name).await?;
@@ -94,19 +94,19 @@ impl Election {
         let _ = timeout(REQUEST_TIMEOUT, vacate).await;
     }
 
-    /// Takes or renews the Lease, unless another holds it and has not `expired`. `None` says nothing.
-    async fn claim(&self, expired: impl FnOnce(&Lease) -> bool) -> Option<Leader> {
-        let error = match timeout(REQUEST_TIMEOUT, self.try_claim(expired)).await {
+    /// Takes or renews the Lease, unless another holds it and has not `expired`. `None` if the outcome is unknown.
+    async fn acquire(&self, expired: impl FnOnce(&Lease) -> bool) -> Option<Leader> {
+        let error = match timeout(REQUEST_TIMEOUT, self.try_acquire(expired)).await {
             Ok(Ok(leader)) => return Some(leader),
             Ok(Err(kube::Error::Api(status))) if status.code == 409 => return None,
-            Ok(Err(error)) => creation::describe(&error),
+            Ok(Err(error)) => api_error::describe(&error),
             Err(late) => late.to_string(),
         };
         tracing::warn!(lease = self.name, error, "cannot use the Lease");
         None
     }
 
-    async fn try_claim(&self, expired: impl FnOnce(&Lease) -> bool) -> kube::Result<Leader> {
+    async fn try_acquire(&self, expired: impl FnOnce(&Lease) -> bool) -> kube::Result<Leader> {
         let metadata = ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() };
         let mut lease = self.leases.get_opt(&self.name).await?.unwrap_or(Lease { metadata, spec: None });
         let is_own = holder(&lease) == Some(&self.identity);
@@ -118,7 +118,7 @@ impl Election {
         let (old, now) = (lease.spec.take().unwrap_or_default(), MicroTime(Timestamp::now()));
         lease.spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(TERM.as_secs() as i32),
+            lease_duration_seconds: Some(LEASE_DURATION.as_secs() as i32),
             lease_transitions: Some(
                 old.lease_transitions.map_or(0, |count| count.saturating_add(i32::from(!is_own))),
             ),

@@ -32,7 +32,7 @@ async fn ready(State(cluster): State<Arc<Cluster>>) -> (StatusCode, &'static str
 }
 
 async fn metrics(State(cluster): State<Arc<Cluster>>) -> impl IntoResponse {
-    crate::metrics::render(&cluster)
+    crate::scrape::render(&cluster)
         .map(|text| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }

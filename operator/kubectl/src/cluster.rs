@@ -14,7 +14,7 @@ use roundel_api::{HorovodJob, JOB_LABEL};
 use crate::error::{Error, Result, refuse};
 use crate::kubeconfig;
 
-pub const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
@@ -46,8 +46,12 @@ impl Connection {
     /// kubectl itself, for the same cluster and user.
     pub fn kubectl(&self) -> std::process::Command {
         let mut command = std::process::Command::new("kubectl");
-        self.context.iter().for_each(|context| _ = command.arg("--context").arg(context));
-        self.kubeconfig.iter().for_each(|path| _ = command.arg("--kubeconfig").arg(path));
+        if let Some(context) = &self.context {
+            command.arg("--context").arg(context);
+        }
+        if let Some(path) = &self.kubeconfig {
+            command.arg("--kubeconfig").arg(path);
+        }
         command
     }
 
@@ -115,8 +119,8 @@ pub fn owns(job: &HorovodJob, pod: &Pod) -> bool {
 
 /// Waits a limited time for a request. `action` follows "cannot" in the error.
 pub async fn ask<T>(action: String, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    match tokio::time::timeout(ANSWER_WITHIN, request).await {
+    match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
         Ok(answer) => answer.map_err(|source| Error::Cluster { action, source: source.into() }),
-        Err(_) => refuse!("cannot {action}: the cluster gave no answer in {} s", ANSWER_WITHIN.as_secs()),
+        Err(_) => refuse!("cannot {action}: the cluster gave no answer in {} s", REQUEST_TIMEOUT.as_secs()),
     }
 }

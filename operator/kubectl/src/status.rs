@@ -46,8 +46,8 @@ pub fn headline(job: &HorovodJob) -> (String, &str) {
             "The operator has not seen the job yet. If this lasts, check that it runs.",
         );
     };
-    let hindrance = status.conditions.iter().find(|each| each.type_ == "Ready" && each.status != "True");
-    let reason = hindrance.map(|ready| format!(" ({})", ready.reason)).unwrap_or_default();
+    let problem = status.conditions.iter().find(|each| each.type_ == "Ready" && each.status != "True");
+    let reason = problem.map(|ready| format!(" ({})", ready.reason)).unwrap_or_default();
     (format!("{:?}{reason}", status.phase), &status.message)
 }
 
@@ -69,7 +69,7 @@ fn render(job: &HorovodJob, pods: &[Pod], warning: Option<String>, now: Timestam
         ("Workers", workers(job, &status)),
         ("Duration", status.start_time.as_ref().map(|start| span(start.0, end))),
         ("Restarts", Some(restarts)),
-        ("Progress", status.progress.as_ref().and_then(|figures| progress(figures, status.phase))),
+        ("Progress", status.progress.as_ref().and_then(|progress| describe_progress(progress, status.phase))),
         ("Checkpoint", status.checkpoint.as_ref().map(|last| checkpoint(last, now))),
         ("Result", status.termination_message.clone()),
     ];
@@ -79,7 +79,7 @@ fn render(job: &HorovodJob, pods: &[Pod], warning: Option<String>, now: Timestam
     let incidents = status.incidents.iter().map(|incident| {
         let last_line = incident.last_lines.lines().last().map(|line| format!(" Its last line: {line}"));
         let message = format!("{}{}", incident.message, last_line.unwrap_or_default());
-        [span(incident.time.0, now), incident.reason.clone(), message]
+        [span(incident.time.0, now), format!("{:?}", incident.reason), message]
     });
     facts.collect::<String>()
         + &table(["RANK", "POD", "NODE", "STATE"], worker_rows(&status, pods))
@@ -90,16 +90,16 @@ fn workers(job: &HorovodJob, status: &HorovodJobStatus) -> Option<String> {
     let fixed = status.conditions.iter().find(|each| each.type_ == "Elastic" && each.status != "True");
     let elastic = match (job.spec.min_replicas, job.spec.max_replicas) {
         (None, _) => String::new(),
-        (Some(least), None) => format!(", elastic from {least}"),
-        (Some(least), Some(most)) => format!(", elastic from {least} to {most}"),
+        (Some(min), None) => format!(", elastic from {min}"),
+        (Some(min), Some(max)) => format!(", elastic from {min} to {max}"),
     };
     let caveat = fixed.map(|condition| format!("\n{}", condition.message)).unwrap_or_default();
-    (!status.workers.is_empty() && !members::is_final(status))
+    (!status.workers.is_empty() && !status.phase.is_final())
         .then(|| format!("{} ready{elastic}{caveat}", status.workers))
 }
 
-fn progress(figures: &Progress, phase: Phase) -> Option<String> {
-    let Progress { step, steps_per_second, steps_lost, resizes, goodput, .. } = figures;
+fn describe_progress(progress: &Progress, phase: Phase) -> Option<String> {
+    let Progress { step, steps_per_second, steps_lost, resizes, goodput, .. } = progress;
     let rate =
         if phase == Phase::Running { format!(" at {steps_per_second:.2} steps/s") } else { String::new() };
     let goodput = goodput * 100.0;
@@ -116,11 +116,12 @@ fn checkpoint(last: &CheckpointStatus, now: Timestamp) -> String {
     format!("{saved} in {}\n{}", last.location, last.problem.as_deref().unwrap_or_default())
 }
 
-/// The members by rank, and then the pods that hold none.
+/// The members by rank, and then the other pods.
 fn worker_rows(status: &HorovodJobStatus, pods: &[Pod]) -> Vec<[String; 4]> {
     let mut others: BTreeMap<_, _> = pods.iter().map(|pod| (pod.name_any(), pod)).collect();
     let mut rows = Vec::new();
-    for (member, ranks) in members::with_ranks(status) {
+    for member in members::of(status) {
+        let ranks = member.ranks();
         let ranks = if ranks.len() > 1 {
             format!("{}-{}", ranks.start, ranks.end - 1)
         } else {
@@ -129,11 +130,10 @@ fn worker_rows(status: &HorovodJobStatus, pods: &[Pod]) -> Vec<[String; 4]> {
         let state = others.remove(&member.pod).map_or_else(|| "Deleted".into(), state);
         rows.push([ranks, member.pod.clone(), member.node.as_deref().unwrap_or("-").into(), state]);
     }
-    let elastic = status.rendezvous.as_ref().and_then(|rendezvous| rendezvous.elastic.as_ref());
     for (name, pod) in others {
-        let role = match elastic {
-            Some(elastic) if elastic.joiners.iter().any(|joiner| joiner.pod == name) => "joining",
-            Some(elastic) if elastic.leavers.iter().any(|leaver| leaver.pod == name) => "leaving",
+        let role = match &status.membership {
+            Some(membership) if membership.joining.contains(&name) => "joining",
+            Some(membership) if membership.leaving.contains(&name) => "leaving",
             _ => "-",
         };
         rows.push([role.into(), name, node(pod).unwrap_or("-").into(), state(pod)]);
@@ -158,11 +158,11 @@ fn state(pod: &Pod) -> String {
     let unplaced = status.conditions.into_iter().flatten().find(|each| each.type_ == "PodScheduled");
     let containers =
         [status.init_container_statuses, status.container_statuses].into_iter().flatten().flatten();
-    let hindrance = containers.filter_map(|container| container.state).find_map(|state| {
+    let problem = containers.filter_map(|container| container.state).find_map(|state| {
         let failure = state.terminated.filter(|end| end.exit_code != 0).and_then(|end| end.reason);
         failure.or(state.waiting.and_then(|waiting| waiting.reason))
     });
-    status.reason.or(hindrance).or(unplaced.and_then(|each| each.reason)).unwrap_or_else(|| phase(pod).into())
+    status.reason.or(problem).or(unplaced.and_then(|each| each.reason)).unwrap_or_else(|| phase(pod).into())
 }
 
 fn span(from: Timestamp, to: Timestamp) -> String {
@@ -204,19 +204,18 @@ mod tests {
 
     #[test]
     fn a_training_job_shows_its_ranks_in_the_order_of_its_members() {
-        let member = |pod, node| json!({"pod": pod, "node": node, "address": "192.0.2.1", "ports": [1, 2]});
+        let member = |pod, node, rank| json!({"pod": pod, "node": node, "address": "192.0.2.1", "port": 1, "firstRank": rank, "slots": 2});
         let pod = |name, status| json!({"metadata": {"name": name}, "status": status});
         let unplaced = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
         let status = json!({
             "observedGeneration": 1, "phase": "Running", "message": "Training.", "workers": "2/3", "failures": 1,
             "startTime": "2030-01-01T12:00:00Z",
             "progress": {"step": 900, "stepsPerSecond": 2.5, "stepsLost": 7, "resizes": 1, "goodput": 0.971,
-                "elapsedSeconds": 1, "epoch": 2, "ranks": 4},
+                "elapsedSeconds": 1},
             "checkpoint": {"location": "s3://runs/net", "step": 800, "time": "2030-01-01T13:04:20.000000Z"},
             "incidents": [{"time": "2030-01-01T13:02:30Z", "reason": "WorkerFailed", "pod": "net-0",
                 "message": "Rank 0 exited with code 1.", "lastLines": "Traceback\nValueError"}],
-            "rendezvous": {"revision": 3, "epoch": 2, "attempt": 1, "stage": "Running",
-                "members": [member("net-2", "b"), member("net-1", "a")]},
+            "membership": {"number": 2, "ranks": 4, "members": [member("net-2", "b", 0), member("net-1", "a", 2)]},
         });
         let pods = json!([
             pod("net-0", json!({"conditions": [unplaced]})),

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use clap::Args;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use roundel_api::Phase;
+use roundel_api::{Member, Phase};
 use serde::Deserialize;
 
 use crate::cluster::{Cluster, Connection, ask};
@@ -62,8 +62,7 @@ impl Timeline {
     async fn recorder(&self, connection: &Connection, cluster: &Cluster) -> Result<Command> {
         let job = cluster.job(&self.job).await?;
         let running = job.status.as_ref().filter(|status| status.phase == Phase::Running);
-        let first = running.and_then(|status| members::with_ranks(status).next());
-        let Some((name, port)) = first.and_then(|(member, _)| Some((&member.pod, member.ports.first()?)))
+        let Some(Member { pod: name, port, .. }) = running.and_then(|status| members::of(status).first())
         else {
             let (phase, message) = status::headline(&job);
             refuse!("only a running job has a timeline, and {} is {phase}: {message}", job.name_any());
@@ -103,9 +102,7 @@ fn record(recorder: &mut Command, path: &Path) -> Result<bool> {
         Err(error) => refuse!("cannot run kubectl: {error}"),
     };
     let complaint = String::from_utf8_lossy(&ending.stderr);
-    if complaint.contains("unrecognized subcommand") {
-        refuse!("the job keeps the runtime that it started with, and that has no timeline.");
-    } else if !ending.status.success() {
+    if !ending.status.success() {
         refuse!("cannot record a timeline: {}", complaint.trim());
     }
     let events = File::open(path).map_err(serde_json::Error::io).map(BufReader::new);

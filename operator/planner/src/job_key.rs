@@ -1,15 +1,21 @@
+//! Names one job for its whole life.
+
 use kube::{Resource, ResourceExt};
 use roundel_api::HorovodJob;
 
-/// A job that is made again under an old name is another job.
+/// Identifies a job. One that is made again under an old name is another job.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct JobKey {
+    /// The job's namespace.
     pub namespace: String,
+    /// The job's name.
     pub name: String,
+    /// The job's UID.
     pub uid: String,
 }
 
 impl JobKey {
+    /// The key of `job`.
     pub fn of(job: &impl Resource) -> Self {
         Self {
             namespace: job.namespace().unwrap_or_default(),
@@ -18,11 +24,11 @@ impl JobKey {
         }
     }
 
+    /// The key of the job that controls `object`, if one does.
     pub fn owning(object: &impl Resource) -> Option<Self> {
-        let owner = object
-            .owner_references()
-            .iter()
-            .find(|owner| owner.controller == Some(true) && owner.kind == HorovodJob::kind(&()))?;
+        let mut owners = object.owner_references().iter();
+        let owner =
+            owners.find(|owner| owner.controller == Some(true) && owner.kind == HorovodJob::kind(&()))?;
         Some(Self { namespace: object.namespace()?, name: owner.name.clone(), uid: owner.uid.clone() })
     }
 }

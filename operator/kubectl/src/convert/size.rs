@@ -1,6 +1,6 @@
 //! Workers and slots, from a launcher's counts of processes.
 
-use roundel_api::MOST_SLOTS;
+use roundel_api::MAX_SLOTS;
 
 use super::fields::Fields;
 use super::launch::Launch;
@@ -41,8 +41,8 @@ pub fn convert(
 ) -> Result<()> {
     let listed = launch.hosts.map(|(hosts, slots)| Size { workers: hosts, slots });
     let slots = launch.per_host.or(listed.map(|size| size.slots)).or(slots).unwrap_or(1);
-    if !(1..=MOST_SLOTS).contains(&slots) {
-        refuse!("a worker has from 1 to {MOST_SLOTS} slots, not {slots}");
+    if !(1..=MAX_SLOTS).contains(&slots) {
+        refuse!("a worker has from 1 to {MAX_SLOTS} slots, not {slots}");
     }
     let processes = launch.processes.or(listed.map(|size| Size { slots, ..size }.ranks()));
     let workers = workers.or(processes.map(|processes| processes.div_ceil(slots))).unwrap_or(1);

@@ -13,15 +13,15 @@ use kube::runtime::watcher::{self, Event, watch_object, watcher};
 use roundel_api::{HorovodJob, Phase};
 use tokio::time::sleep;
 
-use super::View;
-use super::source::{Line, Reader};
+use super::source::{LogLine, Reader};
+use super::view::View;
 use crate::error::{Error, Result, refuse};
-use crate::{cluster, members, status, terminal};
+use crate::{cluster, status, terminal};
 
 /// A log that ends before its job may only have lost its connection.
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
 /// Once the job has ended. The log of a pod on a silent node never does.
-const LAST_LINES_WITHIN: Duration = Duration::from_secs(20);
+const LAST_LINES_TIMEOUT: Duration = Duration::from_secs(20);
 
 struct Follower<'a> {
     view: View<'a>,
@@ -49,7 +49,7 @@ pub async fn until_the_end(view: View<'_>, present: HashSet<String>) -> Result<(
     loop {
         readings.extend(follower.due()?.into_iter().map(|reader| next_line(reader, Duration::ZERO)));
         if follower.is_over() && follower.open.is_empty() && !follower.awaits_a_pod() {
-            return follower.verdict();
+            return follower.outcome();
         }
         // Lines alone change nothing of the above.
         loop {
@@ -79,9 +79,9 @@ pub async fn until_the_end(view: View<'_>, present: HashSet<String>) -> Result<(
                     }
                     end => readings.extend(follower.reopen(reader.pod, end.err())?.map(|reader| next_line(reader, REOPEN_AFTER))),
                 },
-                () = sleep(LAST_LINES_WITHIN), if follower.is_over() => {
+                () = sleep(LAST_LINES_TIMEOUT), if follower.is_over() => {
                     terminal::say("warning: the job has ended, but not all its logs have. Lines may be missing.");
-                    return follower.verdict();
+                    return follower.outcome();
                 }
             }
             break;
@@ -89,7 +89,7 @@ pub async fn until_the_end(view: View<'_>, present: HashSet<String>) -> Result<(
     }
 }
 
-async fn next_line(mut reader: Reader, delay: Duration) -> (Reader, Result<Option<Line>>) {
+async fn next_line(mut reader: Reader, delay: Duration) -> (Reader, Result<Option<LogLine>>) {
     if !delay.is_zero() {
         sleep(delay).await;
     }
@@ -109,7 +109,7 @@ fn watch_error(action: &str, error: watcher::Error) -> Error {
 
 impl Follower<'_> {
     fn is_over(&self) -> bool {
-        self.view.job.status.as_ref().is_some_and(members::is_final)
+        self.view.job.status.as_ref().is_some_and(|status| status.phase.is_final())
     }
 
     fn observe_job(&mut self, job: Option<HorovodJob>) -> Result<()> {
@@ -120,10 +120,10 @@ impl Follower<'_> {
         }
         let (phase, message) = status::headline(&self.view.job);
         if phase != self.phase && !self.is_over() {
-            terminal::say(&format!(
-                "{phase}: {}",
-                message.lines().next().unwrap_or_default().trim_end_matches(" Its last lines:")
-            ));
+            // Further lines are a rank's output, which this command has printed already.
+            let mut lines = message.lines();
+            let first = lines.next().unwrap_or_default();
+            terminal::say(&format!("{phase}: {first}{}", if lines.next().is_some() { " ..." } else { "" }));
         }
         self.phase = phase;
         Ok(())
@@ -154,7 +154,7 @@ impl Follower<'_> {
         let blamed: HashSet<_> = incidents.filter(|each| each.rank.is_some()).map(|each| &each.pod).collect();
         let mut unread =
             self.present.difference(&self.ended).filter(|pod| !self.view.sources.contains_key(*pod));
-        unread.any(|pod| self.view.speakers.knows(pod) || blamed.contains(pod))
+        unread.any(|pod| self.view.rank_map.knows(pod) || blamed.contains(pod))
     }
 
     fn reopen(&mut self, pod: String, error: Option<Error>) -> Result<Option<Reader>> {
@@ -182,7 +182,7 @@ impl Follower<'_> {
         Ok(())
     }
 
-    fn verdict(&self) -> Result<()> {
+    fn outcome(&self) -> Result<()> {
         let (phase, message) = status::headline(&self.view.job);
         if self.view.job.status.as_ref().is_none_or(|status| status.phase != Phase::Complete) {
             refuse!("the job is {phase}: {message}");

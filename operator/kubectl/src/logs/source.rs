@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::LogParams;
 use kube::{Api, ResourceExt};
 
-use crate::cluster::{ANSWER_WITHIN, Cluster, ask};
+use crate::cluster::{Cluster, REQUEST_TIMEOUT, ask};
 use crate::error::{Result, refuse};
 
 /// Only the training container has this variable.
@@ -16,7 +16,7 @@ const SLOTS_VARIABLE: &str = "ROUNDEL_SLOTS";
 const OPENING_BYTES: i64 = 4096;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Line {
+pub struct LogLine {
     pub time: Timestamp,
     pub text: String,
 }
@@ -55,9 +55,10 @@ impl Source {
     }
 
     /// The first few lines, or none if they cannot be read.
-    pub async fn opening(&self, cluster: &Cluster) -> Vec<Line> {
+    pub async fn opening(&self, cluster: &Cluster) -> Vec<LogLine> {
         let (mut reader, mut lines) = (self.read(cluster, false), Vec::new());
-        (reader.request.tail_lines, reader.request.limit_bytes) = (None, Some(OPENING_BYTES));
+        reader.request.tail_lines = None;
+        reader.request.limit_bytes = Some(OPENING_BYTES);
         while let Ok(Some(line)) = reader.next().await {
             lines.push(line);
         }
@@ -73,7 +74,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub async fn next(&mut self) -> Result<Option<Line>> {
+    pub async fn next(&mut self) -> Result<Option<LogLine>> {
         let action = || format!("read the log of {}", self.pod);
         let body = match &mut self.body {
             Some(body) => body,
@@ -87,7 +88,7 @@ impl Reader {
             let outcome = if self.request.follow {
                 reading.await
             } else {
-                tokio::time::timeout(ANSWER_WITHIN, reading).await.unwrap_or_else(|late| Err(late.into()))
+                tokio::time::timeout(REQUEST_TIMEOUT, reading).await.unwrap_or_else(|late| Err(late.into()))
             };
             match outcome {
                 Ok(0) => return Ok(None),
@@ -102,7 +103,7 @@ impl Reader {
             };
             // The server rounds sinceTime down to a second.
             if Some(time) > self.request.since_time {
-                return Ok(Some(Line { time, text: text.into() }));
+                return Ok(Some(LogLine { time, text: text.into() }));
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, value_parser};
-use roundel_api::MOST_SLOTS;
+use roundel_api::MAX_SLOTS;
 
 use crate::logs::Reach;
 
@@ -32,10 +32,10 @@ pub struct Run {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(super) max_replicas: Option<u32>,
     /// Processes in each worker [default: --gpus, or 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MOST_SLOTS)))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
     pub(super) slots_per_worker: Option<u32>,
     /// NVIDIA GPUs for each worker
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=i64::from(MOST_SLOTS)))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=i64::from(MAX_SLOTS)))]
     pub(super) gpus: Option<u32>,
     /// The CPU request of each worker, such as 4 or 500m
     #[arg(long, value_name = "QUANTITY", value_parser = quantity)]

@@ -39,7 +39,7 @@ impl Run {
             return terminal::print(&yaml::write(&[json!(map), json!(job)])?);
         }
         if self.follow {
-            self.reach.check(job.spec.wanted_workers() as usize)?;
+            self.reach.check(job.spec.desired_workers() as usize)?;
         }
         let cluster = connection.open().await?;
         let job = submit(&cluster, &job, map).await?;

@@ -1,10 +1,10 @@
 //! The accelerators that a worker asks for, and so how many processes it runs.
 
-use roundel_api::MOST_SLOTS;
+use roundel_api::MAX_SLOTS;
 use serde_json::{Value, json};
 
 use super::edit::append;
-use crate::schedulers::thousandths;
+use super::quantities::thousandths;
 
 const NVIDIA_GPU: &str = "nvidia.com/gpu";
 const AMD_GPU: &str = "amd.com/gpu";
@@ -44,8 +44,8 @@ fn taint_of(resource: &str) -> Option<&'static str> {
 pub(super) fn slots(trainer: &Value) -> Result<u32, String> {
     let mut gpus = 0_u64;
     for (name, amount) in limits(trainer).filter(|(name, _)| taint_of(name).is_some()) {
-        gpus = count(amount).map(|more| gpus.saturating_add(more)).filter(|all| *all <= MOST_SLOTS.into()).ok_or_else(|| {
-            format!("spec.template.spec.containers[0].resources.limits: {name} must be a whole number up to {MOST_SLOTS}, not {amount}.")
+        gpus = count(amount).map(|more| gpus.saturating_add(more)).filter(|all| *all <= MAX_SLOTS.into()).ok_or_else(|| {
+            format!("spec.template.spec.containers[0].resources.limits: {name} must be a whole number up to {MAX_SLOTS}, not {amount}.")
         })?;
     }
     let has_claims = trainer["resources"]["claims"].as_array().is_some_and(|claims| !claims.is_empty());

@@ -4,9 +4,9 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{Gang, Kind, SiteScheduler};
-use crate::JobKey;
-use crate::objects;
+use super::interface::{GroupedJob, SiteScheduler};
+use crate::job_key::JobKey;
+use crate::objects::{self, ResourceKind};
 
 pub const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 /// Kueue holds a pod behind this until its group is admitted.
@@ -18,18 +18,18 @@ const RETRIABLE: &str = "kueue.x-k8s.io/retriable-in-group";
 pub struct Kueue;
 
 impl SiteScheduler for Kueue {
-    fn kind(&self) -> Kind {
-        Kind { group: "kueue.x-k8s.io", version: "v1beta2", name: "Workload", plural: "workloads" }
+    fn kind(&self) -> ResourceKind {
+        ResourceKind { group: "kueue.x-k8s.io", version: "v1beta2", name: "Workload", plural: "workloads" }
     }
 
-    fn enrol(&self, pod: &mut Value, gang: &Gang<'_>) {
+    fn enrol(&self, pod: &mut Value, gang: &GroupedJob<'_>) {
         let metadata = &mut pod["metadata"];
         metadata["labels"][QUEUE_LABEL] = json!(gang.job.spec.queue());
         metadata["labels"][GROUP_LABEL] = json!(gang.group.name);
         metadata["annotations"]["kueue.x-k8s.io/pod-group-total-count"] = json!(gang.group.size.to_string());
     }
 
-    fn group_spec(&self, _: &Gang<'_>) -> Option<Value> {
+    fn group_spec(&self, _: &GroupedJob<'_>) -> Option<Value> {
         None
     }
 }
@@ -52,12 +52,12 @@ pub fn own_group_of(pod: &Pod) -> Option<&str> {
 
 /// Whether Kueue still expects a replacement for `pod`, in a group that Roundel formed. Until it is
 /// told otherwise it keeps the group's quota, and its finalizer on the pod.
-pub fn is_open(pod: &Pod) -> bool {
+pub fn is_in_open_group(pod: &Pod) -> bool {
     own_group_of(pod).is_some()
         && pod.annotations().get(RETRIABLE).is_none_or(|retriable| retriable != "false")
 }
 
 /// Ends the pod's group once none of it runs. Deleting the Workload would too, but takes the logs along.
-pub fn closing() -> Value {
+pub fn closing_patch() -> Value {
     json!({"metadata": {"annotations": {RETRIABLE: "false"}}})
 }

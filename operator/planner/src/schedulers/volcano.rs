@@ -1,23 +1,26 @@
+//! The Volcano scheduler.
+
 use serde_json::{Value, json};
 
-use super::{Gang, Kind, SiteScheduler, hand_over};
+use super::interface::{GroupedJob, SiteScheduler, hand_over};
+use crate::objects::ResourceKind;
 
 pub struct Volcano;
 
 impl SiteScheduler for Volcano {
-    fn kind(&self) -> Kind {
-        Kind::pod_group("scheduling.volcano.sh", "v1beta1")
+    fn kind(&self) -> ResourceKind {
+        ResourceKind::pod_group("scheduling.volcano.sh", "v1beta1")
     }
 
-    fn enrol(&self, pod: &mut Value, gang: &Gang<'_>) {
+    fn enrol(&self, pod: &mut Value, gang: &GroupedJob<'_>) {
         hand_over(pod, "volcano");
         pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] = json!(gang.group.name);
     }
 
-    fn group_spec(&self, gang: &Gang<'_>) -> Option<Value> {
+    fn group_spec(&self, gang: &GroupedJob<'_>) -> Option<Value> {
         Some(json!({
-            "minMember": gang.least(),
-            "minResources": with_quota_names(gang.least_resources()),
+            "minMember": gang.min_members(),
+            "minResources": with_quota_names(gang.min_resources()),
             "queue": gang.job.spec.queue(),
             "priorityClassName": gang.priority_class(),
         }))

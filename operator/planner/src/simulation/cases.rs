@@ -39,18 +39,18 @@ fn the_fewest_workers_that_explain_the_silence_are_dropped() {
 }
 
 #[test]
-fn a_node_that_goes_before_its_notice_is_used_ends_the_old_epoch_at_once() {
+fn a_node_that_goes_before_its_notice_is_used_ends_the_old_membership_at_once() {
     let mut simulation = Simulation::new(0, Kind::Elastic);
     simulation.settle();
-    let doomed = simulation.announced.members()[1].worker.clone();
-    simulation.delete(&doomed.0);
-    for (cut_off, sound_since) in [(false, 0), (true, 2)] {
-        simulation.agents.get_mut(&doomed).unwrap().cut_off = cut_off;
-        simulation.exchange(&doomed);
+    let leaver = simulation.announced.members()[1].worker.clone();
+    simulation.delete(&leaver.0);
+    for (cut_off, min_valid_id) in [(false, 0), (true, 2)] {
+        simulation.agents.get_mut(&leaver).unwrap().cut_off = cut_off;
+        simulation.exchange(&leaver);
         simulation.reconcile();
         assert_eq!(
             (simulation.announced.membership_id().0, simulation.announced.min_valid_id().0),
-            (2, sound_since)
+            (2, min_valid_id)
         );
     }
 }

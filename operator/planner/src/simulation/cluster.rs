@@ -5,15 +5,15 @@ use roundel_membership::Host;
 use serde_json::Value;
 
 use super::*;
-use crate::objects::{BLUEPRINT_ANNOTATION, GANG_GATE, TRAINER_ANNOTATION};
+use crate::objects::{GANG_GATE, TEMPLATE_HASH_ANNOTATION, TRAINER_ANNOTATION};
 
 impl Simulation {
-    pub(super) fn create(&mut self, name: &str, blueprint: &Blueprint) {
+    pub(super) fn create(&mut self, name: &str, template: &PodTemplate) {
         let mut pod = Pod::default();
         pod.metadata.name = Some(name.into());
-        let annotations = [(BLUEPRINT_ANNOTATION, blueprint.hash.as_str()), (TRAINER_ANNOTATION, "train")];
+        let annotations = [(TEMPLATE_HASH_ANNOTATION, template.hash.as_str()), (TRAINER_ANNOTATION, "train")];
         pod.metadata.annotations = Some(annotations.map(|(key, value)| (key.into(), value.into())).into());
-        let made = blueprint.pod(&WorkerPod { index: 0, name: name.into(), observed: false });
+        let made = template.pod(&WorkerPod { index: 0, name: name.into() });
         if made["spec"]["schedulingGates"].is_array() {
             let gates = vec![PodSchedulingGate { name: GANG_GATE.into() }];
             pod.spec = Some(PodSpec { scheduling_gates: Some(gates), ..PodSpec::default() });
@@ -22,7 +22,7 @@ impl Simulation {
     }
 
     pub(super) fn ungate(&mut self, name: &str) {
-        if let Some(pod) = self.pods.get_mut(name).filter(|pod| pod_state::node(pod).is_none()) {
+        if let Some(pod) = self.pods.get_mut(name).filter(|pod| pod_status::node(pod).is_none()) {
             Arc::make_mut(pod).spec = None;
         }
     }

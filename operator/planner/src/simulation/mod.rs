@@ -7,12 +7,19 @@ mod cluster;
 mod operator;
 mod schedules;
 
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
 use agents::Agent;
-use roundel_api::{Gang, GangState, Phase};
-use roundel_membership::{ExitCause, MembershipId, Silence};
+use k8s_openapi::api::core::v1::Pod;
+use roundel_api::{HorovodJob, HorovodJobStatus, Phase, WorkerPod};
+use roundel_membership::machine::{MembershipState, Stage};
+use roundel_membership::{ExitCause, LastReport, MembershipId, Silence, Timestamp, WorkerId};
 use serde_json::json;
 
-use super::*;
+use crate::state::{Gang, GangStage, Placement};
+use crate::test_plan::{Plan, plan};
+use crate::{Change, Installation, Observed, PodTemplate, QueueEntry, State, clock, pod_status};
 
 const TURNS_TO_SETTLE: usize = 200;
 const MAX_REPLICAS: u32 = 4;
@@ -50,8 +57,8 @@ struct Weather {
     breaks_the_store: bool,
     refuses_pods: bool,
     crashes_newcomers: bool,
-    /// Another gang that wants the same nodes has its turn.
-    has_rival: bool,
+    /// Another gang that wants the same nodes has been admitted.
+    has_competitor: bool,
 }
 
 struct Simulation {
@@ -143,6 +150,10 @@ impl Simulation {
         self.calm || self.below(4) > 0
     }
 
+    fn state(&self) -> State {
+        State::load(&self.job).unwrap()
+    }
+
     fn status(&self) -> &HorovodJobStatus {
         self.job.status.as_ref().unwrap()
     }
@@ -168,7 +179,7 @@ impl Simulation {
     }
 
     fn is_settled(&self) -> bool {
-        let (Some(status), wanted) = (&self.job.status, self.job.spec.wanted_workers() as usize) else {
+        let (Some(status), wanted) = (&self.job.status, self.job.spec.desired_workers() as usize) else {
             return false;
         };
         let is_heard = |(id, agent): (&WorkerId, &Agent)| {
@@ -199,9 +210,8 @@ impl Simulation {
                 return;
             }
             // Skip a long back-off.
-            let gang = self.job.status.as_ref().and_then(|status| status.gang.as_ref());
-            if let Some(Gang { state: GangState::BackingOff, time: Some(until), .. }) = gang {
-                self.observed.now = self.observed.now.max(clock::moment(until.0));
+            if let Some(Gang { stage: GangStage::BackingOff { until }, .. }) = self.state().gang {
+                self.observed.now = self.observed.now.max(until);
             }
             self.observed.now = self.observed.now.max(self.announced.backoff_until().unwrap_or_default());
         }

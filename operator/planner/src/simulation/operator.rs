@@ -14,11 +14,11 @@ impl Simulation {
         if self.arrives() {
             self.observed.pods = self.pods.clone();
         }
-        self.observed.rivals = self.rival().into_iter().collect();
+        self.observed.competitors = self.competitor().into_iter().collect();
         self.plant_before_planning();
         let mut plan = plan(&self.cached.0, &self.observed, &Installation::default());
         self.plant_in(&mut plan);
-        if self.cached.0.status.as_ref() != Some(&plan.status) {
+        if plan.change != Change::None {
             if self.cached.1 != self.version && self.planted != Some(Planted::StaleWrites) {
                 return;
             }
@@ -29,55 +29,67 @@ impl Simulation {
                 return;
             }
         }
-        if plan.ledger.stage() == Stage::Running {
-            let members: Vec<_> = plan.ledger.members().iter().map(|member| member.worker.clone()).collect();
-            self.check(members.len() <= MAX_REPLICAS as usize, "an epoch has too many workers");
+        if plan.state.membership.stage() == Stage::Running {
+            let members: Vec<_> =
+                plan.state.membership.members().iter().map(|member| member.worker.clone()).collect();
+            self.check(members.len() <= MAX_REPLICAS as usize, "a membership has too many workers");
             let is_unique =
-                *self.memberships.entry(plan.ledger.membership_id()).or_insert(members.clone()) == members;
-            self.check(is_unique, "an epoch has two memberships");
+                *self.memberships.entry(plan.state.membership.membership_id()).or_insert(members.clone())
+                    == members;
+            self.check(is_unique, "one number names two memberships");
         }
-        plan.create.iter().for_each(|worker| self.create(&worker.name, plan.blueprint.as_ref().unwrap()));
-        plan.ungate.iter().for_each(|name| self.ungate(name));
-        plan.delete.iter().for_each(|name| self.delete(name));
-        self.announced = plan.ledger;
+        for worker in &plan.actions.create {
+            self.create(&worker.name, plan.actions.pod_template.as_ref().unwrap());
+        }
+        for name in &plan.actions.ungate {
+            self.ungate(name);
+        }
+        for name in &plan.actions.delete {
+            self.delete(name);
+        }
+        self.announced = plan.state.membership;
     }
 
-    pub(super) fn rival(&self) -> Option<Claim> {
-        let mut job = self.weather.has_rival.then(|| self.job.clone())?;
+    pub(super) fn competitor(&self) -> Option<QueueEntry> {
+        let mut job = self.weather.has_competitor.then(|| self.job.clone())?;
         job.metadata.name = Some("rival".into());
         job.spec.min_replicas = None;
         job.spec.replicas = MAX_REPLICAS;
-        Claim::of(&job, &Gang { state: GangState::Placing, ..Gang::default() })
+        let stage = GangStage::Placing { since: self.observed.now, placement: Placement::OnTime };
+        QueueEntry::new(&job, &Gang { stage, ..Gang::default() })
     }
 
+    /// Nothing but the state machine can change its state, so these bugs are put into its stored form.
     fn plant_before_planning(&mut self) {
-        let Some(stored) = self.cached.0.status.as_mut().and_then(|status| status.rendezvous.as_mut()) else {
+        let Some(planted @ (Planted::LossIsSuccess | Planted::FlatBackoff)) = self.planted else { return };
+        let Some(internal) = self.cached.0.status.as_mut().and_then(|status| status.internal.as_mut()) else {
             return;
         };
-        match self.planted {
-            Some(Planted::LossIsSuccess) if stored.stage == roundel_api::Stage::Finishing => {
-                for member in &mut stored.members {
-                    member.finished |= !self.observed.pods.contains_key(&member.pod);
+        let mut state: serde_json::Value = serde_json::from_str(&internal.data).unwrap();
+        let stored = &mut state["membership"];
+        if planted == Planted::FlatBackoff {
+            stored["setbacks"].take();
+            stored["failed_joins"].take();
+        } else if stored["stage"] == "Finishing" {
+            for member in stored["members"].as_array_mut().unwrap() {
+                if !self.observed.pods.contains_key(member["worker"].as_str().unwrap()) {
+                    member["finished"] = json!(true);
                 }
             }
-            Some(Planted::FlatBackoff) => {
-                stored.retries = None;
-                stored.elastic.iter_mut().for_each(|elastic| elastic.failed_joins = 0);
-            }
-            _ => {}
         }
+        internal.data = state.to_string();
     }
 
     fn plant_in(&self, plan: &mut Plan) {
         if self.planted == Some(Planted::OpenGates) {
-            plan.ungate.extend(self.observed.pods.keys().cloned());
+            plan.actions.ungate.extend(self.observed.pods.keys().cloned());
         }
-        let is_doomed = |name: &&String| match self.planted {
+        let is_deleted = |name: &&String| match self.planted {
             Some(Planted::EagerDeletion) => plan.status.pods.iter().all(|entry| entry.name != **name),
             Some(Planted::FreeSignals) => self.observed.is_signalled(name),
             _ => false,
         };
-        plan.delete.extend(self.observed.pods.keys().filter(is_doomed).cloned());
+        plan.actions.delete.extend(self.observed.pods.keys().filter(is_deleted).cloned());
     }
 
     pub(super) fn notice_hang_ups(&mut self) {

@@ -3,13 +3,13 @@
 //! - No edit, taint or resize destroys the last copy of the state.
 //! - A job is Complete only if every rank has finished, or was lost after `elastic.run` had returned.
 //! - The program's own faults count, no others do, and whatever keeps failing backs off.
-//! - A gang gets no node while another has its turn.
+//! - A gang gets no node while another is being placed.
 
 use super::*;
 
 const SCHEDULES: u64 = 4000;
 const TURNS_WITH_FAULTS: usize = 25;
-const TURNS_BEHIND_A_RIVAL: usize = 4;
+const TURNS_IN_THE_QUEUE: usize = 4;
 /// Four minutes, in which a back-off from 1 s allows 8 tries after the first.
 const TURNS_IN_A_LOOP: usize = 60;
 const MAX_TRIES_IN_A_LOOP: u32 = 9;
@@ -39,7 +39,7 @@ impl Simulation {
             4 => self.weather.breaks_the_store ^= true,
             5 | 6 => self.change_leader(kind == 6),
             7 if self.gentle => self.weather.crashes_newcomers ^= true,
-            8 => self.weather.has_rival ^= true,
+            8 => self.weather.has_competitor ^= true,
             _ => {}
         }
     }
@@ -77,10 +77,12 @@ impl Simulation {
         self.settle();
     }
 
-    fn wait_for_a_turn(&mut self) {
-        self.weather.has_rival = true;
-        if self.rival().is_some() {
-            (0..TURNS_BEHIND_A_RIVAL).for_each(|_| self.turn());
+    fn wait_in_the_queue(&mut self) {
+        self.weather.has_competitor = true;
+        if self.competitor().is_some() {
+            for _ in 0..TURNS_IN_THE_QUEUE {
+                self.turn();
+            }
             self.check(self.agents.is_empty(), "a gang was placed out of turn");
         }
     }
@@ -106,11 +108,11 @@ impl Simulation {
     fn complete_only_when_finished(&mut self) {
         self.ending = true;
         self.storm(TURNS_WITH_FAULTS / 3);
-        let ledger = ledger::load(self.status());
-        for (position, member) in ledger.members().iter().enumerate() {
+        let membership = self.state().membership;
+        for (position, member) in membership.members().iter().enumerate() {
             let is_recorded = self.status().incidents.iter().any(|incident| incident.pod == member.worker.0);
-            let is_forgiven = position > 0 && is_recorded && self.returned.contains(&ledger.attempt().0);
-            let has_finished = self.finished.contains(&(member.worker.clone(), ledger.attempt().0));
+            let is_forgiven = position > 0 && is_recorded && self.returned.contains(&membership.attempt().0);
+            let has_finished = self.finished.contains(&(member.worker.clone(), membership.attempt().0));
             self.check(has_finished || is_forgiven, "the job is Complete with a rank unfinished");
         }
     }
@@ -121,7 +123,9 @@ impl Simulation {
         let id = self.victim().unwrap();
         self.remove(&id);
         let (made, starts) = (self.made, self.starts);
-        (0..TURNS_IN_A_LOOP).for_each(|_| self.turn());
+        for _ in 0..TURNS_IN_A_LOOP {
+            self.turn();
+        }
         let tries = u32::from(self.made - made).max(self.starts - starts);
         self.check(tries <= MAX_TRIES_IN_A_LOOP, "a loop did not back off");
         self.check(self.status().failures == 0, "a worker that never joined was counted");
@@ -131,7 +135,7 @@ impl Simulation {
 
 fn run(seed: u64, kind: Kind, planted: Option<Planted>) -> Simulation {
     let mut simulation = Simulation { planted, ..Simulation::new(seed, kind) };
-    simulation.wait_for_a_turn();
+    simulation.wait_in_the_queue();
     simulation.settle();
     match simulation.below(50) {
         0 => simulation.back_off(),

@@ -49,8 +49,8 @@ fn a_disruption_that_shows_only_in_the_final_status_is_free() {
     for mut world in [World::running(2, 0), World::elastic(2, 1, 0)] {
         let name = world.name(1);
         terminate(&mut world, &name, json!({"reason": "Evicted", "conditions": [pressure]}));
-        assert_eq!((world.status().phase, world.reasons()), (Phase::Running, vec!["WorkerLost"]));
-        assert_eq!(world.status().incidents[0].loss, Some(roundel_api::Loss::Disrupted));
+        assert_eq!((world.status().phase, world.reasons()), (Phase::Running, vec!["WorkerLost".into()]));
+        assert_eq!(world.status().incidents[0].loss, Some(roundel_api::LossReason::Disrupted));
     }
 }
 
@@ -97,7 +97,7 @@ fn losses_back_off_until_the_job_makes_progress_or_stays_up() {
     let mut world = World::running(2, 0);
     let lose = |world: &mut World| world.remove_pod(&world.name(1));
     assert_eq!([(); 4].map(|()| wait_after(&mut world, lose)), [0, 1, 2, 4]);
-    report_pace(&mut world, 30, 10, 20);
+    report_throughput(&mut world, 30, 10, 20);
     assert_eq!([(); 3].map(|()| wait_after(&mut world, lose)), [0, 1, 2]);
     world.observed.now = world.observed.now + Duration::from_secs(600);
     assert_eq!(wait_after(&mut world, lose), 0);
@@ -108,21 +108,21 @@ fn losses_back_off_until_the_job_makes_progress_or_stays_up() {
 fn failures_expire_after_ten_minutes_of_kept_work() {
     let mut world = World::running(1, 2);
     for crash in 1..=7 {
-        report_pace(&mut world, 400, crash * 100, crash * 400);
+        report_throughput(&mut world, 400, crash * 100, crash * 400);
         world.turn();
         world.exit(&world.name(0), 1, ExitCause::Own, "");
         world.settle();
     }
     world.assert_state(Phase::Running, 7, 2);
-    assert_eq!(world.ledger().expired_failures(), 5);
+    assert_eq!(world.membership().expired_failures(), 5);
 }
 
 #[test]
 fn work_that_each_restart_throws_away_expires_no_failure() {
     let mut world = World::running(1, 2);
     for _ in 0..3 {
-        report_pace(&mut world, 10, 1, 10);
-        report_pace(&mut world, 3600, 360, 3600);
+        report_throughput(&mut world, 10, 1, 10);
+        report_throughput(&mut world, 3600, 360, 3600);
         world.turn();
         world.exit(&world.name(0), 1, ExitCause::Own, "");
         world.settle();
@@ -130,11 +130,13 @@ fn work_that_each_restart_throws_away_expires_no_failure() {
     world.assert_state(Phase::Failed, 2, 3);
 }
 
-/// Every rank gives its epoch up. Returns the seconds until the next.
+/// Every rank gives its membership up. Returns the seconds until the next.
 fn reset(world: &mut World) -> u64 {
-    let (start, epoch) = (world.observed.now, world.ledger().membership_id());
-    (0..2).for_each(|index| world.progress(&world.name(index), Activity::Waiting, true));
-    while world.ledger().membership_id() == epoch && world.status().phase == Phase::Running {
+    let (start, number) = (world.observed.now, world.membership().membership_id());
+    for index in 0..2 {
+        world.progress(&world.name(index), Activity::Waiting, true);
+    }
+    while world.membership().membership_id() == number && world.status().phase == Phase::Running {
         world.observed.now = world.turn().unwrap();
     }
     start.until(world.observed.now).as_secs()
@@ -152,7 +154,7 @@ fn resets_with_no_new_step_back_off_and_then_count() {
 fn resets_between_which_the_job_gets_further_are_free() {
     let mut world = World::elastic(2, 1, 0);
     for step in 1..20 {
-        report_pace(&mut world, 5, step, step);
+        report_throughput(&mut world, 5, step, step);
         assert_eq!(reset(&mut world), 0);
     }
     world.assert_state(Phase::Running, 0, 0);
@@ -160,7 +162,7 @@ fn resets_between_which_the_job_gets_further_are_free() {
 
 /// Worker `accuser` has had no answer from `accused`.
 fn accuse(world: &mut World, accuser: usize, accused: usize) {
-    let peer = world.ledger().members()[accused].host.heartbeat_address();
+    let peer = world.membership().members()[accused].host.heartbeat_address();
     world.report(&world.name(accuser)).silent.push(Silence { peer, overdue: true });
 }
 
@@ -171,7 +173,9 @@ fn a_silent_member_of_a_fixed_size_job_is_dropped_without_a_wait_and_counts_agai
         let (start, silent) = (world.observed.now, world.name(2));
         world.edit_pod(2, |pod| pod["spec"]["nodeName"] = json!("bad"));
         world.observed.last_report.remove(&WorkerId(silent.clone()));
-        (0..2).for_each(|accuser| accuse(&mut world, accuser, 2));
+        for accuser in 0..2 {
+            accuse(&mut world, accuser, 2);
+        }
         world.settle();
         world.assert_state(Phase::Running, restarts, 0);
         let incident = world.status().incidents.last().unwrap();

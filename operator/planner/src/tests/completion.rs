@@ -14,7 +14,7 @@ fn a_lost_rank_is_forgiven_and_recorded_only_after_elastic_run_has_returned() {
         world.remove_pod(&world.name(1));
         world.settle();
         world.assert_state(phase, restarts, 0);
-        assert_eq!((world.reasons(), world.status().incidents[0].rank), (vec!["WorkerLost"], Some(1)));
+        assert_eq!((world.reasons(), world.status().incidents[0].rank), (vec!["WorkerLost".into()], Some(1)));
         assert_eq!(world.status().message.contains("It lost 1 worker"), phase == Phase::Complete);
     }
 }
@@ -96,5 +96,5 @@ fn an_earlier_run_gets_one_event_and_the_saved_step_reaches_the_workers() {
     world.report(&world.name(0)).processes[0].checkpoints.saved = Some((12, Timestamp(1)));
     world.settle();
     let told = world.events.iter().filter(|event| *event == "EarlierRunFound: It has saved step 643.");
-    assert_eq!((told.count(), world.ledger().saved_step()), (1, Some(12)));
+    assert_eq!((told.count(), world.membership().saved_step()), (1, Some(12)));
 }

@@ -12,12 +12,12 @@ fn training(url: Option<&str>) -> World {
     set_checkpoint(&mut world, url);
     world.settle();
     rank_0(&mut world).saves_on_stop = url.is_some();
-    report_pace(&mut world, 20, 40, 20);
+    report_throughput(&mut world, 20, 40, 20);
     world
 }
 
 fn rank_0(world: &mut World) -> &mut Process {
-    let name = world.ledger().members()[0].worker.0.clone();
+    let name = world.membership().members()[0].worker.0.clone();
     &mut world.report(&name).processes[0]
 }
 
@@ -42,12 +42,12 @@ fn an_edit_that_adds_moves_or_removes_the_checkpoints_waits_for_an_order_to_disc
         set_checkpoint(&mut world, after);
         world.settle();
         world.assert_says("ChangeDeferred", "suspend the job and resume it");
-        assert_eq!((world.created.len(), world.ledger().saved_step()), (2, None));
+        assert_eq!((world.created.len(), world.membership().saved_step()), (2, None));
 
         // A new leader has yet to hear what rank 0 holds.
         let last_report = std::mem::take(&mut world.observed.last_report);
         world.observed.listening_since = world.observed.now;
-        assert_eq!(world.plan().ledger, world.ledger());
+        assert_eq!(world.plan().state.membership, world.membership());
         world.observed.last_report = last_report;
 
         world.job.spec.suspend = true;
@@ -82,11 +82,11 @@ fn a_job_whose_checkpoints_fail_is_neither_suspended_nor_edited_until_one_is_sav
         world.settle();
         world.assert_says("ChangeDeferred", "The disk is full.");
         assert_eq!(
-            (world.ledger().stage(), world.observed.pods.len(), world.created.len()),
+            (world.membership().stage(), world.observed.pods.len(), world.created.len()),
             (Stage::Running, 2, 2)
         );
         report_store(&mut world, None);
-        assert!(matches!(world.ledger().stage(), Stage::Stopping { .. }) && discards(&world).is_empty());
+        assert!(matches!(world.membership().stage(), Stage::Stopping { .. }) && discards(&world).is_empty());
     }
 }
 
@@ -102,7 +102,7 @@ fn rank_0_keeps_its_pod_and_holds_up_the_restart_for_as_long_as_it_saves() {
     assert_eq!(world.observed.pods.keys().collect::<Vec<_>>(), [&holder]);
     let last_report = std::mem::take(&mut world.observed.last_report);
     world.observed.listening_since = world.observed.now;
-    assert_eq!(world.plan().delete, [""; 0]);
+    assert_eq!(world.plan().actions.delete, [""; 0]);
     world.observed.last_report = last_report;
     world.job.spec.suspend = false;
     world.settle();
@@ -132,7 +132,7 @@ fn an_elastic_job_that_is_given_checkpoints_and_suspended_first_hands_its_state_
 #[test]
 fn a_deletion_says_how_many_steps_it_costs() {
     let mut world = training(Some("s3://here"));
-    let note = |world: &World| deletion_event(world.status()).and_then(|event| event.note);
+    let note = |world: &World| deletion_event(&world.state()).map(|event| event.note);
     assert!(note(&world).unwrap().contains("with no checkpoint. That discards 40 steps"));
     for (saved, words) in [(30, Some("discards 10 steps")), (40, None)] {
         rank_0(&mut world).checkpoints.saved = Some((saved, Timestamp(saved)));
@@ -149,7 +149,9 @@ fn a_fixed_size_job_with_the_only_copy_of_its_state_is_neither_edited_nor_resize
     ];
     for change in changes {
         let mut world = training(None);
-        (0..2).for_each(|index| world.progress(&world.name(index), Activity::Training, true));
+        for index in 0..2 {
+            world.progress(&world.name(index), Activity::Training, true);
+        }
         change(&mut world);
         world.settle();
         world.assert_says("ChangeDeferred", "no checkpoint");

@@ -1,4 +1,4 @@
-//! Turns on the default scheduler, and groups on a site's.
+//! The queue on the default scheduler, and groups on a site's.
 
 use super::*;
 
@@ -11,20 +11,22 @@ fn wanting(name: &str, pod: Value) -> World {
     world
 }
 
-fn claim(world: &World) -> Option<Claim> {
-    Claim::of(&world.job, world.status().gang.as_ref()?)
+fn entry(world: &World) -> Option<QueueEntry> {
+    QueueEntry::of(&world.job, &world.state())
 }
 
-/// Plans until the job has asked for its turn, while no time passes.
-fn take_turn(world: &mut World) {
-    (0..4).for_each(|_| _ = world.turn());
+/// Plans until the job has been admitted, while no time passes.
+fn await_admission(world: &mut World) {
+    for _ in 0..4 {
+        world.turn();
+    }
 }
 
 fn place(world: &mut World, index: usize) {
     world.edit_pod(index, |pod| pod["spec"]["nodeName"] = json!("node1"));
 }
 
-/// Each job sees the others' claims, for so many seconds.
+/// Each job sees the others' entries, for so many seconds.
 fn compete(worlds: &mut [World], seconds: u64) {
     for _ in 0..seconds {
         for own in 0..worlds.len() {
@@ -32,7 +34,7 @@ fn compete(worlds: &mut [World], seconds: u64) {
                 .iter()
                 .enumerate()
                 .filter(|(other, world)| *other != own && world.job.status.is_some());
-            worlds[own].observed.rivals = others.filter_map(|(_, world)| claim(world)).collect();
+            worlds[own].observed.competitors = others.filter_map(|(_, world)| entry(world)).collect();
             worlds[own].observed.now = worlds[own].observed.now + Duration::from_secs(1);
             worlds[own].turn();
         }
@@ -46,7 +48,7 @@ fn only_gangs_that_could_share_nodes_wait_for_each_other() {
         json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}})
     };
     let mut holder = wanting("holder", json!({"nodeSelector": {"zone": "a"}}));
-    take_turn(&mut holder);
+    await_admission(&mut holder);
     let containers = |resources| json!({"containers": [{"name": "train", "resources": resources}]});
     for (pod, waits) in [
         (json!({}), true),
@@ -58,9 +60,9 @@ fn only_gangs_that_could_share_nodes_wait_for_each_other() {
         (containers(json!({})), false),
     ] {
         let mut world = wanting("late", pod.clone());
-        world.observed.rivals.extend(claim(&holder));
+        world.observed.competitors.extend(entry(&holder));
         world.settle();
-        let held = world.plan().ungate.is_empty()
+        let held = world.plan().actions.ungate.is_empty()
             && json!(world.observed.pods).to_string().contains("roundel.dev/gang");
         assert_eq!((held, world.status().conditions[0].reason == "WaitingForTurn"), (waits, waits), "{pod}");
     }
@@ -70,8 +72,8 @@ fn only_gangs_that_could_share_nodes_wait_for_each_other() {
 fn gangs_that_claim_devices_wait_for_each_other() {
     let claiming = json!({"containers": [{"name": "train"}], "resourceClaims": [{"name": "gpus"}]});
     let (mut holder, mut late) = (wanting("holder", claiming.clone()), wanting("late", claiming));
-    take_turn(&mut holder);
-    late.observed.rivals.extend(claim(&holder));
+    await_admission(&mut holder);
+    late.observed.competitors.extend(entry(&holder));
     late.settle();
     late.assert_says("WaitingForTurn", "is being placed");
 }
@@ -82,9 +84,9 @@ fn a_gang_that_cannot_be_placed_holds_up_another_for_under_30_s_and_keeps_its_po
     compete(&mut worlds, 20);
     worlds[1].assert_says("WaitingForTurn", "is being placed");
     compete(&mut worlds, 10);
-    assert_eq!(worlds[1].plan().ungate.len(), 2);
+    assert_eq!(worlds[1].plan().actions.ungate.len(), 2);
     compete(&mut worlds, 1000);
-    assert!(worlds.iter().all(|world| world.created.len() == 2 && claim(world).unwrap().has_turn));
+    assert!(worlds.iter().all(|world| world.created.len() == 2 && entry(world).unwrap().is_admitted()));
 }
 
 #[test]
@@ -104,7 +106,7 @@ fn of_two_gangs_that_each_hold_some_nodes_the_later_gives_way() {
 fn nodes_are_held_for_the_timeout_which_is_cut_short_only_for_another_namespace() {
     for (namespace, seconds) in [(None, 900), (Some("other"), 60)] {
         let mut worlds = ["holder", "late"].map(|name| wanting(name, json!({})));
-        worlds[0].installation.longest_turn = Some(Duration::from_secs(60));
+        worlds[0].installation.max_placement_timeout = Some(Duration::from_secs(60));
         worlds[1].job.metadata.namespace = namespace.map(String::from);
         compete(&mut worlds, 5);
         place(&mut worlds[0], 0);
@@ -150,7 +152,9 @@ fn preempt(world: &mut World) -> String {
         pod["status"]["conditions"] =
             json!([{"type": "TerminationTarget", "status": "True", "reason": "WorkloadEvicted"}]);
     });
-    (0..5).for_each(|_| _ = world.turn());
+    for _ in 0..5 {
+        world.turn();
+    }
     name
 }
 
@@ -165,7 +169,7 @@ fn under_kueue_a_replacement_waits_until_the_old_pod_has_failed() {
     world.settle();
     world.assert_state(Phase::Running, 1, 0);
     assert!(world.status().incidents[0].message.contains("WorkloadEvicted"));
-    assert_eq!((group(&world), world.created.len(), world.plan().close.len()), (first, 3, 0));
+    assert_eq!((group(&world), world.created.len(), world.plan().actions.close.len()), (first, 3, 0));
 }
 
 #[test]
@@ -174,7 +178,7 @@ fn under_kueue_a_pod_that_never_ends_costs_a_new_group() {
     let (first, old) = (group(&world), preempt(&mut world));
     world.settle();
     world.assert_state(Phase::Running, 1, 0);
-    assert!(group(&world) != first && world.created.len() == 4 && world.plan().close == [old]);
+    assert!(group(&world) != first && world.created.len() == 4 && world.plan().actions.close == [old]);
 }
 
 #[test]
@@ -193,7 +197,8 @@ fn under_kai_the_survivors_of_an_elastic_job_are_a_whole_group() {
     world.job.spec.min_replicas = Some(2);
     world.job.spec.scheduling = serde_json::from_value(json!({"scheduler": "KAI", "queue": "a"})).unwrap();
     world.settle();
-    let minimum = |world: &World| world.plan().pod_group.unwrap().object.unwrap()["spec"]["minMember"].take();
+    let minimum =
+        |world: &World| world.plan().actions.pod_group.unwrap().object.unwrap()["spec"]["minMember"].take();
     assert_eq!(minimum(&world), 2);
     world.progress(&world.name(0), Activity::Training, true);
     world.settle();
@@ -205,7 +210,7 @@ fn autoscalers_may_move_only_a_job_that_loses_nothing_by_it() {
     let checkpoint = json!({"url": "s3://bucket"});
     for (min_replicas, checkpoint, do_not_disrupt, safe_to_evict) in [
         (None, &checkpoint, json!("true"), "false"),
-        (Some(1), &Value::Null, Value::Null, "false"),
+        (Some(1), &Value::Null, json!("true"), "false"),
         (Some(1), &checkpoint, Value::Null, "true"),
     ] {
         let mut world = World::new(1, 0);
@@ -238,8 +243,8 @@ fn a_pod_that_never_ends_does_not_hold_its_replacement_to_its_zone() {
         let (stuck, end) = (world.name(0), clock::time(world.observed.now));
         world.observed.last_report.clear();
         world.edit_pod(0, |pod| pod["metadata"]["deletionTimestamp"] = json!(end));
-        assert!(world.plan().unlabel.is_empty());
+        assert!(world.plan().actions.unlabel.is_empty());
         world.settle();
-        assert_eq!(world.plan().unlabel, topology_key.map(|_| stuck).as_slice());
+        assert_eq!(world.plan().actions.unlabel, topology_key.map(|_| stuck).as_slice());
     }
 }

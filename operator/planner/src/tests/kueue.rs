@@ -25,7 +25,8 @@ impl Kueue {
     fn settle(&mut self, world: &mut World) {
         for _ in 0..100 {
             Self::take_pods(world);
-            self.deleted_workloads.extend(world.plan().dead_workloads.into_iter().map(|dead| dead.name));
+            self.deleted_workloads
+                .extend(world.plan().actions.dead_workloads.into_iter().map(|dead| dead.name));
             let Some(wake_at) = world.turn() else { return };
             world.observed.now = wake_at;
         }
@@ -34,7 +35,7 @@ impl Kueue {
 
     /// A pod outside a group is a Workload of its own. Each holds quota until all its pods have ended.
     fn workloads_with_quota(&self, world: &World) -> Vec<String> {
-        let live = world.observed.pods.values().filter(|pod| !pod_state::has_ended(pod));
+        let live = world.observed.pods.values().filter(|pod| !pod_status::has_ended(pod));
         let workloads: HashSet<_> =
             live.map(|pod| pod.labels().get(GROUP).cloned().unwrap_or(pod.name_any())).collect();
         workloads.difference(&self.deleted_workloads).cloned().collect()
@@ -78,8 +79,10 @@ fn a_pod_on_a_dead_node_holds_no_quota_whether_the_job_restarts_or_is_suspended(
         world.observed.last_report.remove(&WorkerId(world.name(1)));
         world.edit_pod(1, |pod| pod["metadata"]["deletionTimestamp"] = json!(end));
         world.job.spec.suspend = suspend;
-        (0..5).for_each(|_| _ = world.turn());
-        assert_eq!(world.plan().dead_workloads, []);
+        for _ in 0..5 {
+            world.turn();
+        }
+        assert_eq!(world.plan().actions.dead_workloads, []);
         kueue.settle(&mut world);
         let expected = if suspend { Vec::new() } else { vec![group(&world)] };
         assert_eq!(kueue.workloads_with_quota(&world), expected);

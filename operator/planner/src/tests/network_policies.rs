@@ -11,7 +11,7 @@ fn isolated(ports: Value) -> World {
 }
 
 fn ingress(world: &World) -> Option<Value> {
-    Some(world.plan().network_policy?.object?["spec"]["ingress"].take())
+    Some(world.plan().actions.network_policy?.object?["spec"]["ingress"].take())
 }
 
 fn peers() -> Value {
@@ -19,7 +19,7 @@ fn peers() -> Value {
 }
 
 fn apply_own_policy(world: &mut World) {
-    let policy = world.plan().network_policy.unwrap();
+    let policy = world.plan().actions.network_policy.unwrap();
     let mut object = policy.object.unwrap();
     object["metadata"]["namespace"] = json!("team");
     world.observed.network_policies.push(serde_json::from_value(object).unwrap());

@@ -14,7 +14,7 @@ fn admit(world: &mut World, name: &str) {
     world.progress(name, Activity::Waiting, false);
     world.settle();
     world.progress(name, Activity::Training, false);
-    assert!(world.ledger().members().iter().any(|member| member.worker.0 == name));
+    assert!(world.membership().members().iter().any(|member| member.worker.0 == name));
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn a_newcomer_that_keeps_failing_backs_off_and_cannot_fail_the_job() {
             world.settle();
             failed_at.until(world.observed.now).as_secs()
         });
-        assert_eq!((waits, world.reasons()), ([1, 2, 4, 8], vec!["JoinFailed"; 4]));
+        assert_eq!((waits, world.reasons()), ([1, 2, 4, 8], vec!["JoinFailed".into(); 4]));
         world.assert_state(Phase::Running, 0, 0);
         let ready = &world.status().conditions[0];
         assert!(ready.status == "True" && ready.message.contains("failed to join 4 times"), "{ready:?}");
@@ -64,7 +64,7 @@ fn a_newcomer_that_takes_over_the_state_ends_the_back_off_and_its_next_failure_c
 }
 
 #[test]
-fn a_newcomer_that_a_held_job_waits_for_does_count() {
+fn a_newcomer_that_a_job_below_its_minimum_waits_for_does_count() {
     for is_admitted in [false, true] {
         let mut world = World::elastic(2, 2, 0);
         world.remove_pod(&world.name(1));

@@ -26,11 +26,11 @@ impl Pool {
 
     /// The image of each member.
     fn images(&self) -> Vec<String> {
-        self.world.ledger().members().iter().map(|member| self.image(&member.worker.0)).collect()
+        self.world.membership().members().iter().map(|member| self.image(&member.worker.0)).collect()
     }
 
     fn schedule(&mut self, name: &str) {
-        let placed = self.world.observed.pods.values().filter(|pod| pod_state::node(pod).is_some()).count();
+        let placed = self.world.observed.pods.values().filter(|pod| pod_status::node(pod).is_some()).count();
         let image = self.image(name);
         if placed >= self.capacity || image == "huge" {
             let unplaced = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
@@ -57,15 +57,15 @@ impl Pool {
             self.world.observed.now = self.world.observed.now + Duration::from_secs(2);
             self.world.turn();
             let pods = self.world.observed.pods.clone();
-            for name in pods.keys().filter(|name| pod_state::node(&pods[*name]).is_none()) {
+            for name in pods.keys().filter(|name| pod_status::node(&pods[*name]).is_none()) {
                 self.schedule(name);
             }
-            let ledger = self.world.ledger();
-            for WorkerId(name) in ledger.joiners().iter().map(|joiner| &joiner.worker) {
+            let membership = self.world.membership();
+            for WorkerId(name) in membership.joiners().iter().map(|joiner| &joiner.worker) {
                 self.world.progress(name, Activity::Waiting, false);
             }
             let mut holders = 0;
-            for WorkerId(name) in ledger.members().iter().map(|member| &member.worker) {
+            for WorkerId(name) in membership.members().iter().map(|member| &member.worker) {
                 assert!(pods.contains_key(name), "the member {name} was deleted");
                 if self.image(name) == "misfit" {
                     self.world.exit(name, 1, ExitCause::Own, "the state does not fit");
@@ -75,7 +75,9 @@ impl Pool {
                 }
             }
             self.fewest = self.fewest.min(holders);
-            assert!(ledger.members().len() <= self.world.job.spec.max_replicas.unwrap_or(u32::MAX) as usize);
+            assert!(
+                membership.members().len() <= self.world.job.spec.max_replicas.unwrap_or(u32::MAX) as usize
+            );
         }
         self.world.assert_state(Phase::Running, 0, 0);
     }
@@ -99,7 +101,10 @@ fn an_edit_rolls_through_with_room_to_spare_and_on_a_full_pool() {
         assert_eq!(pool.images(), ["new"; 8], "with room for {capacity}");
         assert!(pool.fewest >= fewest, "only {} held the state with room for {capacity}", pool.fewest);
         let status = pool.world.status();
-        assert_eq!((pool.world.observed.pods.len(), &status.rollout, status.incidents.len()), (8, &None, 0));
+        assert_eq!(
+            (pool.world.observed.pods.len(), pool.world.state().rollout, status.incidents.len()),
+            (8, None, 0)
+        );
         assert_eq!(status.conditions[0].status, "True");
     }
 }
@@ -147,22 +152,22 @@ fn a_full_quota_is_rolled_through_too() {
     world.job.spec.template["metadata"] = json!({"labels": {"edition": "second"}});
     world.job.status = Some(world.plan().status);
     for (is_over_quota, given_up) in [(false, vec![]), (true, vec![last])] {
-        world.observed.refusal = Some(Refusal { message: String::new(), is_over_quota });
-        assert_eq!(world.plan().delete, given_up);
+        world.observed.pod_rejection = Some(PodRejection { message: String::new(), is_over_quota });
+        assert_eq!(world.plan().actions.delete, given_up);
     }
 }
 
 #[test]
 fn an_edit_that_is_reverted_leaves_the_old_workers_in_place() {
     let mut pool = Pool::new(2, 2, 4);
-    let roll = pool.world.status().pods.clone();
+    let pods = pool.world.status().pods.clone();
     for image in ["typo", "stock"] {
         pool.set_image(image);
         pool.run();
     }
-    assert_eq!((&pool.world.status().pods, pool.world.observed.pods.len()), (&roll, 2));
+    assert_eq!((&pool.world.status().pods, pool.world.observed.pods.len()), (&pods, 2));
     assert_eq!(
-        (pool.world.ledger().membership_id(), pool.world.status().conditions[0].status.as_str()),
+        (pool.world.membership().membership_id(), pool.world.status().conditions[0].status.as_str()),
         (MembershipId(1), "True")
     );
 }
@@ -170,20 +175,21 @@ fn an_edit_that_is_reverted_leaves_the_old_workers_in_place() {
 #[test]
 fn a_drain_taint_waits_for_the_successor_and_can_be_called_off() {
     let mut pool = Pool::new(2, 1, 2);
-    let roll = pool.world.status().pods.clone();
+    let pods = pool.world.status().pods.clone();
     pool.world.observed.draining_nodes.insert("node1".into(), "consolidating".into());
     pool.run();
     pool.assert_waits("Unschedulable", "2 old workers will train on");
     pool.world.observed.draining_nodes.clear();
     pool.run();
-    assert_eq!(pool.world.status().pods, roll);
+    assert_eq!(pool.world.status().pods, pods);
 
-    pool.world
-        .edit_pod(0, |pod| pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] = json!("true"));
+    pool.world.edit_pod(0, |pod| {
+        pod["metadata"]["annotations"].as_object_mut().unwrap().remove("roundel.dev/hands-over-on-drain");
+    });
     pool.world.observed.draining_nodes.insert("node1".into(), "consolidating".into());
     pool.capacity = 4;
     pool.run();
-    let kept = roll.iter().map(|entry| pool.world.observed.pods.contains_key(&entry.name));
+    let kept = pods.iter().map(|entry| pool.world.observed.pods.contains_key(&entry.name));
     assert_eq!((kept.collect::<Vec<_>>(), pool.fewest), (vec![true, false], 2));
 }
 
@@ -196,8 +202,46 @@ fn a_spot_notice_ends_the_last_holder_only_to_make_it_save() {
         world.settle();
         world.progress(&world.name(0), Activity::Training, true);
         world.settle();
-        world.observed.doomed_nodes.insert("node1".into(), "reclaimed".into());
+        world.observed.terminating_nodes.insert("node1".into(), "reclaimed".into());
         let plan = world.plan();
-        assert_eq!((plan.create.len(), plan.delete.len()), (1, usize::from(!checkpoint.is_null())));
+        assert_eq!(
+            (plan.actions.create.len(), plan.actions.delete.len()),
+            (1, usize::from(!checkpoint.is_null()))
+        );
     }
+}
+
+#[test]
+fn workers_with_no_checkpoint_cannot_be_evicted_but_hand_over_on_a_drain_unless_their_owner_objects() {
+    const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+    for (own, annotation, hands_over) in
+        [(None, "true", true), (Some("true"), "true", false), (Some("false"), "false", true)]
+    {
+        let mut world = World::new(1, 0);
+        world.job.spec.min_replicas = Some(1);
+        if let Some(own) = own {
+            world.job.spec.template["metadata"] = json!({"annotations": {DO_NOT_DISRUPT: own}});
+        }
+        world.settle();
+        let old = world.name(0);
+        world.progress(&old, Activity::Training, true);
+        world.settle();
+        assert_eq!(json!(world.observed.pods[&old])["metadata"]["annotations"][DO_NOT_DISRUPT], annotation);
+
+        world.observed.draining_nodes.insert("node1".into(), "consolidating".into());
+        let mut pool = Pool { world: World { pods_start: false, ..world }, capacity: 2, fewest: 1 };
+        pool.run();
+        assert_eq!((!pool.world.observed.pods.contains_key(&old), pool.fewest), (hands_over, 1), "{own:?}");
+    }
+}
+
+#[test]
+fn a_worker_that_was_made_without_the_default_against_eviction_is_not_outdated() {
+    let mut world = World::elastic(1, 1, 0);
+    world.edit_pod(0, |pod| {
+        let annotations = pod["metadata"]["annotations"].as_object_mut().unwrap();
+        annotations
+            .retain(|key, _| !key.ends_with("do-not-disrupt") && !key.ends_with("hands-over-on-drain"));
+    });
+    assert_eq!(world.plan().change, Change::None);
 }

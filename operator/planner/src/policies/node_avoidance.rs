@@ -1,0 +1,114 @@
+//! Keeps a job's new pods off the nodes on which its workers keep failing.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use roundel_api::{HorovodJob, Incident, LossReason, Scheduler};
+use roundel_membership::Timestamp;
+use roundel_membership::machine::WorkerHealth;
+
+use crate::actions::Actions;
+use crate::event::EventReason;
+use crate::observed::Observed;
+use crate::state::State;
+use crate::{clock, pod_status};
+
+/// A node with this many failures is avoided.
+const MAX_NODE_FAILURES: usize = 3;
+const FAILURES_EXPIRE_AFTER: Duration = Duration::from_secs(3600);
+/// A pod on a barred node is replaced at this age. Sooner would be a busy loop while only that node has room.
+const REPLACE_AFTER: Duration = Duration::from_secs(60);
+
+/// The nodes to avoid. They follow from the job's incidents, so the avoidance ends as those age.
+pub struct Avoidance {
+    pub nodes: Vec<String>,
+    /// Whether new pods that land there all the same are kept out of the job.
+    is_strict: bool,
+    /// The pods that failed on those nodes.
+    failed_pods: Vec<String>,
+    /// When the first of those failures expires.
+    changes_at: Option<Timestamp>,
+}
+
+/// An eviction or a lack of memory says nothing against a node. Silence does, and so does turning a new pod away.
+fn is_node_failure(incident: &Incident) -> bool {
+    (incident.exit_code.is_some() && !incident.out_of_memory)
+        || matches!(incident.loss, Some(LossReason::Silent | LossReason::Refused))
+}
+
+fn expiry(incident: &Incident) -> Timestamp {
+    clock::from_kubernetes(incident.time.0) + FAILURES_EXPIRE_AFTER
+}
+
+fn replace_at(pod: &Pod) -> Timestamp {
+    pod.creation_timestamp().map_or(Timestamp(0), |time| clock::from_kubernetes(time.0)) + REPLACE_AFTER
+}
+
+impl Avoidance {
+    pub fn of(job: &HorovodJob, state: &State, observed: &Observed) -> Self {
+        let mut failures: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for incident in
+            state.incidents.iter().filter(|each| is_node_failure(each) && observed.now < expiry(each))
+        {
+            if let Some(node) = &incident.node {
+                failures.entry(node).or_default().push(incident);
+            }
+        }
+        // To Kueue a pod with another affinity is no replacement.
+        failures.retain(|_, incidents| {
+            incidents.len() >= MAX_NODE_FAILURES && job.spec.scheduler() != Scheduler::Kueue
+        });
+        let elsewhere = observed
+            .existing(&state.pods)
+            .filter(|pod| pod_status::node(pod).is_some_and(|node| !failures.contains_key(node)))
+            .filter(|pod| pod_status::health(pod) == WorkerHealth::Present);
+        let elsewhere = if failures.is_empty() { 0 } else { elsewhere.count() };
+        // With no worker that fares better on another node, the program is the likelier cause, if it ran.
+        failures.retain(|_, incidents| {
+            elsewhere > 0 || incidents.iter().all(|each| each.loss == Some(LossReason::Refused))
+        });
+        Self {
+            nodes: failures.keys().copied().cloned().collect(),
+            // Only a job that can train without those nodes may wait for another.
+            is_strict: job.spec.min_replicas.is_some_and(|min| elsewhere >= min as usize),
+            failed_pods: failures.values().flatten().map(|incident| incident.pod.clone()).collect(),
+            changes_at: failures.values().flatten().map(|incident| expiry(incident)).min(),
+        }
+    }
+
+    /// Whether a new pod may not join from where it has landed.
+    pub fn bars(&self, pod: &Pod) -> bool {
+        self.is_strict && pod_status::node(pod).is_some_and(|node| self.nodes.contains(node))
+    }
+
+    /// Whether a pod that is not a member should give way to a new one.
+    pub fn rejects(&self, pod: &Pod, now: Timestamp) -> bool {
+        self.failed_pods.contains(&pod.name_any()) || (self.bars(pod) && replace_at(pod) <= now)
+    }
+}
+
+/// The avoidance for new pods, once this pass's incidents are on record. A node that those have added
+/// to the avoidance `before` gets an Event.
+pub fn update(
+    job: &HorovodJob,
+    state: &State,
+    before: &Avoidance,
+    had_incidents: bool,
+    observed: &Observed,
+    actions: &mut Actions,
+) -> Avoidance {
+    let avoidance = Avoidance::of(job, state, observed);
+    for node in avoidance.nodes.iter().filter(|node| had_incidents && !before.nodes.contains(node)) {
+        let note = format!(
+            "Workers have failed {MAX_NODE_FAILURES} times on node {node}, so new pods avoid it for up to an hour."
+        );
+        actions.emit(EventReason::NodeAvoided, &note);
+    }
+    actions.wake_by(avoidance.changes_at, observed.now);
+    for pod in observed.pods.values().filter(|pod| avoidance.bars(pod)) {
+        actions.wake_by(replace_at(pod), observed.now);
+    }
+    avoidance
+}

@@ -16,7 +16,7 @@ const VERSION: u32 = 1;
 pub(crate) const PREAMBLE_BYTES: usize = 16;
 pub(crate) const CHECKSUM_BYTES: usize = 4;
 /// Room for several million parts.
-const LONGEST_HEADER: usize = 64 << 20;
+const MAX_HEADER_BYTES: usize = 64 << 20;
 
 /// What is known of a checkpoint without reading its parts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct Header {
 impl Header {
     pub(crate) fn encode(&self) -> Result<Vec<u8>> {
         let text = serde_json::to_vec(self).map_err(std::io::Error::from)?;
-        if text.len() > LONGEST_HEADER {
+        if text.len() > MAX_HEADER_BYTES {
             return Err(Error::Unavailable(format!("{} tensors are too many", self.parts.len())));
         }
         let mut bytes =
@@ -47,7 +47,7 @@ impl Header {
     /// How many bytes, the preamble included, come before the parts.
     pub(crate) fn extent(preamble: &[u8; PREAMBLE_BYTES]) -> Result<usize> {
         let length = number(&preamble[12..]) as usize;
-        if !preamble.starts_with(MAGIC) || length > LONGEST_HEADER {
+        if !preamble.starts_with(MAGIC) || length > MAX_HEADER_BYTES {
             return Err(Error::Damaged("it does not begin like a checkpoint"));
         }
         Ok(PREAMBLE_BYTES + length + CHECKSUM_BYTES)

@@ -1,49 +1,34 @@
-//! Checkpoints as files on a volume or in an object store. Each appears whole or not at all, and is
-//! streamed in both directions. Calls block, on the caller's thread.
+//! Checkpoints as files on a volume or in an object store, and the rules for saving and resuming them.
 //!
-//! This crate sees a checkpoint as a list of byte strings. It knows neither what they mean nor when
-//! to save them.
+//! A [`Store`] streams files in both directions, and each appears whole or not at all. A
+//! [`Checkpointer`] keeps a state's [`LastCommit`] there: it resumes the run, holds its lease, and saves
+//! in the background. Calls block, on the caller's thread.
+//!
+//! This crate sees a state as a list of byte strings, which a [`Serializer`] supplies. It knows no
+//! framework, no collective and no agent.
 
+mod checkpointer;
+mod commit;
+mod error;
 mod format;
+mod interrupt;
+mod lease;
 mod reader;
+mod resume;
+mod serializer;
+mod settings;
 mod store;
 mod upload;
 mod writer;
 
+pub use checkpointer::{Checkpointer, Event, LastSave, Launcher, Role};
+pub use commit::{LastCommit, Progress};
+pub use error::{CallbackError, Error, Result};
 pub use format::Header;
+pub use interrupt::InterruptCheck;
 pub use reader::Reader;
+pub use resume::{SearchResult, read_first_valid};
+pub use serializer::{Export, Import, PartBuffers, Serializer};
+pub use settings::{LaunchContext, Settings, SettingsError};
 pub use store::{Entry, Store};
 pub use writer::Writer;
-
-/// Why a checkpoint could not be read or written.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The store cannot be used, at least for now.
-    #[error("{0}")]
-    Unavailable(String),
-    /// The file is not what was written.
-    #[error("{0}")]
-    Damaged(&'static str),
-    /// The file is sound, but of a later release.
-    #[error("it has format version {0}, which needs a newer release of Roundel")]
-    Newer(u32),
-}
-
-/// The result of a call.
-pub type Result<T> = std::result::Result<T, Error>;
-
-impl From<object_store::Error> for Error {
-    fn from(error: object_store::Error) -> Self {
-        // An HTTP client keeps the telling part, such as "connection refused", for last.
-        let causes = std::iter::successors(std::error::Error::source(&error), |cause| cause.source());
-        let (mut text, root) = (error.to_string(), causes.last().map(ToString::to_string));
-        text.extend(root.filter(|root| !text.contains(root)).map(|root| format!(": {root}")));
-        Self::Unavailable(text)
-    }
-}
-
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
-        Self::Unavailable(error.to_string())
-    }
-}

@@ -1,18 +1,21 @@
+use std::sync::Arc;
+
 use futures::stream::{self, BoxStream, StreamExt};
-use object_store::ObjectStoreExt;
 use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt};
+use tokio::runtime::Runtime;
 
 use crate::format::{CHECKSUM_BYTES, PREAMBLE_BYTES};
-use crate::{Error, Header, Result, Store};
+use crate::{Error, Header, Result};
 
 /// A request has a time limit, so a large file is fetched in ranges.
-const CHUNK: u64 = 8 << 20;
-const CHUNKS_AT_ONCE: usize = 4;
+const CHUNK_BYTES: u64 = 8 << 20;
+const MAX_CONCURRENT_CHUNKS: usize = 4;
 
 struct Download {
     chunks: BoxStream<'static, object_store::Result<Vec<u8>>>,
     chunk: std::io::Cursor<Vec<u8>>,
-    store: Store,
+    runtime: Arc<Runtime>,
 }
 
 impl Download {
@@ -23,7 +26,7 @@ impl Download {
             if bytes.is_empty() {
                 return Ok(());
             }
-            let next = self.store.runtime.block_on(self.chunks.next());
+            let next = self.runtime.block_on(self.chunks.next());
             self.chunk = std::io::Cursor::new(next.ok_or(Error::Damaged("it is cut short"))??);
         }
     }
@@ -38,16 +41,17 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn open(store: Store, path: Path) -> Result<Self> {
-        let size = store.runtime.block_on(store.objects.head(&path))?.size;
-        let objects = store.objects.clone();
+    pub(crate) fn open(runtime: Arc<Runtime>, objects: Arc<dyn ObjectStore>, path: Path) -> Result<Self> {
+        let size = runtime.block_on(objects.head(&path))?.size;
         let fetch = move |start: u64| {
             let (objects, path) = (objects.clone(), path.clone());
-            async move { objects.get_range(&path, start..size.min(start + CHUNK)).await.map(Vec::from) }
+            async move { objects.get_range(&path, start..size.min(start + CHUNK_BYTES)).await.map(Vec::from) }
         };
-        let chunks =
-            stream::iter((0..size).step_by(CHUNK as usize)).map(fetch).buffered(CHUNKS_AT_ONCE).boxed();
-        let mut download = Download { chunks, chunk: std::io::Cursor::default(), store };
+        let chunks = stream::iter((0..size).step_by(CHUNK_BYTES as usize))
+            .map(fetch)
+            .buffered(MAX_CONCURRENT_CHUNKS)
+            .boxed();
+        let mut download = Download { chunks, chunk: std::io::Cursor::default(), runtime };
         let mut preamble = [0; PREAMBLE_BYTES];
         download.fill(&mut preamble)?;
         let mut bytes = preamble.to_vec();
@@ -58,7 +62,7 @@ impl Reader {
 
     /// Fills `bytes` with what comes next of the parts.
     pub fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
-        bytes.chunks_mut(CHUNK as usize).try_for_each(|chunk| {
+        bytes.chunks_mut(CHUNK_BYTES as usize).try_for_each(|chunk| {
             self.download.fill(chunk)?;
             self.checksum.update(chunk);
             Ok(())

@@ -16,10 +16,10 @@ use url::Url;
 use crate::upload::{Bucket, MarkedUpload};
 use crate::{Error, Header, Reader, Result, Writer};
 
-/// The caller tries again later, and should hear of trouble soon.
-const RETRIES: usize = 3;
-const RETRY_FOR: Duration = Duration::from_secs(40);
-const LEASE: &str = "lease";
+/// The caller tries again later, and should hear of a failure soon.
+const MAX_RETRIES: usize = 3;
+const RETRY_TIMEOUT: Duration = Duration::from_secs(40);
+const LEASE_FILE: &str = "lease";
 const MARKER_SUFFIX: &str = ".upload";
 
 /// A checkpoint, as a listing shows it.
@@ -34,8 +34,8 @@ pub struct Entry {
 /// A folder of runs.
 #[derive(Clone)]
 pub struct Store {
-    pub(crate) objects: Arc<dyn ObjectStore>,
-    pub(crate) runtime: Arc<Runtime>,
+    objects: Arc<dyn ObjectStore>,
+    runtime: Arc<Runtime>,
     root: Path,
     leftovers: Leftovers,
 }
@@ -68,7 +68,8 @@ impl Store {
         let (scheme, root) = ObjectStoreScheme::parse(&url).map_err(|error| unusable(&error))?;
         #[allow(deprecated, reason = "the other provider would put a second crypto library in the wheel")]
         let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
-        let retry = RetryConfig { max_retries: RETRIES, retry_timeout: RETRY_FOR, ..RetryConfig::default() };
+        let retry =
+            RetryConfig { max_retries: MAX_RETRIES, retry_timeout: RETRY_TIMEOUT, ..RetryConfig::default() };
         let in_bucket =
             |bucket: Arc<dyn Bucket>| (bucket.clone() as Arc<dyn ObjectStore>, Leftovers::Uploads(bucket));
         let (objects, leftovers): (Arc<dyn ObjectStore>, _) = match scheme {
@@ -112,7 +113,7 @@ impl Store {
 
     /// The text by which a run's writer holds it, if there is one.
     pub fn read_lease(&self, run: &str) -> Result<Option<String>> {
-        let path = self.run_path(run).join(LEASE);
+        let path = self.run_path(run).join(LEASE_FILE);
         match self.runtime.block_on(async { self.objects.get(&path).await?.bytes().await }) {
             Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).into_owned())),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
@@ -122,7 +123,7 @@ impl Store {
 
     /// Replaces that text, or with `None` removes it.
     pub fn write_lease(&self, run: &str, text: Option<String>) -> Result<()> {
-        let path = self.run_path(run).join(LEASE);
+        let path = self.run_path(run).join(LEASE_FILE);
         match text {
             Some(text) => self.runtime.block_on(self.objects.put(&path, text.into())).map(drop)?,
             None => self.runtime.block_on(self.objects.delete(&path))?,
@@ -136,7 +137,7 @@ impl Store {
         Ok(listing.common_prefixes.iter().filter_map(|run| run.filename().map(String::from)).collect())
     }
 
-    /// A run's checkpoints, the furthest first. The order is by step and not by time, so that a
+    /// A run's checkpoints, the latest first. The order is by step and not by time, so that a
     /// dropped worker which goes on saving cannot set the job back.
     pub fn list(&self, run: &str) -> Result<Vec<Entry>> {
         let listing = self.runtime.block_on(self.objects.list_with_delimiter(Some(&self.run_path(run))))?;
@@ -169,7 +170,7 @@ impl Store {
 
     /// Opens a checkpoint.
     pub fn read(&self, run: &str, step: u64) -> Result<Reader> {
-        Reader::open(self.clone(), self.path(run, step))
+        Reader::open(self.runtime.clone(), self.objects.clone(), self.path(run, step))
     }
 
     /// Keeps `keep` checkpoints up to `step`. Later ones may be damaged, so they do not count.

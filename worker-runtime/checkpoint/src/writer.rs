@@ -5,10 +5,10 @@ use tokio::runtime::Runtime;
 
 use crate::{Error, Header, Result};
 
-const SMALLEST_CHUNK: usize = 8 << 20;
+const MIN_CHUNK_BYTES: usize = 8 << 20;
 /// S3 takes 10,000.
-const MOST_CHUNKS: u64 = 9000;
-const CHUNKS_AT_ONCE: usize = 4;
+const MAX_CHUNKS: u64 = 9000;
+const MAX_CONCURRENT_CHUNKS: usize = 4;
 
 /// A checkpoint on its way to the store. If it is dropped, nothing appears.
 pub struct Writer {
@@ -25,7 +25,7 @@ impl Writer {
         header: &Header,
     ) -> Result<Self> {
         let (encoded, missing) = (header.encode()?, header.payload_bytes());
-        let chunk = SMALLEST_CHUNK.max((missing / MOST_CHUNKS) as usize);
+        let chunk = MIN_CHUNK_BYTES.max((missing / MAX_CHUNKS) as usize);
         let upload = Some(WriteMultipart::new_with_chunk_size(upload, chunk));
         let mut writer = Self { runtime, upload, checksum: crc32fast::Hasher::new(), missing };
         writer.send(&encoded)?;
@@ -35,7 +35,7 @@ impl Writer {
     /// Appends to the parts. Only a few chunks are held at a time, however long `bytes` is.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.missing = self.missing.wrapping_sub(bytes.len() as u64);
-        bytes.chunks(SMALLEST_CHUNK).try_for_each(|chunk| {
+        bytes.chunks(MIN_CHUNK_BYTES).try_for_each(|chunk| {
             self.checksum.update(chunk);
             self.send(chunk)
         })
@@ -44,7 +44,7 @@ impl Writer {
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
         let Some(upload) = &mut self.upload else { return Ok(()) };
         self.runtime.block_on(async {
-            upload.wait_for_capacity(CHUNKS_AT_ONCE).await?;
+            upload.wait_for_capacity(MAX_CONCURRENT_CHUNKS).await?;
             upload.write(bytes);
             Ok(())
         })

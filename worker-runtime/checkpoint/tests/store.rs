@@ -23,7 +23,9 @@ fn header(step: u64, parts: &[Vec<u8>]) -> Header {
 
 fn save(store: &Store, step: u64, parts: &[Vec<u8>]) {
     let mut writer = store.write("run", &header(step, parts)).unwrap();
-    parts.iter().for_each(|part| writer.write(part).unwrap());
+    for part in parts {
+        writer.write(part).unwrap();
+    }
     writer.finish().unwrap();
 }
 
@@ -50,13 +52,13 @@ fn parts_come_back_whatever_chunks_they_span() {
 #[test]
 fn every_flipped_bit_and_every_cut_is_found() {
     let (folder, store) = store();
-    save(&store, 1, &[b"outline".to_vec(), b"tensor".to_vec()]);
+    save(&store, 1, &[b"pickle".to_vec(), b"tensor".to_vec()]);
     let file = folder.path().join("run/step-000000000001.ckpt");
-    let sound = fs::read(&file).unwrap();
-    for at in 0..sound.len() {
-        let mut flipped = sound.clone();
+    let intact = fs::read(&file).unwrap();
+    for at in 0..intact.len() {
+        let mut flipped = intact.clone();
         flipped[at] ^= 1 << (at % 8);
-        for damaged in [&flipped[..], &sound[..at]] {
+        for damaged in [&flipped[..], &intact[..at]] {
             fs::write(&file, damaged).unwrap();
             assert!(matches!(load(&store, 1), Err(Error::Damaged(_))), "byte {at}");
         }
@@ -90,7 +92,9 @@ fn an_unfinished_checkpoint_never_shows_and_is_cleared_away() {
 #[test]
 fn pruning_spares_later_steps_and_other_files() {
     let (folder, store) = store();
-    [9, 1, 2, 3].into_iter().for_each(|step| save(&store, step, &[]));
+    for step in [9, 1, 2, 3] {
+        save(&store, step, &[]);
+    }
     let own = folder.path().join("run/step-1.ckpt");
     fs::write(&own, "the user's").unwrap();
     store.prune("run", 3, 2).unwrap();

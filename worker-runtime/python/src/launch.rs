@@ -1,103 +1,117 @@
-//! What `init` needs when another launcher started the process: a meeting, and perhaps MPI.
+//! What the launcher has told this process, and what only Python can lend a bootstrap: a communicator
+//! of mpi4py, or the store of torchrun.
 
-use std::io;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use pyo3::exceptions::{PyConnectionError, PyValueError};
 use pyo3::prelude::*;
-use roundel_engine::Error;
-use roundel_mpi::{Abi, Mpi};
-use roundel_rendezvous::bootstrap::{self, BootstrapAddress, Participant};
+use roundel_config::Environment;
+use roundel_session::launcher::{self, Communicator, Group, KeyValueStore, mpi};
+use roundel_session::{Error, Result};
 
-use crate::errors::{exception, interrupted};
+use crate::errors::{call_back, session_exception, variable_exception};
 
-/// A rank, the size, and whether all are on one machine.
-type Who = (usize, usize, bool);
-/// Hosts, ports and a secret.
-type Where = (Vec<String>, Vec<u16>, String);
-
-fn participant((rank, size, one_machine): Who) -> Participant {
-    Participant { rank, size, one_machine, interrupted: Some(interrupted) }
+fn call<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
+    call_back(call).map_err(Error::Callback)
 }
 
-fn failure(py: Python<'_>, error: io::Error) -> PyErr {
-    match error.kind() {
-        io::ErrorKind::NotConnected => PyConnectionError::new_err(error.to_string()),
-        io::ErrorKind::InvalidInput => PyValueError::new_err(format!("HOROVOD_GLOO_IFACE: {error}.")),
-        _ => exception(py, Error::from(error)),
+/// The `comm` of `init`.
+#[derive(FromPyObject)]
+pub(crate) enum Comm {
+    /// A `horovod.runner._bootstrap.Communicator`.
+    Communicator {
+        rank: usize,
+        world_ranks: Vec<usize>,
+        multithreaded: bool,
+        broadcast: Py<PyAny>,
+    },
+    Ranks(Vec<i64>),
+}
+
+impl From<Comm> for Group {
+    fn from(comm: Comm) -> Self {
+        match comm {
+            Comm::Ranks(ranks) => Self::Ranks(ranks),
+            Comm::Communicator { rank, world_ranks, multithreaded, broadcast } => {
+                let broadcast =
+                    Box::new(move |message| call(|py| broadcast.bind(py).call1((message,))?.extract()));
+                Self::Communicator(Communicator { rank, world_ranks, multithreaded, broadcast })
+            }
+        }
     }
 }
 
-/// What a meeting gave this rank. One `Session` takes it.
+/// A `horovod.runner._bootstrap.TorchStore`.
+struct PythonStore(Py<PyAny>);
+
+impl KeyValueStore for PythonStore {
+    fn set(&self, key: &str, value: &str) -> Result<()> {
+        call(|py| self.0.call_method1(py, "set", (key, value)).map(drop))
+    }
+
+    fn get(&self, key: &str) -> Result<Option<String>> {
+        call(|py| self.0.bind(py).call_method1("get", (key,))?.extract())
+    }
+}
+
+pub(crate) fn open_store(
+    open: &Py<PyAny>,
+    host: &str,
+    port: u16,
+    timeout: Duration,
+) -> Result<Box<dyn KeyValueStore>> {
+    Ok(Box::new(PythonStore(call(|py| open.call1(py, (host, port, timeout)))?)))
+}
+
+/// What the launcher's variables say now.
 #[pyclass(frozen, module = "horovod._roundel")]
-pub(crate) struct Bootstrapped(pub(crate) Mutex<Option<bootstrap::Bootstrapped>>);
+struct Launch(launcher::Launch);
 
-fn place(py: Python<'_>, outcome: io::Result<bootstrap::Bootstrapped>) -> PyResult<Bootstrapped> {
-    outcome.map(|place| Bootstrapped(Mutex::new(Some(place)))).map_err(|error| failure(py, error))
-}
+#[pymethods]
+impl Launch {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        launcher::Launch::detect(&Environment::of_process())
+            .map(Self)
+            .map_err(|error| session_exception(py, error))
+    }
 
-/// Rank 0's part. `invite` is given what the other ranks need.
-#[pyfunction]
-fn hold_meeting(
-    py: Python<'_>,
-    who: Who,
-    door: (Vec<u16>, String),
-    invite: Bound<'_, PyAny>,
-    seconds: u32,
-) -> PyResult<Bootstrapped> {
-    let bootstrap = bootstrap::BootstrapServer::open(participant(who), &door.0, door.1)
-        .map_err(|error| failure(py, error))?;
-    invite.call1((bootstrap.address.hosts.clone(), bootstrap.address.ports.clone()))?;
-    place(py, py.detach(|| bootstrap.run(Duration::from_secs(seconds.into()))))
-}
+    #[getter]
+    fn size(&self) -> usize {
+        self.0.size
+    }
 
-/// The others' part. It raises `ConnectionError` if rank 0 is not there.
-#[pyfunction]
-fn attend_meeting(py: Python<'_>, who: Who, address: Where) -> PyResult<Bootstrapped> {
-    let (hosts, ports, secret) = address;
-    place(py, py.detach(|| bootstrap::connect(participant(who), &BootstrapAddress { hosts, ports, secret })))
-}
+    #[getter]
+    fn is_mpirun(&self) -> bool {
+        self.0.mpi_abi().is_some()
+    }
 
-fn abi(open_mpi: bool) -> Abi {
-    if open_mpi { Abi::OpenMpi } else { Abi::Mpich }
-}
-
-fn with_mpi<T: Send>(py: Python<'_>, calls: impl FnOnce() -> roundel_mpi::Result<T> + Send) -> PyResult<T> {
-    py.detach(calls).map_err(|error| PyValueError::new_err(error.to_string()))
+    fn has_mpi_library(&self, py: Python<'_>) -> bool {
+        py.detach(|| mpi::is_installed(&self.0))
+    }
 }
 
 #[pyfunction]
-fn mpi_is_installed(py: Python<'_>, open_mpi: bool) -> bool {
-    py.detach(|| roundel_mpi::is_installed(abi(open_mpi)))
-}
-
-/// Gives the rank, the size, whether threads may call at once, and the library's path.
-#[pyfunction]
-fn mpi_start(py: Python<'_>, open_mpi: bool, multithreaded: bool) -> PyResult<(usize, usize, bool, String)> {
-    with_mpi(py, || {
-        let mpi = Mpi::start(abi(open_mpi), multithreaded)?;
-        mpi.world().map(|world| (world.rank, world.size, world.multithreaded, mpi.origin.clone()))
-    })
-}
-
-#[pyfunction]
-fn mpi_share(py: Python<'_>, open_mpi: bool, ranks: Vec<usize>, message: String) -> PyResult<String> {
-    let shared = with_mpi(py, || Mpi::start(abi(open_mpi), true)?.share(&ranks, message.into()))?;
-    Ok(String::from_utf8_lossy(&shared).into())
+fn mpi_is_multithreaded() -> Option<bool> {
+    mpi::is_multithreaded()
 }
 
 #[pyfunction]
 fn mpi_finish(py: Python<'_>) -> PyResult<()> {
-    with_mpi(py, Mpi::finish)
+    py.detach(mpi::finish).map_err(|error| session_exception(py, error))
+}
+
+/// The switch in the variable `name`, or `default` if that is not set.
+#[pyfunction]
+#[pyo3(signature = (name, default = false))]
+fn flag(py: Python<'_>, name: &str, default: bool) -> PyResult<bool> {
+    // Commits ask, so this copies one variable and not all.
+    let environment: Environment = std::env::var_os(name).map(|value| (name, value)).into_iter().collect();
+    Ok(environment.flag(name).map_err(|error| variable_exception(py, error))?.unwrap_or(default))
 }
 
 pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Bootstrapped>()?;
-    module.add_function(wrap_pyfunction!(hold_meeting, module)?)?;
-    module.add_function(wrap_pyfunction!(attend_meeting, module)?)?;
-    module.add_function(wrap_pyfunction!(mpi_is_installed, module)?)?;
-    module.add_function(wrap_pyfunction!(mpi_start, module)?)?;
-    module.add_function(wrap_pyfunction!(mpi_share, module)?)?;
-    module.add_function(wrap_pyfunction!(mpi_finish, module)?)
+    module.add_class::<Launch>()?;
+    module.add_function(wrap_pyfunction!(mpi_is_multithreaded, module)?)?;
+    module.add_function(wrap_pyfunction!(mpi_finish, module)?)?;
+    module.add_function(wrap_pyfunction!(flag, module)?)
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 
 /// Python code lets go of the GIL far sooner than this.
-const GIL_WITHIN: Duration = Duration::from_secs(1);
+const GIL_TIMEOUT: Duration = Duration::from_secs(1);
 const STDERR: i32 = 2;
 
 /// A signal that `faulthandler` answers, without the GIL.
@@ -41,7 +41,9 @@ fn take_signal(py: Python<'_>) -> PyResult<Option<c_int>> {
 /// To read the frames of running threads could crash a rank that is merely busy, so the GIL is tried
 /// first. If native code keeps it, no frame moves, and the signal's handler can read them all.
 fn print() {
-    let (taken, (done, ending)) = (Arc::new(AtomicBool::new(false)), mpsc::channel::<()>());
+    let (done, ending) = mpsc::channel::<()>();
+    // Whichever way is ready first prints, and the other does not.
+    let taken = Arc::new(AtomicBool::new(false));
     let claim = taken.clone();
     let with_gil = move || {
         Python::try_attach(|py| {
@@ -53,7 +55,7 @@ fn print() {
         drop(done);
     };
     let _ = std::thread::Builder::new().name("roundel-stacks".into()).spawn(with_gil);
-    if ending.recv_timeout(GIL_WITHIN) == Err(mpsc::RecvTimeoutError::Timeout)
+    if ending.recv_timeout(GIL_TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout)
         && let Some(Some(signal)) = SIGNAL.get()
         && !taken.swap(true, Ordering::SeqCst)
     {

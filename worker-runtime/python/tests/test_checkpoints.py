@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import re
 import signal
 import textwrap
@@ -11,6 +12,8 @@ from pathlib import Path
 import horovod.torch as hvd
 import pytest
 import torch
+from horovod.common._serialization import TensorCodec, deserialize
+from horovod.torch.elastic._snapshot import OffloadedTensor
 
 from harness.s3 import BUCKET, S3
 
@@ -185,6 +188,13 @@ def test_format_1_opens_whole(run, settings, tmp_path):
     (tmp_path / "saved 100%/old").symlink_to(STORED / "format-1")
     _, output = run(1, TRAINER, **settings(3, ROUNDEL_RESUME_FROM="old"))
     assert "from step 3" in output and str(values["model"]["0.weight"].tolist()) in output
+
+
+def test_a_tensor_that_the_first_release_pickled_in_host_memory_opens():
+    """That release had another name for the class, and pickled it for tensors that it could not stream."""
+    pickled = pickle.dumps({"value": OffloadedTensor(torch.ones(1), torch.device("cpu"))}, protocol=2)
+    parts = [bytearray(pickled.replace(b"OffloadedTensor", b"Parked"))]
+    assert deserialize(parts, TensorCodec())["value"].data.tolist() == [1]
 
 
 def test_a_wrong_place_or_setting_is_named(run, settings, tmp_path):

@@ -1,6 +1,7 @@
-"""A run never starts afresh by accident, keeps only sound checkpoints, and succeeds only once stored."""
+"""A run never starts afresh by accident, keeps only valid checkpoints, and succeeds only once stored."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -8,11 +9,8 @@ import textwrap
 import horovod.torch as hvd
 import pytest
 import torch
-from horovod._roundel import Store
-from horovod.common._checkpoints import lease
-from horovod.common._checkpoints.resume import LostWorkError, require_all_saved
-from horovod.common._checkpoints.settings import Settings
-from horovod.common._commits import last_commit
+
+from harness.cluster import eventually
 
 # With NumPy, which starts quickly.
 TRAINER = """
@@ -67,11 +65,11 @@ def test_names_that_do_not_fit_are_an_error_that_gives_both(run):
 def test_a_run_waits_while_no_checkpoint_is_sound(run, launch, folder):
     run(1, TRAINER, **given())
     (file,) = folder.iterdir()
-    sound = file.read_bytes()
-    file.write_bytes(sound[:-1])
+    intact = file.read_bytes()
+    file.write_bytes(intact[:-1])
     process = launch(1, TRAINER, **given(STEPS=4))
     assert "from step" not in read_until(process, "is sound. Put the files back")
-    file.write_bytes(sound)
+    file.write_bytes(intact)
     assert "from step 3" in process.communicate()[0] and steps_in(folder) == [3, 4]
 
 
@@ -84,17 +82,6 @@ def test_a_run_waits_while_its_folder_cannot_be_used(run, launch, folder):
     folder.unlink()
     away.rename(folder)
     assert "from step 3" in process.communicate()[0]
-
-
-@pytest.mark.parametrize(("present", "words"), [([], "has no checkpoint"), ([401], "ends at step 401")])
-def test_a_store_that_is_behind_what_was_saved_is_not_used(folder, present, words):
-    folder.mkdir(parents=True)
-    for step in present:
-        (folder / f"step-{step:012}.ckpt").touch()
-    store, settings = Store(str(folder.parent)), Settings(str(folder.parent), "one", 1, 1, "", "")
-    require_all_saved(store, settings, max(present, default=None))
-    with pytest.raises(LostWorkError, match=f"step 992 was saved, but .* {words}"):
-        require_all_saved(store, settings, 992)
 
 
 def test_a_run_does_not_end_until_its_last_state_is_stored(launch, folder):
@@ -139,6 +126,58 @@ hvd.elastic.NumpyState = State
     assert code == 1 and 2 not in steps_in(folder)
 
 
+def test_a_save_by_the_script_mends_a_commit_that_an_assignment_has_torn(run, folder):
+    source = """
+        import os, torch, horovod.torch as hvd
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state):
+            state.commit()
+            state.model = torch.nn.Linear(1, 1)
+            if os.environ["SAVES"] == "1":
+                state.save()
+            raise ZeroDivisionError
+
+        train(hvd.elastic.TorchState(torch.nn.Linear(1, 1)))
+    """
+    for saves, steps in [(0, []), (1, [1])]:
+        assert "ZeroDivisionError" in run(1, source, **given(SAVES=saves))[1]
+        assert steps_in(folder) == steps
+
+
+def test_a_commit_is_saved_while_the_script_hangs_in_a_collective(launch, folder):
+    hangs = "state.step == 3 and (hvd.barrier() if hvd.rank() == 0 else time.sleep(600))"
+    launch(2, TRAINER, **given(EACH=hangs, ROUNDEL_CHECKPOINT_INTERVAL=1))
+    eventually("the checkpoint", lambda: 2 in steps_in(folder), seconds=60)
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"BEFORE": "open('saved', 'w').close()"}, "Waiting to start"),
+        ({"EACH": "state.step == 2 and (os.rename('saved', 'away'), open('saved', 'w'))"}, "Cannot save"),
+    ],
+)
+def test_ctrl_c_ends_a_wait_for_the_store(tmp_path, variables, words):
+    source = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + textwrap.dedent(
+        TRAINER
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", source], cwd=tmp_path, **pipes, **given(**variables)
+    ) as process:
+        read_until(process, words)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[0].endswith("KeyboardInterrupt\n")
+
+
+def test_a_forked_child_that_exits_leaves_the_run_to_its_parent(run, folder):
+    forks = "os.fork() or exit(); assert os.wait()[1] == 0 and os.path.exists('saved/one/lease')"
+    code, output = run(1, TRAINER, **given(EACH=forks))
+    assert code == 0 and steps_in(folder) == [3], output
+
+
 def test_commits_go_to_spare_buffers_only_while_a_checkpoint_reads_the_others():
     state = hvd.elastic.TorchState(torch.nn.Linear(1, 1))
     exported = state.export_commit()["model"]["bias"]
@@ -148,7 +187,6 @@ def test_commits_go_to_spare_buffers_only_while_a_checkpoint_reads_the_others():
         state.model.bias.data.fill_(value)
         state.save()
         assert (exported == value) != is_read
-    assert not last_commit.is_torn
 
 
 def test_a_second_launch_of_a_run_is_told_and_touches_nothing(launch, run, folder, tmp_path):
@@ -158,18 +196,6 @@ def test_a_second_launch_of_a_run_is_told_and_touches_nothing(launch, run, folde
     assert code == 1 and "Another launch is writing the checkpoints of the run one" in output
     (tmp_path / "finish").touch()
     assert first.wait() == 0 and steps_in(folder) == [3] and not (folder / "lease").exists()
-
-
-def test_a_lease_that_is_not_renewed_lapses_and_its_holder_is_told(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE_TIMEOUT", 0.1)
-    store = Store(str(tmp_path))
-    killed, next_rank_0, other = (lease.Lease(store, "one", holder) for holder in "aab")
-    for each in (killed, next_rank_0, other):
-        each.acquire()
-    with pytest.raises(lease.RunInUseError):
-        killed.renew()
-    killed.release()
-    assert store.read_lease("one").startswith("b ")
 
 
 def test_launches_with_no_run_id_never_resume_each_other_nor_restart_afresh(tmp_path):

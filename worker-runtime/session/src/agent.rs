@@ -1,147 +1,116 @@
 //! The process's side of its connection to the agent that started it. A thread listens there, so a
 //! lost member ends a wait in the engine without the help of the script.
 
-use std::io::Write;
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use roundel_checkpoint::{Event, InterruptCheck, Role as CheckpointRole};
 use roundel_collectives::{AbortSignal, ConnectProblem};
-use roundel_membership::{AgentEvent, ProcessEvent, RankAssignment};
-use roundel_membership::{Host, Membership, MembershipId, MembershipKey, Role};
-use roundel_rendezvous::bootstrap::Bootstrapped;
-use roundel_rendezvous::local::{self, Channel, Inbox, TOKEN_VARIABLE};
-
 use roundel_engine::{Error, Result};
+use roundel_membership::{AgentEvent, Host, Membership, MembershipId, MembershipKey};
+use roundel_membership::{ProcessEvent, RankAssignment};
+use roundel_rendezvous::bootstrap::Bootstrapped;
+use roundel_rendezvous::local::{Channel, Inbox};
 
-const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
-const PULSE: Duration = Duration::from_secs(1);
-const LEFT: &str = "this rank has left its launcher";
+use crate::membership_view::{Admission, EngineOrder, MembershipView, MeshPhase, SyncStatus};
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How a process comes by its rank.
-pub enum RankSource {
+pub(crate) enum RankSource {
     /// From its agent, or as rank 0 of 1 if it has none. Only the ranks named take part, in that
     /// order, or all if none are. They must be distinct ranks of the job, with this one among them.
     Agent(Vec<usize>),
-    /// From a meeting, under another launcher.
+    /// From a bootstrap among the ranks, under another launcher.
     Bootstrap(Bootstrapped),
 }
 
-/// What a process should do about checkpoints.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CheckpointRole {
-    /// Nothing. It is not rank 0.
-    None,
-    /// Save as often as the job asks.
-    AtIntervals,
-    /// Save every commit that it can, because the state is in danger.
-    AtOnce,
-}
-
-/// The engine that the newest news applies to.
-struct Watched {
+/// The engine that the agent's events may abort.
+struct WatchedEngine {
     membership_id: MembershipId,
     abort_signal: Arc<AbortSignal>,
-    connected: bool,
+    mesh: MeshPhase,
 }
 
-struct News {
-    assignment: Arc<RankAssignment>,
-    /// Whether the seat is rank 0's.
-    is_first: bool,
-    finishing: bool,
-    doomed: bool,
-    dismissed: bool,
-    closed: bool,
-    watched: Option<Watched>,
+/// The view, and those who must hear when it changes.
+struct Shared {
+    view: MembershipView,
+    engine: Option<WatchedEngine>,
+    set_checkpoint_role: Option<Box<dyn Fn(CheckpointRole) + Send>>,
 }
 
-impl News {
-    fn sound_alarm(&self) {
-        let Some(Watched { membership_id, abort_signal, connected }) = &self.watched else { return };
-        let membership = &self.assignment.membership;
-        if self.closed {
-            abort_signal.raise(LEFT);
-        } else if membership.elastic.is_some_and(|terms| *membership_id < terms.min_valid_id) {
-            abort_signal.raise("the job has lost a worker");
-        } else if !connected && (*membership_id < membership.membership_id || self.dismissed) {
-            // The others may have skipped this epoch.
-            abort_signal.raise("the membership has changed again");
-        } else if self.finishing {
-            abort_signal.note_departure("it has not connected, and a rank has already exited");
+impl Shared {
+    fn notify_watchers(&self) {
+        if let Some(WatchedEngine { membership_id, abort_signal, mesh }) = &self.engine {
+            match self.view.order_for(*membership_id, *mesh) {
+                Some(EngineOrder::Abort(reason)) => abort_signal.raise(reason),
+                Some(EngineOrder::StopConnecting(reason)) => abort_signal.note_departure(reason),
+                None => {}
+            }
+        }
+        if let Some(set_role) = &self.set_checkpoint_role {
+            set_role(self.view.checkpoint_role());
         }
     }
 }
 
-pub(crate) struct Agent {
+pub(crate) struct AgentClient {
     /// There is none if no agent started the process.
     channel: Option<Channel>,
+    /// Where this process accepts its peers, in every membership.
     pub(crate) listener: TcpListener,
-    news: Mutex<News>,
-    arrived: Condvar,
+    shared: Mutex<Shared>,
+    changed: Condvar,
 }
 
-impl Agent {
-    pub(crate) fn find(entry: RankSource) -> Result<Arc<Self>> {
-        match (entry, std::env::var(TOKEN_VARIABLE)) {
+impl AgentClient {
+    pub(crate) fn connect(source: RankSource, token: Option<&str>) -> Result<Arc<Self>> {
+        match (source, token) {
             (RankSource::Bootstrap(Bootstrapped { listener, assignment }), _) => {
                 Ok(Self::new(None, listener, assignment))
             }
-            (RankSource::Agent(ranks), Ok(ticket)) => Self::join(&ticket, ranks)
+            (RankSource::Agent(ranks), Some(token)) => Self::join(token, ranks)
                 .map_err(|error| Error::ShutDown(format!("the launcher gave this process no rank: {error}"))),
-            (RankSource::Agent(_), Err(_)) => Self::none(),
+            (RankSource::Agent(_), None) => Ok(Self::standalone()?),
         }
     }
 
     fn new(channel: Option<Channel>, listener: TcpListener, assignment: RankAssignment) -> Arc<Self> {
-        let news = Mutex::new(News {
-            is_first: assignment.rank().0 == 0,
-            assignment: Arc::new(assignment),
-            finishing: false,
-            doomed: false,
-            dismissed: false,
-            closed: false,
-            watched: None,
-        });
-        Arc::new(Self { channel, listener, news, arrived: Condvar::new() })
+        let shared =
+            Shared { view: MembershipView::new(assignment), engine: None, set_checkpoint_role: None };
+        Arc::new(Self { channel, listener, shared: Mutex::new(shared), changed: Condvar::new() })
     }
 
-    fn join(ticket: &str, order: Vec<usize>) -> std::io::Result<Arc<Self>> {
-        let (channel, listener) = Channel::join(ticket)?;
+    fn join(token: &str, order: Vec<usize>) -> io::Result<Arc<Self>> {
+        let (channel, listener) = Channel::join(token)?;
         let mut inbox = channel.inbox()?;
         let assignment: RankAssignment = inbox.receive()?;
-        let size = assignment.topology().size;
-        if !order.is_empty()
-            && (order.iter().any(|rank| *rank >= size) || !order.contains(&(assignment.rank().0 as usize)))
-        {
-            return Err(std::io::Error::other(format!(
-                "it is rank {} of {size}, and comm is {order:?}",
-                assignment.rank()
-            )));
+        let (rank, size) = (assignment.rank().0 as usize, assignment.topology().size);
+        if !order.is_empty() && (order.iter().any(|each| *each >= size) || !order.contains(&rank)) {
+            return Err(io::Error::other(format!("it is rank {rank} of {size}, and comm is {order:?}")));
         }
-        let agent = Self::new(Some(channel), listener, RankAssignment { order, ..assignment });
-        let listening = agent.clone();
+        let client = Self::new(Some(channel), listener, RankAssignment { order, ..assignment });
+        let listening = client.clone();
         std::thread::Builder::new().name("roundel-agent".into()).spawn(move || listening.listen(inbox))?;
-        if agent.assignment().membership.elastic.is_some() {
-            let pulsing = agent.clone();
-            std::thread::Builder::new().name("roundel-pulse".into()).spawn(move || pulsing.pulse())?;
+        if client.assignment().membership.elastic.is_some() {
+            let beating = client.clone();
+            std::thread::Builder::new()
+                .name("roundel-heartbeat".into())
+                .spawn(move || beating.send_heartbeats())?;
         }
-        Ok(agent)
+        Ok(client)
     }
 
-    fn pulse(&self) {
-        while self.channel.as_ref().is_some_and(|channel| channel.send(&ProcessEvent::Heartbeat).is_ok()) {
-            std::thread::sleep(PULSE);
-        }
-    }
-
-    fn none() -> Result<Arc<Self>> {
+    /// For a process that no launcher has started.
+    fn standalone() -> io::Result<Arc<Self>> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let host = Host { address: Ipv4Addr::LOCALHOST.into(), ports: vec![listener.local_addr()?.port()] };
         let membership = Membership {
             membership_id: MembershipId(1),
-            key: MembershipKey(local::secret()?.into()),
+            key: MembershipKey(roundel_net::random_secret()?.into()),
             hosts: vec![host],
             position: 0,
             elastic: None,
@@ -151,115 +120,123 @@ impl Agent {
         Ok(Self::new(None, listener, RankAssignment { membership, slot: 0, session: 0, order: Vec::new() }))
     }
 
+    fn send_heartbeats(&self) {
+        while self.channel.as_ref().is_some_and(|channel| channel.send(&ProcessEvent::Heartbeat).is_ok()) {
+            std::thread::sleep(HEARTBEAT_INTERVAL);
+        }
+    }
+
     fn listen(&self, mut inbox: Inbox) {
-        loop {
-            let notice = inbox.receive();
-            let mut news = self.news.lock();
-            match notice {
-                Ok(AgentEvent::Finishing) => news.finishing = true,
-                Ok(AgentEvent::Reassigned(assignment)) => {
-                    (news.is_first, news.assignment) = (assignment.rank().0 == 0, Arc::new(assignment))
-                }
-                Ok(AgentEvent::TerminationNotice) => news.doomed = true,
-                Ok(AgentEvent::StopRequested) => news.dismissed = true,
-                Err(_) => news.closed = true,
-            }
-            news.sound_alarm();
-            self.arrived.notify_all();
-            if news.closed {
-                return;
-            }
+        while let Ok(event) = inbox.receive::<AgentEvent>() {
+            tracing::debug!("the agent says {event:?}");
+            self.update(|shared| shared.view.apply(event));
         }
+        self.update(|shared| shared.view.disconnect());
     }
 
-    /// The newest seat, which may be in a later epoch than the engine.
+    fn update(&self, change: impl FnOnce(&mut Shared)) {
+        let mut shared = self.shared.lock();
+        change(&mut shared);
+        shared.notify_watchers();
+        self.changed.notify_all();
+    }
+
+    /// The newest assignment, which may be of a later membership than the engine's.
     pub(crate) fn assignment(&self) -> Arc<RankAssignment> {
-        self.news.lock().assignment.clone()
+        self.shared.lock().view.assignment.clone()
     }
 
-    pub(crate) fn is_dismissed(&self) -> bool {
-        self.news.lock().dismissed
+    pub(crate) fn is_stop_requested(&self) -> bool {
+        self.shared.lock().view.is_stop_requested()
     }
 
-    pub(crate) fn checkpoint_role(&self) -> CheckpointRole {
-        let news = self.news.lock();
-        let role = news.assignment.membership.elastic.map_or(Role::Member, |terms| terms.role);
-        match role {
-            _ if !news.is_first => CheckpointRole::None,
-            Role::Joiner | Role::Leaver => CheckpointRole::None,
-            Role::Member if !(news.doomed || news.dismissed) => CheckpointRole::AtIntervals,
-            Role::Member | Role::BelowMinimum => CheckpointRole::AtOnce,
-        }
-    }
-
-    /// From now on, news that ends `membership_id` raises `abort_signal`.
-    pub(crate) fn watch(&self, membership_id: MembershipId, abort_signal: Arc<AbortSignal>, connected: bool) {
-        let mut news = self.news.lock();
-        news.watched = Some(Watched { membership_id, abort_signal, connected });
-        news.sound_alarm();
-    }
-
-    /// Waits for a member's seat in an epoch after `past`. Gives `None` if there will be none.
-    pub(crate) fn await_seat(
+    /// From now on, an event that ends the membership raises `abort_signal`.
+    pub(crate) fn watch_engine(
         &self,
-        past: MembershipId,
-        synced: bool,
-        interrupted: Option<fn() -> bool>,
+        membership_id: MembershipId,
+        abort_signal: Arc<AbortSignal>,
+        mesh: MeshPhase,
+    ) {
+        self.update(|shared| shared.engine = Some(WatchedEngine { membership_id, abort_signal, mesh }));
+    }
+
+    /// Waits to be a member of a membership after `last`. Gives `None` if the process is no longer wanted.
+    pub(crate) fn wait_for_admission(
+        &self,
+        last: MembershipId,
+        status: SyncStatus,
+        interrupt: InterruptCheck,
     ) -> Result<Option<Arc<RankAssignment>>> {
-        loop {
-            let mut news = self.news.lock();
-            match news.assignment.membership.elastic.map(|terms| terms.role) {
-                _ if news.closed => return Err(Error::ShutDown(LEFT.into())),
-                None | Some(Role::Leaver) => return Ok(None),
-                _ if news.dismissed => return Ok(None),
-                _ if news.finishing && !synced => return Ok(None),
-                _ if news.finishing => return Err(Error::PeerLost("another rank has finished".into())),
-                Some(Role::Member) if news.assignment.membership.membership_id > past => {
-                    return Ok(Some(news.assignment.clone()));
-                }
-                _ => self.arrived.wait_for(&mut news, INTERRUPT_CHECK),
-            };
-            drop(news);
-            if interrupted.is_some_and(|interrupted| interrupted()) {
-                return Err(Error::Interrupted);
-            }
-        }
-    }
-
-    pub(crate) fn note(&self, note: &ProcessEvent) {
-        if let Some(channel) = &self.channel {
-            let _ = channel.send(note);
-        }
-    }
-
-    /// Tells the agent before the error can end the process, so that this rank is not blamed.
-    pub(crate) fn witness<T>(&self, result: Result<T>) -> Result<T> {
-        if let Err(Error::PeerLost(_) | Error::Aborted(_)) = result {
-            self.note(&ProcessEvent::PeerLost);
-        }
-        result
-    }
-
-    pub(crate) fn tell_of(&self, rank: usize, connect_problem: Option<&ConnectProblem>) {
-        let reported = connect_problem.map(|connect_problem| {
-            let _ = writeln!(std::io::stderr(), "roundel: rank {rank} {connect_problem}. Still trying.");
-            match connect_problem {
-                ConnectProblem::Unreachable(..) => {
-                    roundel_membership::ConnectProblem::Unreachable(connect_problem.to_string())
-                }
-                ConnectProblem::Absent(_) => {
-                    roundel_membership::ConnectProblem::Absent(connect_problem.to_string())
-                }
+        let decided = interrupt.wait_for(|limit| {
+            let mut shared = self.shared.lock();
+            let is_pending =
+                |shared: &mut Shared| matches!(shared.view.admission(last, status), Ok(Admission::Pending));
+            self.changed.wait_while_for(&mut shared, is_pending, limit);
+            match shared.view.admission(last, status) {
+                Ok(Admission::Pending) => None,
+                Ok(Admission::Admitted(assignment)) => Some(Ok(Some(assignment))),
+                Ok(Admission::Dismissed) => Some(Ok(None)),
+                Err(error) => Some(Err(error)),
             }
         });
-        self.note(&ProcessEvent::ConnectProblem(reported));
+        decided.unwrap_or(Err(Error::Interrupted))
     }
 
-    pub(crate) fn leave(&self) {
-        // The alarm would make the engine's clean end look like a failure to its peers.
-        self.news.lock().watched.take_if(|watched| watched.connected);
+    /// Tells the agent, if there is one. If it is gone, the listening thread finds that out.
+    pub(crate) fn send(&self, event: &ProcessEvent) {
+        if let Some(channel) = &self.channel {
+            let _ = channel.send(event);
+        }
+    }
+
+    /// Tells the agent before the error can end the process, so that this rank is not taken for the root cause.
+    pub(crate) fn report_if_peer_lost(&self, error: &Error) {
+        if let Error::PeerLost(_) | Error::Aborted(_) = error {
+            self.send(&ProcessEvent::PeerLost);
+        }
+    }
+
+    /// `None` says that the last problem has passed.
+    pub(crate) fn report_connect_problem(&self, rank: usize, problem: Option<&ConnectProblem>) {
+        let reported = problem.map(|problem| {
+            tracing::warn!("rank {rank} {problem}. Still trying.");
+            match problem {
+                ConnectProblem::Unreachable(..) => {
+                    roundel_membership::ConnectProblem::Unreachable(problem.to_string())
+                }
+                ConnectProblem::Absent(_) => roundel_membership::ConnectProblem::Absent(problem.to_string()),
+            }
+        });
+        self.send(&ProcessEvent::ConnectProblem(reported));
+    }
+
+    pub(crate) fn disconnect(&self) {
+        // An abort would make the engine's clean end look like a failure to its peers.
+        self.shared.lock().engine.take_if(|engine| engine.mesh == MeshPhase::Connected);
         if let Some(channel) = &self.channel {
             channel.close();
         }
+    }
+}
+
+impl roundel_checkpoint::Launcher for AgentClient {
+    fn saved_step(&self) -> Option<u64> {
+        self.assignment().membership.saved_step
+    }
+
+    fn watch_role(&self, set_role: Box<dyn Fn(CheckpointRole) + Send>) {
+        self.update(|shared| shared.set_checkpoint_role = Some(set_role));
+    }
+
+    fn report(&self, event: Event) {
+        self.send(&match event {
+            Event::Resumed { step, damage } => ProcessEvent::Resumed(step, damage),
+            Event::EarlierRun(description) => ProcessEvent::EarlierRun(description),
+            Event::Saved(step) => ProcessEvent::Saved(step),
+            Event::Problem(problem) => ProcessEvent::StoreProblem(Some(problem)),
+            Event::StoreUsable => ProcessEvent::StoreProblem(None),
+            Event::Started => ProcessEvent::StopsAtCommit(true),
+            Event::Stopped => ProcessEvent::StopsAtCommit(false),
+        });
     }
 }

@@ -1,9 +1,26 @@
-//! One process's part in a job. A [`Session`] joins an engine and its monitor to the agent that
-//! started the process, and follows the job from one membership to the next.
+//! One training process's part in a job, through every change of membership.
+//!
+//! A process has one [`Runtime`]. From `init` to `shutdown` that holds a [`Session`], which joins the
+//! engine and the monitor of one membership to the process's agent. An [`ElasticLoop`] carries a
+//! [`State`] from one session to the next, and into checkpoints.
+//!
+//! This crate knows no framework and no Python. It reaches the script only through callbacks.
 
 mod agent;
+mod config;
+mod elastic_loop;
+mod error;
+pub mod launcher;
+mod membership_view;
+mod nccl_failures;
+mod runtime;
 mod session;
-mod streak;
+mod state;
+mod step_counter;
 
-pub use agent::{CheckpointRole, RankSource};
+pub use config::launch_context;
+pub use elastic_loop::{Action, Checkpointing, ElasticLoop, Interruption, Recovery};
+pub use error::{Error, Result};
+pub use runtime::{Decision, ExitCause, Runtime};
 pub use session::Session;
+pub use state::{AfterSync, State};

@@ -1,217 +1,261 @@
-//! An engine in its surroundings: one process's part in one epoch.
+//! One process's part in one membership: an engine and its monitor, joined to the agent.
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use roundel_collectives::{AbortSignal, MeshConfig, Peer, Rank};
-use roundel_membership::{Activity, ElasticStatus, MembershipId, Role, Throughput};
-use roundel_membership::{ProcessEvent, RankAssignment, Topology};
+use roundel_checkpoint::InterruptCheck;
+use roundel_collectives::{AbortSignal, DataType, MeshConfig, Peer, Rank, ReduceOp};
+use roundel_engine::{Buffer, Layout, Operation, SetId, Settings, SmallAllreduce, Tensor};
+use roundel_engine::{DeadlockHandler, Engine, Error, ErrorKind, Handle, Outcome, Request, Result};
+use roundel_membership::{
+    Activity, ElasticStatus, MembershipId, ProcessEvent, RankAssignment, Role, Topology,
+};
+use roundel_monitor::{Monitor, MonitorContext, Timeline};
 
-use crate::agent::Agent;
-use crate::streak::Streak;
-use crate::{CheckpointRole, RankSource};
-use roundel_config::{Environment, logging};
-use roundel_engine::{DeadlockHandler, Engine, Error, Handle, Outcome, Request, Result, Settings};
-use roundel_monitor::{Monitor, MonitorContext, Options, Timeline};
+use crate::agent::{AgentClient, RankSource};
+use crate::config::Config;
+use crate::membership_view::{MeshPhase, SyncStatus};
+use crate::nccl_failures::NcclFailures;
 
 /// What stays the same from `init` to `shutdown`.
-#[derive(Clone)]
-struct Setup {
-    agent: Arc<Agent>,
-    settings: Settings,
-    options: Options,
+struct Context {
+    agent: Arc<AgentClient>,
+    config: Config,
     timeline: Arc<Mutex<Timeline>>,
-    interrupted: Option<fn() -> bool>,
+    interrupt: InterruptCheck,
 }
 
-/// A process's part in one epoch. Call [`shut_down`](Self::shut_down) on the last one.
+/// Sees every error of a session's collectives on its way to the caller.
+struct FailureObserver {
+    agent: Arc<AgentClient>,
+    has_seen_recoverable: AtomicBool,
+}
+
+impl FailureObserver {
+    fn observe<T>(&self, result: Result<T>) -> Result<T> {
+        if let Err(error) = &result {
+            self.agent.report_if_peer_lost(error);
+            if error.kind() == ErrorKind::Recoverable {
+                self.has_seen_recoverable.store(true, Ordering::Release);
+            }
+        }
+        result
+    }
+}
+
+/// What a process has once it is admitted to a membership.
+struct Member {
+    engine: Engine,
+    monitor: Monitor,
+}
+
+/// A process's part in one membership.
 pub struct Session {
-    setup: Setup,
-    /// A process that has not been admitted has none.
-    engine: Option<Engine>,
-    monitor: Option<Monitor>,
+    context: Arc<Context>,
+    member: Option<Member>,
+    /// It is 0 until the process is admitted.
     membership_id: MembershipId,
     topology: Topology,
-    /// As of the end of the epoch before.
-    streak: Streak,
+    failures: Arc<FailureObserver>,
+    /// As of the end of the membership before.
+    nccl_failures: NcclFailures,
 }
 
-impl Setup {
-    fn connect(&self, assignment: &RankAssignment, streak: Streak) -> Result<Session> {
-        let (membership_id, topology, abort_signal) =
-            (assignment.membership.membership_id, assignment.topology(), Arc::new(AbortSignal::new()?));
+impl Context {
+    fn connect(&self, assignment: &RankAssignment) -> Result<Member> {
+        let Self { agent, config, .. } = self;
+        let membership_id = assignment.membership.membership_id;
+        let topology = assignment.topology();
+        let abort_signal = Arc::new(AbortSignal::new()?);
         let peer = |(rank, (address, host))| Peer {
             address,
-            host: if self.settings.share_memory { host } else { rank },
+            host: if config.engine.share_memory { host } else { rank },
         };
-        let reporter = self.agent.clone();
+        let reporter = agent.clone();
         // Jobs that `comm` makes of one launch would otherwise claim the same local addresses.
         let members: Vec<_> = assignment.order.iter().flat_map(|rank| (*rank as u64).to_le_bytes()).collect();
-        let config = MeshConfig {
+        let mesh = MeshConfig {
             rank: Rank(topology.rank),
             peers: assignment.peers().into_iter().enumerate().map(peer).collect(),
-            listener: self.agent.listener.try_clone()?,
+            listener: agent.listener.try_clone()?,
             key: [&assignment.membership.key.0[..], &assignment.session.to_le_bytes(), &members].concat(),
             abort_signal: abort_signal.clone(),
-            on_connect_problem: Box::new(move |connect_problem| {
-                reporter.tell_of(topology.rank, connect_problem)
+            on_connect_problem: Box::new(move |problem| {
+                reporter.report_connect_problem(topology.rank, problem)
             }),
         };
-        let reporter = self.agent.clone();
-        let context = MonitorContext {
+        let reporter = agent.clone();
+        let monitor_context = MonitorContext {
             membership_id,
             rank: topology.rank,
             size: topology.size,
-            own: config.listener.local_addr()?,
-            first: config.peers[0].address.ip(),
-            key: config.key.clone(),
-            report: Box::new(move |diagnosis| reporter.note(&ProcessEvent::Diagnosis(diagnosis))),
+            own: mesh.listener.local_addr()?,
+            first: mesh.peers[0].address.ip(),
+            key: mesh.key.clone(),
+            report: Box::new(move |diagnosis| reporter.send(&ProcessEvent::Diagnosis(diagnosis))),
         };
-        self.agent.watch(membership_id, abort_signal.clone(), false);
-        let slots = (topology.homogeneous && assignment.is_in_blocks()).then_some(topology.local_size);
-        let settings =
-            Settings { slots, is_elastic: assignment.membership.elastic.is_some(), ..self.settings.clone() };
-        let engine = Engine::start(config, settings, self.interrupted)
-            .inspect_err(|_| self.agent.note(&ProcessEvent::ConnectProblem(None)))?;
-        let monitor = Monitor::start(&engine, context, self.options.clone(), self.timeline.clone())?;
-        self.agent.watch(membership_id, abort_signal, true);
-        Ok(Session {
-            setup: self.clone(),
-            engine: Some(engine),
-            monitor: Some(monitor),
-            membership_id,
-            topology,
-            streak,
-        })
+        agent.watch_engine(membership_id, abort_signal.clone(), MeshPhase::Connecting);
+        let settings = Settings {
+            slots: (topology.homogeneous && assignment.is_in_blocks()).then_some(topology.local_size),
+            is_elastic: assignment.membership.elastic.is_some(),
+            ..config.engine.clone()
+        };
+        let engine = Engine::start(mesh, settings, self.interrupt.0)
+            .inspect_err(|_| agent.report_connect_problem(topology.rank, None))?;
+        let monitor =
+            Monitor::start(&engine, monitor_context, config.monitor.clone(), self.timeline.clone())?;
+        agent.watch_engine(membership_id, abort_signal, MeshPhase::Connected);
+        tracing::info!("this is rank {} of {} in membership {membership_id}", topology.rank, topology.size);
+        Ok(Member { engine, monitor })
+    }
+
+    fn report_status(&self, membership_id: MembershipId, activity: Activity, status: SyncStatus) {
+        let synced = status == SyncStatus::Synced;
+        self.agent.send(&ProcessEvent::ElasticStatus(ElasticStatus { membership_id, activity, synced }));
     }
 }
 
+/// From one membership to the next.
 impl Session {
-    /// Waits for all other ranks, unless this process has come to join a job that is under way.
-    pub fn start(
-        entry: RankSource,
-        frameworks: Vec<(String, String)>,
-        interrupted: Option<fn() -> bool>,
-    ) -> Result<Self> {
-        let environment = Environment::of_process();
-        logging::init(&environment)?;
-        let settings = Settings { frameworks, ..Settings::parse(&environment)? };
-        let options = Options::parse(&environment)?;
-        let timeline = Arc::new(Mutex::new(Timeline::new(&options)));
-        let setup = Setup { agent: Agent::find(entry)?, settings, options, timeline, interrupted };
-        let assignment = setup.agent.assignment();
-        if assignment.membership.elastic.is_some_and(|terms| terms.role != Role::Member) {
-            return Ok(Self {
-                setup,
-                engine: None,
-                monitor: None,
-                membership_id: MembershipId(0),
-                topology: assignment.topology(),
-                streak: Streak::default(),
-            });
+    fn new(context: &Arc<Context>, assignment: &RankAssignment, member: Option<Member>) -> Self {
+        let agent = context.agent.clone();
+        Self {
+            context: context.clone(),
+            membership_id: if member.is_some() {
+                assignment.membership.membership_id
+            } else {
+                MembershipId(0)
+            },
+            member,
+            topology: assignment.topology(),
+            failures: Arc::new(FailureObserver { agent, has_seen_recoverable: AtomicBool::new(false) }),
+            nccl_failures: NcclFailures::default(),
         }
-        setup
-            .agent
-            .witness(setup.connect(&assignment, Streak::default()))
-            .inspect_err(|_| setup.agent.leave())
     }
 
-    /// Leaves this epoch, and waits for the next that works. Gives `None` if the process is no
-    /// longer wanted. `synced` says whether it holds the job's state, and `step` is that of its last commit.
-    pub fn successor(&self, synced: bool, step: u64) -> Result<Option<Self>> {
+    /// Waits for all other ranks, unless this process has come to join a job that is under way.
+    pub(crate) fn start(source: RankSource, config: Config, interrupt: InterruptCheck) -> Result<Self> {
+        let agent = AgentClient::connect(source, config.agent_token.as_deref())?;
+        let timeline = Arc::new(Mutex::new(Timeline::new(&config.monitor)));
+        let context = Arc::new(Context { agent, config, timeline, interrupt });
+        let assignment = context.agent.assignment();
+        if assignment.membership.elastic.is_some_and(|elastic| elastic.role != Role::Member) {
+            return Ok(Self::new(&context, &assignment, None));
+        }
+        let member = context.connect(&assignment).inspect_err(|error| {
+            context.agent.report_if_peer_lost(error);
+            context.agent.disconnect();
+        })?;
+        Ok(Self::new(&context, &assignment, Some(member)))
+    }
+
+    /// Leaves this membership, and waits for the next that works. Gives `None` if the process is no
+    /// longer wanted. `step` is that of its last commit.
+    pub(crate) fn successor(&self, status: SyncStatus, step: u64) -> Result<Option<Self>> {
         self.stop_engine()?;
-        let failure = self.engine.as_ref().and_then(Engine::nccl_failure);
-        let streak = self.streak.after(step, failure)?;
-        let Setup { agent, interrupted, .. } = &self.setup;
-        let report = |membership_id, activity| {
-            agent.note(&ProcessEvent::ElasticStatus(ElasticStatus { membership_id, activity, synced }))
-        };
-        let mut past = self.membership_id;
+        let nccl_failure = self.member.as_ref().and_then(|member| member.engine.nccl_failure());
+        let nccl_failures = self.nccl_failures.after(step, nccl_failure)?;
+        let context = &self.context;
+        let mut last = self.membership_id;
         loop {
-            report(past, Activity::Waiting);
-            let Some(assignment) = agent.witness(agent.await_seat(past, synced, *interrupted))? else {
-                return Ok(None);
-            };
-            past = assignment.membership.membership_id;
-            report(past, Activity::Connecting);
-            match self.setup.connect(&assignment, streak) {
-                Ok(next) => {
-                    report(past, Activity::Training);
-                    return Ok(Some(next));
+            context.report_status(last, Activity::Waiting, status);
+            let admission = context.agent.wait_for_admission(last, status, context.interrupt);
+            let Some(assignment) = self.failures.observe(admission)? else { return Ok(None) };
+            last = assignment.membership.membership_id;
+            context.report_status(last, Activity::Connecting, status);
+            match context.connect(&assignment) {
+                Ok(member) => {
+                    context.report_status(last, Activity::Training, status);
+                    return Ok(Some(Self { nccl_failures, ..Self::new(context, &assignment, Some(member)) }));
                 }
-                Err(Error::PeerLost(_) | Error::Aborted(_)) => {}
+                Err(error @ (Error::PeerLost(_) | Error::Aborted(_))) => {
+                    tracing::info!("membership {last} has ended before it was connected: {error}");
+                }
                 Err(error) => return Err(error),
             }
         }
     }
 
-    /// Says that the process holds the job's state, and whether it is still in `elastic.run`.
-    pub fn report_synced(&self, training: bool) {
-        let activity = if training { Activity::Training } else { Activity::Left };
-        self.setup.agent.note(&ProcessEvent::ElasticStatus(ElasticStatus {
-            membership_id: self.membership_id,
-            activity,
-            synced: true,
-        }));
+    pub(crate) fn agent(&self) -> &Arc<AgentClient> {
+        &self.context.agent
     }
 
-    /// Says how far training has come, in this epoch. See [`Throughput`].
-    pub fn report_pace(&self, step: u64, training_milliseconds: u64, steps_per_hour: u64, rolled_back: u64) {
-        let throughput = Throughput {
-            membership_id: self.membership_id,
-            step,
-            training_milliseconds,
-            steps_per_hour,
-            rolled_back,
-        };
-        self.note(&ProcessEvent::Throughput(throughput));
+    pub(crate) fn membership_id(&self) -> MembershipId {
+        self.membership_id
     }
 
-    /// Tells the agent, if there is one.
-    pub fn note(&self, note: &ProcessEvent) {
-        self.setup.agent.note(note);
+    /// Tells the agent that the process holds the job's state, and what it does with it.
+    pub(crate) fn report_synced(&self, activity: Activity) {
+        self.context.report_status(self.membership_id, activity, SyncStatus::Synced);
     }
 
-    /// By the newest membership, which this process may not have entered.
-    pub fn checkpoint_role(&self) -> CheckpointRole {
-        self.setup.agent.checkpoint_role()
-    }
-
-    /// The step of the job's last checkpoint, if the launcher knows of one.
-    pub fn saved_step(&self) -> Option<u64> {
-        self.setup.agent.assignment().membership.saved_step
-    }
-
-    /// Whether the process should exit at its next commit.
-    pub fn is_dismissed(&self) -> bool {
-        self.setup.agent.is_dismissed()
+    /// Whether this process has heard of a later membership.
+    pub(crate) fn is_outdated(&self) -> bool {
+        self.agent().assignment().membership.membership_id > self.membership_id
     }
 
     /// Whether the job can change its membership.
     pub fn is_elastic(&self) -> bool {
-        self.setup.agent.assignment().membership.elastic.is_some()
+        self.agent().assignment().membership.elastic.is_some()
     }
 
     /// Whether the process is a member. If not, its ranks are provisional and it has no engine.
     pub fn is_admitted(&self) -> bool {
-        self.engine.is_some()
+        self.member.is_some()
     }
 
-    /// Whether this process has heard of a later epoch.
-    pub fn is_outdated(&self) -> bool {
-        self.setup.agent.assignment().membership.membership_id > self.membership_id
+    /// Whether a collective has failed in a way that a new membership may mend. This is for frameworks
+    /// whose errors cannot carry that kind.
+    pub fn has_recoverable_failure(&self) -> bool {
+        self.failures.has_seen_recoverable.load(Ordering::Acquire)
     }
 
-    /// This process's place in the epoch.
+    /// This process's place in the membership.
     pub fn topology(&self) -> Topology {
         self.topology
     }
 
+    /// Lets the GPU run what it has been given, which peers may need. Only an interrupt is an error,
+    /// since the engine is about to stop anyway.
+    fn drain(&self) -> Result<()> {
+        match self.synchronize() {
+            Err(Error::Interrupted) => Err(Error::Interrupted),
+            _ => Ok(()),
+        }
+    }
+
+    fn stop_threads(&self) {
+        if let Some(Member { engine, monitor }) = &self.member {
+            engine.shut_down();
+            monitor.stop();
+        }
+    }
+
+    /// After this, the engine's thread writes to no tensor, even if the wait for the GPU was interrupted.
+    pub(crate) fn stop_engine(&self) -> Result<()> {
+        let drained = self.drain();
+        self.stop_threads();
+        drained
+    }
+
+    /// The agent hears before the peers, so it knows that this rank left before any fails for lack of it.
+    pub(crate) fn shut_down(&self) -> Result<()> {
+        let drained = self.drain();
+        self.agent().disconnect();
+        self.stop_threads();
+        drained
+    }
+}
+
+/// Collectives.
+impl Session {
     fn on_engine<T>(&self, call: impl FnOnce(&Engine) -> Result<T>) -> Result<T> {
-        let engine =
-            self.engine.as_ref().ok_or_else(|| Error::ShutDown("this rank has not been admitted".into()))?;
-        self.setup.agent.witness(call(engine))
+        self.failures.observe(match &self.member {
+            Some(member) => call(&member.engine),
+            None => Err(Error::ShutDown("this rank has not been admitted".into())),
+        })
     }
 
     /// See [`Engine::submit`].
@@ -225,15 +269,13 @@ impl Session {
         request: Request,
         then: impl FnOnce(Result<Outcome>) + Send + 'static,
     ) -> Result<()> {
-        let agent = self.setup.agent.clone();
-        self.on_engine(|engine| engine.submit_then(request, move |outcome| then(agent.witness(outcome))))
+        let failures = self.failures.clone();
+        self.on_engine(|engine| engine.submit_then(request, move |outcome| then(failures.observe(outcome))))
     }
 
     /// See [`Engine::try_small_allreduce`].
-    pub fn try_small_allreduce(&self, call: roundel_engine::SmallAllreduce<'_>) -> Result<bool> {
-        self.setup
-            .agent
-            .witness(self.engine.as_ref().map_or(Ok(false), |engine| engine.try_small_allreduce(call)))
+    pub fn try_small_allreduce(&self, call: SmallAllreduce<'_>) -> Result<bool> {
+        if self.is_admitted() { self.on_engine(|engine| engine.try_small_allreduce(call)) } else { Ok(false) }
     }
 
     /// See [`Engine::run`].
@@ -253,57 +295,49 @@ impl Session {
 
     /// See [`Engine::on_deadlock`].
     pub fn on_deadlock(&self, handler: DeadlockHandler) {
-        if let Some(engine) = &self.engine {
-            engine.on_deadlock(handler);
+        if let Some(member) = &self.member {
+            member.engine.on_deadlock(handler);
         }
     }
 
     /// See [`Engine::synchronize`].
     pub fn synchronize(&self) -> Result<()> {
-        self.setup.agent.witness(self.engine.as_ref().map_or(Ok(()), Engine::synchronize))
+        if self.is_admitted() { self.on_engine(Engine::synchronize) } else { Ok(()) }
     }
 
+    /// A collective in host memory: the largest that any member of `set` has of each number.
+    pub fn allreduce_max(&self, set: SetId, name: &str, numbers: &[i64]) -> Result<Vec<i64>> {
+        let layout = Layout { dtype: DataType::Int64, shape: vec![numbers.len()] };
+        let bytes: Vec<_> = numbers.iter().copied().flat_map(i64::to_ne_bytes).collect();
+        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
+        let operation = Operation::Allreduce(ReduceOp::Max.into());
+        let mut outcome = self.run(Request { set, name: Some(name.into()), operation, tensors })?;
+        Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
+    }
+}
+
+/// Timelines.
+impl Session {
     /// Rank 0 starts writing all ranks' collectives to `path`. The others note it, in case they become rank 0.
     pub fn start_timeline(&self, path: PathBuf, mark_cycles: bool) -> Result<()> {
-        self.monitor.iter().for_each(Monitor::catch_up);
-        self.setup.timeline.lock().start(path, mark_cycles, self.is_admitted() && self.topology.rank == 0)?;
-        self.monitor.iter().for_each(Monitor::synchronize);
-        Ok(())
+        let is_writer = self.is_admitted() && self.topology.rank == 0;
+        self.change_timeline(|timeline| timeline.start(path, mark_cycles, is_writer))
     }
 
     /// On rank 0 the file is complete when this returns.
     pub fn stop_timeline(&self) {
-        self.monitor.iter().for_each(Monitor::catch_up);
-        self.setup.timeline.lock().stop();
-        self.monitor.iter().for_each(Monitor::synchronize);
+        self.change_timeline(Timeline::stop);
     }
 
-    /// Lets the GPU run what it has been given, which peers may need. Only an interrupt is an error,
-    /// since the engine is about to stop anyway.
-    fn drain(&self) -> Result<()> {
-        match self.synchronize() {
-            Err(Error::Interrupted) => Err(Error::Interrupted),
-            _ => Ok(()),
+    /// The monitor first records what came before the change, and then tells the other ranks of it.
+    fn change_timeline<T>(&self, change: impl FnOnce(&mut Timeline) -> T) -> T {
+        if let Some(member) = &self.member {
+            member.monitor.catch_up();
         }
-    }
-
-    fn stop_threads(&self) {
-        self.engine.iter().for_each(Engine::shut_down);
-        self.monitor.iter().for_each(Monitor::stop);
-    }
-
-    /// After this, the engine's thread writes to no tensor, even if the wait for the GPU was interrupted.
-    pub fn stop_engine(&self) -> Result<()> {
-        let drained = self.drain();
-        self.stop_threads();
-        drained
-    }
-
-    /// The agent hears before the peers, so it knows that this rank left before any fails for lack of it.
-    pub fn shut_down(&self) -> Result<()> {
-        let drained = self.drain();
-        self.setup.agent.leave();
-        self.stop_threads();
-        drained
+        let changed = change(&mut self.context.timeline.lock());
+        if let Some(member) = &self.member {
+            member.monitor.synchronize();
+        }
+        changed
     }
 }

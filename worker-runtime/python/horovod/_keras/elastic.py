@@ -12,14 +12,25 @@ _END_OF_EPOCH = object()
 
 
 class KerasState(TensorFlowKerasState):
-    """A model and its optimizer. Each other keyword becomes an attribute."""
+    """A model and its optimizer.
+
+    Args:
+        model: A Keras model that is built.
+        optimizer: By default the one that the model is compiled with.
+        **kwargs: Further values. Each becomes an attribute.
+    """
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
         super().__init__(model, optimizer, **kwargs)
 
 
 class CommitStateCallback(Callback):
-    """Commits every so many batches, and after each epoch. Put it after those that update the state."""
+    """Commits every so many batches, and after each epoch. Put it after those that update the state.
+
+    Args:
+        state: The state to commit.
+        batches_per_commit: How many batches lie between two commits.
+    """
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
         super().__init__()
@@ -42,7 +53,11 @@ class CommitStateCallback(Callback):
 
 
 class UpdateBatchStateCallback(Callback):
-    """Counts the epoch's finished batches in `state.batch`, and shortens a resumed epoch by as many."""
+    """Counts the epoch's finished batches in `state.batch`, and shortens a resumed epoch by as many.
+
+    Args:
+        state: A state that has the value `batch`.
+    """
 
     def __init__(self, state: Any) -> None:
         super().__init__()
@@ -75,7 +90,11 @@ class UpdateBatchStateCallback(Callback):
 
 
 class UpdateEpochStateCallback(Callback):
-    """Counts finished epochs in `state.epoch`, across the calls of `fit`."""
+    """Counts finished epochs in `state.epoch`, across the calls of `fit`.
+
+    Args:
+        state: A state that has the value `epoch`.
+    """
 
     def __init__(self, state: Any) -> None:
         super().__init__()

@@ -1,19 +1,22 @@
-"""This process's engine, and the calls that ask about its place in the job."""
+"""This process's runtime, and the calls that ask about its place in the job."""
 
 import atexit
 import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from horovod._roundel import Engine, Session, use_in_kernels
+from horovod._roundel import Engine, Runtime, use_in_kernels
 from horovod.common import _build, _deadlocks
-from horovod.common._odometer import odometer
-from horovod.common.exceptions import HorovodInternalError, _is_lack_of_memory
-from horovod.runner import _meeting
+from horovod.common.exceptions import HorovodInternalError, _is_out_of_memory
+from horovod.runner import _bootstrap, _mpi4py_guard
+
+if TYPE_CHECKING:
+    from horovod._roundel import Topology
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
+_FORKED = "A forked process cannot run collectives. Call them in the process that called hvd.init()."
 
 
 class _Topology(NamedTuple):
@@ -26,7 +29,7 @@ class _Topology(NamedTuple):
     homogeneous: bool
 
 
-_session: Session | None = None
+# The current membership, as the runtime has last announced it. Hot paths and torch.compile read these.
 _engine: Engine | None = None
 _topology: _Topology | None = None
 _last_topology: _Topology | None = None
@@ -35,10 +38,24 @@ _launcher_ranks: list[int] = []
 _starting = threading.Lock()
 
 
+def _use_membership(engine: Engine, topology: "Topology") -> None:
+    global _engine, _topology, _last_topology
+    _engine = engine
+    _topology = _last_topology = _Topology(**topology)
+    engine.on_deadlock(_deadlocks.NAMES, _deadlocks.resolve)
+    use_in_kernels(engine)
+
+
+# It is made on import, because it notes the folder and the variables before the script can change them.
+runtime = Runtime(_use_membership)
+
+
 def init(comm: object = None, process_sets: Iterable[Any] | str | None = None) -> None:
     """Join the job, and wait for its other ranks. With no launcher this is rank 0 of 1.
 
-    With `comm`, a list of the launcher's ranks or an mpi4py communicator, only those make up the job.
+    Args:
+        comm: A list of the launcher's ranks, or an mpi4py communicator. Only those make up the job.
+        process_sets: The `ProcessSet`s to add at once. Horovod's "dynamic" is accepted, and adds none.
     """
     global _launcher_ranks
     sets: list[Any] = [] if process_sets in (None, "dynamic") else list(process_sets or ())
@@ -48,8 +65,10 @@ def init(comm: object = None, process_sets: Iterable[Any] | str | None = None) -
         if _topology is not None:
             return
         _build.look_for_nccl_on_python_path()
-        place, _launcher_ranks = _meeting.enter(comm)
-        _enter(Session(_frameworks(), place, _launcher_ranks))
+        _mpi4py_guard.check()
+        _launcher_ranks = runtime.init(
+            comm=_bootstrap.describe_comm(comm), frameworks=_frameworks(), open_store=_bootstrap.TorchStore
+        )
         try:
             for each in sets:
                 each._register()
@@ -58,13 +77,12 @@ def init(comm: object = None, process_sets: Iterable[Any] | str | None = None) -
             raise
 
 
-def _frameworks() -> list[tuple[str, str]]:
-    loaded = ((name, sys.modules.get(name)) for name in ("torch", "tensorflow", "keras", "tf_keras", "mxnet"))
-    return [
-        (name, str(module.__version__))
-        for name, module in loaded
-        if module and hasattr(module, "__version__")
-    ]
+def _frameworks() -> dict[str, str]:
+    """The version of each framework that the script has imported."""
+    loaded = {name: sys.modules.get(name) for name in ("torch", "tensorflow", "keras", "tf_keras", "mxnet")}
+    return {
+        name: str(each.__version__) for name, each in loaded.items() if each and hasattr(each, "__version__")
+    }
 
 
 def launcher_ranks() -> list[int]:
@@ -73,86 +91,64 @@ def launcher_ranks() -> list[int]:
 
 
 def last_rank_and_size() -> tuple[int, int] | None:
-    """Also after `shutdown`."""
+    """The rank and the size in the last membership, also after `shutdown`."""
     return None if _last_topology is None else (_last_topology.rank, _last_topology.size)
 
 
 def engine_number() -> int:
-    """It changes with each `shutdown`."""
+    """Tells one `init` from the next. It changes with each `shutdown`."""
     return _engines_ended
-
-
-def _enter(entered: Session) -> None:
-    global _session, _engine, _topology, _last_topology
-    _session, _topology = entered, _Topology(*entered.topology())
-    _last_topology = _topology
-    _engine = entered.engine()
-    _engine.on_deadlock(_deadlocks.NAMES, _deadlocks.resolve)
-    use_in_kernels(_engine)
-    odometer.attach(entered if _topology.rank == 0 else None)
-
-
-def enter_next_membership(synced: bool) -> None:
-    """Wait for the next membership. A process that is not in it exits."""
-    successor = current_session().successor(synced, odometer.read().step)
-    if successor is None:
-        raise SystemExit(0)
-    _enter(successor)
 
 
 @atexit.register
 def shutdown() -> None:
     """Stop the engine. Collectives that are pending on any rank fail."""
-    global _session, _engine, _topology, _engines_ended
-    ending, _session, _topology, _engines_ended = _session, None, None, _engines_ended + 1
-    _engine = None
-    if ending is not None:
+    global _engine, _topology, _engines_ended
+    was_running = _engine is not None
+    _engine = _topology = None
+    _engines_ended += 1
+    if was_running:
         use_in_kernels(None)
-        # Python sets this when an exception ends the script.
-        if _is_lack_of_memory(getattr(sys, "last_value", None)):
-            ending.report_out_of_memory()
-        odometer.report()
-        odometer.attach(None)
-        ending.shut_down()
+        # Python sets `last_value` when an exception ends the script.
+        runtime.shut_down(out_of_memory=_is_out_of_memory(getattr(sys, "last_value", None)))
 
 
-def _leave_engine_to_parent() -> None:
+def _leave_job_to_parent() -> None:
     """A forked child, such as a data loader, still knows its parent's rank."""
-    global _session, _engine
-    if _session is not None:
-        _session.disown()
-        _session = _engine = None
-        odometer.attach(None)
+    global _engine
+    runtime.reset_after_fork()
+    _engine = None
 
 
-os.register_at_fork(after_in_child=_leave_engine_to_parent)
+os.register_at_fork(after_in_child=_leave_job_to_parent)
 
 
 def engine() -> Engine:
-    """The engine for a collective. A process that has come to join is admitted first."""
-    if _engine is not None and not _engine.is_admitted():
-        enter_next_membership(synced=False)
+    """The engine for a collective. A process that has come to join is admitted first, or else exits."""
+    if _engine is not None and not _engine.is_admitted() and not runtime.wait_for_admission():
+        raise SystemExit(0)
     return current_engine()
 
 
 def current_engine() -> Engine:
     """The engine as it is, admitted or not. Each membership has its own."""
-    return _engine or current_session().engine()
+    if _engine is None:
+        raise HorovodInternalError(_NOT_INITIALIZED if _topology is None else _FORKED)
+    return _engine
+
+
+def current_runtime() -> Runtime:
+    """The runtime, for a call that needs the process to be in a job."""
+    current_engine()
+    return runtime
 
 
 def is_elastic() -> bool:
     """Whether the job can change its membership."""
-    return current_session().is_elastic()
+    return current_runtime().is_elastic()
 
 
-def current_session() -> Session:
-    if _session is None:
-        forked = "A forked process cannot run collectives. Call them in the process that called hvd.init()."
-        raise HorovodInternalError(_NOT_INITIALIZED if _topology is None else forked)
-    return _session
-
-
-def _place() -> _Topology:
+def _current_topology() -> _Topology:
     if _topology is None:
         raise ValueError(_NOT_INITIALIZED)
     return _topology
@@ -165,34 +161,34 @@ def is_initialized() -> bool:
 
 def rank() -> int:
     """This process's number in the job."""
-    return _place().rank
+    return _current_topology().rank
 
 
 def size() -> int:
     """How many processes the job has."""
-    return _place().size
+    return _current_topology().size
 
 
 def local_rank() -> int:
     """This process's number in its worker."""
-    return _place().local_rank
+    return _current_topology().local_rank
 
 
 def local_size() -> int:
     """How many processes this worker has."""
-    return _place().local_size
+    return _current_topology().local_size
 
 
 def cross_rank() -> int:
     """This worker's number among those that have this local rank."""
-    return _place().cross_rank
+    return _current_topology().cross_rank
 
 
 def cross_size() -> int:
     """How many workers have this local rank."""
-    return _place().cross_size
+    return _current_topology().cross_size
 
 
 def is_homogeneous() -> bool:
     """Whether all workers have equally many processes."""
-    return _place().homogeneous
+    return _current_topology().homogeneous

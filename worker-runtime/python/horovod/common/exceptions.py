@@ -17,12 +17,17 @@ class _JoinedError(_MismatchError):
     """The collective needs every rank, and some have called `join`."""
 
 
-class _MisfitError(_MismatchError):
-    """Some ranks cannot take the form of rank 0's state."""
+class _IncompatibleStateError(_MismatchError):
+    """Some ranks cannot take over the state of rank 0. `obstacles` says why, by rank."""
 
     def __init__(self, obstacles: dict[int, str]) -> None:
         super().__init__(obstacles)
         self.obstacles = obstacles
+
+    def narrow_to(self, rank: int) -> None:
+        """Have a rank that ends with this error give its own reason, and not the first rank's."""
+        if rank in self.obstacles:
+            self.obstacles = {rank: self.obstacles[rank]}
 
     def __str__(self) -> str:
         rank, obstacle = next(iter(self.obstacles.items()))
@@ -37,14 +42,18 @@ class _OutOfMemoryError(_IncurableError):
     """A collective found no memory on the GPU."""
 
 
-def _is_lack_of_memory(error: BaseException | None) -> bool:
+def _is_out_of_memory(error: BaseException | None) -> bool:
     """The frameworks' classes go by their names, so that none must be imported."""
     names = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError", _OutOfMemoryError.__name__}
     return any(kind.__name__ in names for kind in type(error).__mro__)
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """The job's membership has changed. `elastic.run` catches this, and goes on with the new one."""
+    """The job's membership has changed. `elastic.run` catches this, and goes on with the new one.
+
+    Args:
+        skip_sync: Whether this rank can go on without taking over the state of rank 0.
+    """
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__("The job's membership has changed.")
@@ -52,7 +61,13 @@ class HostsUpdatedInterrupt(RuntimeError):
 
 
 class HorovodVersionMismatchError(ImportError):
-    """Horovod raises this if it was built for another version of a framework. Roundel never does."""
+    """Horovod raises this if it was built for another version of a framework. Roundel never does.
+
+    Args:
+        name: The framework.
+        version: The version that it was built for.
+        installed_version: The version that is installed.
+    """
 
     def __init__(self, name: str, version: str, installed_version: str) -> None:
         super().__init__(f"Built for {name} {version}, but {installed_version} is installed.")

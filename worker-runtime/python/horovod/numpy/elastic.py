@@ -13,7 +13,11 @@ __all__ = ["NumpyState", "run"]
 
 
 class NumpyState(elastic.ObjectState):
-    """Arrays, and any other values that can be pickled. Each keyword becomes an attribute."""
+    """Arrays, and any other values that can be pickled.
+
+    Args:
+        **kwargs: The values. Each becomes an attribute.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(broadcast_object, rank, **kwargs)
@@ -21,18 +25,19 @@ class NumpyState(elastic.ObjectState):
     def _non_finite_weights(self, exported: dict[str, Any]) -> Iterator[str]:
         """Any array may be weights. A single number is more likely a loss, or a best score."""
         for name, value in exported.items():
-            items = (
-                value.items()
-                if isinstance(value, dict)
-                else enumerate(value)
-                if isinstance(value, list | tuple)
-                else [("", value)]
-            )
-            for key, each in items:
+            for path, each in _with_paths(name, value):
                 if (
                     isinstance(each, numpy.ndarray)
                     and each.size > 1
                     and each.dtype.kind in "fc"
                     and not numpy.isfinite(each).all()
                 ):
-                    yield f"{name}.{key}".rstrip(".")
+                    yield path
+
+
+def _with_paths(name: str, value: Any) -> list[tuple[str, Any]]:
+    """The items of a container, or else the value itself."""
+    if not isinstance(value, dict | list | tuple):
+        return [(name, value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [(f"{name}.{key}", each) for key, each in items]

@@ -44,6 +44,35 @@ def run(
     """Call `func` in several processes, as `horovodrun` would start them, and return its results by rank.
 
     The options are `horovodrun`'s flags. If a process fails, this raises `RuntimeError`.
+
+    Args:
+        func: The function. It travels by cloudpickle, as do its arguments and results.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        num_proc: How many processes to start.
+        min_num_proc: Makes the job elastic. It waits while it has fewer processes.
+        max_num_proc: The most processes that an elastic job takes.
+        slots: The slots of a discovered host that is listed without any.
+        reset_limit: How many changes of membership an elastic job may have before it fails.
+        cooldown_range: The least and the most seconds for which a host that has failed is left out.
+        hosts: The hosts and their slots, such as "gpu1:4,gpu2:4".
+        hostfile: A file that lists them, in place of `hosts`.
+        host_discovery_script: A program that prints the hosts of an elastic job.
+        start_timeout: How many seconds the processes may take to start.
+        ssh_port: The port of ssh on other hosts.
+        ssh_identity_file: The private key for ssh.
+        disable_cache: Ignored.
+        output_filename: A folder that gets a copy of each rank's output.
+        verbose: Whether the launcher says more.
+        use_gloo: Ignored, since there is one way to start processes.
+        use_mpi: Ignored too.
+        mpi_args: Ignored too.
+        network_interface: The deprecated name of `network_interfaces`.
+        network_interfaces: The interfaces over which the ranks may connect.
+        executable: The Python to start, by default this one.
+        np: The deprecated name of `num_proc`.
+        min_np: The deprecated name of `min_num_proc`.
+        max_np: The deprecated name of `max_num_proc`.
     """
     from horovod.runner import _call
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from horovod import _roundel
-from horovod.common._environment import flag
 from horovod.runner.launch import python_command
 
 _LENGTH_BYTES = 8
@@ -20,13 +19,14 @@ _LENGTH_BYTES = 8
 def launch(
     func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], flags: list[str], python: str
 ) -> list[Any]:
+    """Runs `horovodrun` with `flags`, and returns the results by rank."""
     import cloudpickle
 
     if "ROUNDEL_JOB_UID" in os.environ and os.environ.get("HOROVOD_SIZE", "1") != "1":
         raise RuntimeError(
             "This HorovodJob has started its ranks already. Call the function without horovod.run."
         )
-    arguments = [*flags, "--", *python_command("_call", "answer", python)]
+    arguments = [*flags, "--", *python_command("_call", "call_function", python)]
     if problem := _roundel.check_horovodrun(["horovodrun", *arguments]):
         raise ValueError(problem)
     with tempfile.TemporaryDirectory(prefix="horovod-run-") as name:
@@ -41,18 +41,19 @@ def launch(
             code = launcher.wait()
         finally:
             launcher.communicate()
-        for verdict, error in [(folder / "invalid", ValueError), (folder / "failed", RuntimeError)]:
-            if verdict.exists():
-                raise error(verdict.read_text())
+        for report, error in [(folder / "invalid", ValueError), (folder / "failed", RuntimeError)]:
+            if report.exists():
+                raise error(report.read_text())
         if code != 0:
             raise RuntimeError(f"The launcher of horovod.run ended with exit code {code}.")
-        answers = [pickle.loads(file.read_bytes()) for file in folder.glob("result.*")]
-    size = max((size for _, size, _ in answers), default=0)
-    results = {rank: result for rank, _, result in answers}
+        replies = [pickle.loads(file.read_bytes()) for file in folder.glob("result.*")]
+    size = max((size for _, size, _ in replies), default=0)
+    results = {rank: result for rank, _, result in replies}
     return [results.get(rank) for rank in range(size)]
 
 
-def answer() -> None:
+def call_function() -> None:
+    """The program of each process: it reads the call from its launcher, and sends the result back."""
     import cloudpickle
     from horovod.common import _basics
 
@@ -63,11 +64,11 @@ def answer() -> None:
         folders, call = pickle.loads(stream.read(int.from_bytes(stream.read(_LENGTH_BYTES), "little")))
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     func, args, kwargs = pickle.loads(call)
-    place = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
+    rank_and_size = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
     result = func(*args, **kwargs)
-    if flag("HOROVOD_ELASTIC"):
-        place = _basics.last_rank_and_size() or place
-    message = cloudpickle.dumps((*place, result))
+    if _roundel.flag("HOROVOD_ELASTIC"):
+        rank_and_size = _basics.last_rank_and_size() or rank_and_size
+    message = cloudpickle.dumps((*rank_and_size, result))
     launcher.sendall(len(message).to_bytes(_LENGTH_BYTES, "little"))
     launcher.sendall(message)
     # It closes the connection once it has kept the result.

@@ -9,8 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from horovod._roundel import Launch
 from horovod.runner import _mpi
-from horovod.runner._environment import Launch
 
 _MODULE = "mpi4py.MPI"
 _ALONE = (
@@ -50,9 +50,9 @@ class _ImportCheck:
 _IMPORT_CHECK = _ImportCheck()
 
 
-def check(launch: Launch) -> None:
+def check() -> None:
     """Raises `ValueError` if mpi4py is alone already, and makes a later import of it fail if it would be."""
-    if launch.size == 1:
+    if Launch().size == 1:
         return
     if _is_alone(_mpi.mpi4py()):
         raise ValueError(_ALONE)

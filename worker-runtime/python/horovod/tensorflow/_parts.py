@@ -50,7 +50,10 @@ def changes(form: Form, first: Form) -> Form:
 
 class Parts:
     def __init__(
-        self, models: dict[str, Place], optimizers: dict[str, Place], loose: Callable[[], list[Any]] = list
+        self,
+        models: dict[str, Place],
+        optimizers: dict[str, Place],
+        loose: Callable[[], list[Any]] = list,
     ) -> None:
         """`loose` gives further variables, which belong to no model."""
         self._models, self._optimizers, self._loose = models, optimizers, loose

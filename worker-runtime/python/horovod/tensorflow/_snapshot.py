@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 import tensorflow as tf
 from horovod.common._calls import Request, wait_for_all
-from horovod.common._checkpoint_file import Packed, TensorCodec
+from horovod.common._serialization import HostBytes, PackedTensor, Part, TensorCodec
 from horovod.numpy._calls import ArrayCalls
 
 
@@ -43,20 +43,21 @@ def broadcast(values: Sequence[Any]) -> None:
     """Overwrite them with those of rank 0."""
     calls = ArrayCalls()
     started = [
-        calls.start_broadcast(_bytes_of(value), Request(f"elastic.variable_{index}"), 0)
+        calls.broadcast_(_bytes_of(value), Request(f"elastic.variable_{index}"), 0).start()
         for index, value in enumerate(values)
     ]
     wait_for_all(each.wait for each in started)
 
 
 class ArrayCodec(TensorCodec):
-    def pack(self, value: object) -> Packed | None:
+    def pack(self, value: object) -> PackedTensor | None:
         if type(value) is not numpy.ndarray or not value.flags.c_contiguous or not value.size:
             return None
         if not (value.dtype.name == "bfloat16" or (value.dtype.kind in "biufc" and value.dtype.isnative)):
             return None
         description = "tensorflow", value.dtype.name, value.shape
-        return Packed(description, value.nbytes, lambda: (value, value.ctypes.data, value.nbytes))
+        memory = HostBytes(owner=value, address=value.ctypes.data, length=value.nbytes)
+        return PackedTensor(description, Part(value.nbytes, lambda: memory))
 
     def unpack(self, description: tuple[Any, ...], data: bytearray) -> object:
         if description[0] != "tensorflow":

@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 import numpy
 from horovod.common._calls import Request
 from horovod.common._objects import allgather_among_present
-from horovod.common._reduce_ops import Average
+from horovod.common._reduce_ops import Average, reduce_spec
 from horovod.common.process_sets import global_process_set
 from horovod.numpy._calls import ArrayCalls
 from horovod.tensorflow import _accumulator, _snapshot, _variables
@@ -78,9 +78,7 @@ class UnfinishedSteps:
                 )
             if shared:
                 arrays = [sums[index] for index in shared]
-                ArrayCalls().start_allreduce(
-                    arrays, Request("elastic.sums"), (Average, 1.0, 1.0), wait=True
-                ).wait()
+                ArrayCalls().allreduce_(arrays, Request("elastic.sums"), reduce_spec(Average)).run()
                 accumulator.load(
                     passes["count"], [(variables[index], each) for index, each in sums.items()], self._session
                 )

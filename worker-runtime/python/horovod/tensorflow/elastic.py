@@ -8,10 +8,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 import numpy
 import tensorflow as tf
 from horovod.common import _elastic_loop
-from horovod.common._basics import rank
-from horovod.common._commits import last_commit
-from horovod.common._fit import require_fit
+from horovod.common._basics import rank, runtime
 from horovod.common._objects import broadcast_object
+from horovod.common._state_compatibility import require_compatible
 from horovod.common.elastic import ObjectState, State
 from horovod.common.exceptions import HorovodInternalError
 from horovod.tensorflow import _first_step, _parts, _snapshot, _variables
@@ -30,9 +29,12 @@ _VARIABLES, _CHANGES, _PASSES = "tensorflow.variables", "tensorflow.changes", "t
 
 
 def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P], _T]:
-    """Make a training function go on when workers come or go. Its first argument is the state.
+    """Make a training function go on when workers come or go.
 
     After each change it is called again from the top, with the state as of the last commit.
+
+    Args:
+        func: The training function. Its first argument is the state.
     """
 
     @functools.wraps(func)
@@ -40,7 +42,8 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
         try:
             return func(state, *args, **kwargs)
         except tf.errors.UnknownError as error:
-            if "Horovod has been shut down" not in error.message:
+            # Any op may raise this class, so the runtime is asked whether a collective has failed.
+            if not runtime.has_recoverable_failure():
                 raise
             raise HorovodInternalError(error.message) from None
 
@@ -65,7 +68,11 @@ class _VariablesState(ObjectState):
     _codec = _snapshot.ArrayCodec()
 
     def __init__(
-        self, session: Any, values: dict[str, Any], models: dict[str, Place], optimizers: dict[str, Place]
+        self,
+        session: Any,
+        values: dict[str, Any],
+        models: dict[str, Place],
+        optimizers: dict[str, Place],
     ) -> None:
         # A copy of a model or an optimizer would not be the one that the script trains.
         for name in [name for name, value in values.items() if _parts.is_part(value)]:
@@ -93,14 +100,12 @@ class _VariablesState(ObjectState):
         self._saved_form, self._restore_form = self._parts.describe(), self._parts.remember()
         self._saved_passes = self._unfinished.read()
 
-    def _commit_together(self) -> None:
+    def _share_local_work(self) -> None:
         self._unfinished.share()
-        super()._commit_together()
 
-    def save(self) -> None:
-        with last_commit.replaced():
-            self._save_variables()
-            super().save()
+    def _take_snapshot(self) -> None:
+        self._save_variables()
+        super()._take_snapshot()
 
     def restore(self) -> None:
         self._restore_form()
@@ -127,7 +132,7 @@ class _VariablesState(ObjectState):
     def sync(self) -> None:
         own = self._parts.describe(), _layout(self._parts.variables())
         form, layout = broadcast_object(own, name="elastic.form")
-        require_fit(None if rank() == 0 else self._obstacle_to(form, layout))
+        require_compatible(None if rank() == 0 else self._obstacle_to(form, layout))
         variables = self._parts.variables()
         arrays = _snapshot.read(variables, self._session)
         _snapshot.broadcast(arrays)
@@ -136,10 +141,6 @@ class _VariablesState(ObjectState):
         _first_step.settle(variables)
         self._unfinished.write(broadcast_object(self._unfinished.read(), name="elastic.passes"))
         super().sync()
-
-    def _save_synced(self) -> None:
-        self._save_variables()
-        super()._save_synced()
 
     def export_commit(self) -> dict[str, Any]:
         changes = _parts.changes(self._saved_form, self._first_form)
@@ -168,9 +169,13 @@ class _VariablesState(ObjectState):
 
 
 class TensorFlowState(_VariablesState):
-    """Variables, by default the global ones of a v1 graph. Each other keyword becomes an attribute.
+    """Variables, and further values.
 
-    A keyword that holds a Keras model or optimizer is saved, restored and synced in place.
+    Args:
+        variables: By default the global ones of a v1 graph.
+        session: The session of a v1 graph, by default the current one.
+        **kwargs: Further values. Each becomes an attribute. A Keras model or optimizer among them is
+            saved, restored and synced in place.
     """
 
     def __init__(self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any) -> None:
@@ -185,9 +190,14 @@ class TensorFlowState(_VariablesState):
 
 
 class TensorFlowKerasState(_VariablesState):
-    """A Keras model and its optimizer. Each other keyword becomes an attribute.
+    """A Keras model and its optimizer.
 
-    A keyword that holds a further model or optimizer is saved, restored and synced in place.
+    Args:
+        model: A Keras model that is built.
+        optimizer: By default the one that the model is compiled with.
+        backend: In graph mode, the Keras backend whose session is used.
+        **kwargs: Further values. Each becomes an attribute. A model or optimizer among them is saved,
+            restored and synced in place.
     """
 
     def __init__(self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any) -> None:
@@ -204,7 +214,10 @@ class TensorFlowKerasState(_VariablesState):
         if not tf.executing_eagerly():
             session = (backend or sys.modules["tf_keras"].src.backend).get_session()
         super().__init__(
-            session, kwargs, {"model": Place(self, "model")}, {"optimizer": Place(self, "optimizer")}
+            session,
+            kwargs,
+            {"model": Place(self, "model")},
+            {"optimizer": Place(self, "optimizer")},
         )
 
     def _main_variables(self) -> list[Any]:

@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, CString, c_int};
 
-use roundel_engine::Error;
+use roundel_engine::{AllocationError, Error, ErrorKind};
 
 use super::api::{Object, api};
 
 const UNKNOWN: c_int = 2;
 const INVALID_ARGUMENT: c_int = 3;
+const RESOURCE_EXHAUSTED: c_int = 8;
 const FAILED_PRECONDITION: c_int = 9;
 const ABORTED: c_int = 10;
 const UNIMPLEMENTED: c_int = 12;
@@ -46,12 +47,14 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let code = match error {
-            Error::Invalid(_) => INVALID_ARGUMENT,
-            Error::Rejected(_) | Error::Joined(_) => FAILED_PRECONDITION,
-            Error::Unsupported(_) => UNIMPLEMENTED,
-            Error::Device(_) => INTERNAL,
-            _ => UNKNOWN,
+        let code = match (error.kind(), &error) {
+            (_, Error::Invalid(_)) => INVALID_ARGUMENT,
+            (_, Error::Unsupported(_)) => UNIMPLEMENTED,
+            (_, Error::Device(_)) => INTERNAL,
+            (_, Error::Allocation(AllocationError::OutOfMemory(_))) => RESOURCE_EXHAUSTED,
+            (ErrorKind::BadRequest, _) => FAILED_PRECONDITION,
+            // Horovod's code, which scripts catch. It says too little, so `elastic.run` asks the session for the kind.
+            (ErrorKind::Recoverable | ErrorKind::Fatal | ErrorKind::Interrupted, _) => UNKNOWN,
         };
         Self { code, message: error.to_string() }
     }

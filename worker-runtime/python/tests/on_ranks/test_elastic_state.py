@@ -243,7 +243,7 @@ def test_no_tensor_of_a_state_is_pickled_with_its_device(monkeypatch):
     assert optimizer.state[model.bias]["blocks"][0] == state.best["loss"] == 0
 
 
-@pytest.mark.parametrize(("setting", "is_parked"), [("false", False), ("On", True)])
-def test_host_snapshots_follow_their_variable(setting, is_parked, monkeypatch):
+@pytest.mark.parametrize(("setting", "is_offloaded"), [("false", False), ("On", True)])
+def test_host_snapshots_follow_their_variable(setting, is_offloaded, monkeypatch):
     monkeypatch.setenv("ROUNDEL_HOST_SNAPSHOTS", setting)
-    assert isinstance(_snapshot.take(torch.ones(1), None), _snapshot.Parked) == is_parked
+    assert isinstance(_snapshot.take(torch.ones(1), None), _snapshot.OffloadedTensor) == is_offloaded

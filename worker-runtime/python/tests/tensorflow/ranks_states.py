@@ -24,7 +24,7 @@ from exact import (
     network,
     run,
 )
-from horovod.common.exceptions import _MisfitError
+from horovod.common.exceptions import _IncompatibleStateError
 from horovod.tensorflow import _variables
 from problem import RANK
 
@@ -188,12 +188,12 @@ def test_a_rank_that_cannot_be_fitted_is_named_before_any_weight_changes():
         if RANK == 0:
             change(state)
         before = model.get_weights()
-        with pytest.raises(_MisfitError, match=f"Rank 1 cannot .*{words}"):
+        with pytest.raises(_IncompatibleStateError, match=f"Rank 1 cannot .*{words}"):
             state.sync()
         assert_close(model.get_weights(), before)
 
     state = hvd.elastic.TensorFlowState([tf.Variable(tf.ones(1 + RANK), name="odd")])
-    with pytest.raises(_MisfitError, match=r'"odd:0" is float32\[2\], not float32\[1\]'):
+    with pytest.raises(_IncompatibleStateError, match=r'"odd:0" is float32\[2\], not float32\[1\]'):
         state.sync()
 
 

@@ -12,18 +12,25 @@ from torch.utils._pytree import tree_flatten
 
 
 class StateHandler:
-    """Saves, restores and syncs one value of a `TorchState`, in place."""
+    """Saves, restores and syncs one value of a `TorchState`, in place.
+
+    Args:
+        value: The value.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def save(self) -> None:
+        """Keep a copy of the value in memory."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Go back to the saved copy."""
         raise NotImplementedError
 
     def sync(self) -> None:
+        """A collective. Take over the value of rank 0."""
         raise NotImplementedError
 
     def export_commit(self) -> Any:
@@ -31,9 +38,19 @@ class StateHandler:
         raise NotImplementedError
 
     def import_commit(self, exported: Any) -> None:
+        """Take over the value in a checkpoint.
+
+        Args:
+            exported: What `export_commit` once returned.
+        """
         raise NotImplementedError
 
     def set_value(self, value: Any) -> None:
+        """Handle another value from now on, and save it.
+
+        Args:
+            value: What the script has assigned to the state's attribute.
+        """
         self.value = value
         self.save()
 
@@ -81,6 +98,12 @@ class _StateDictHandler(StateHandler):
 
 
 class ModelStateHandler(_StateDictHandler):
+    """Handles a model.
+
+    Args:
+        value: The module.
+    """
+
     def restore(self) -> None:
         self.value.load_state_dict(_snapshot.view(self._saved))
 
@@ -98,6 +121,12 @@ class ModelStateHandler(_StateDictHandler):
 
 
 class OptimizerStateHandler(_StateDictHandler):
+    """Handles an optimizer.
+
+    Args:
+        value: The optimizer.
+    """
+
     def restore(self) -> None:
         with keeping_containers(self.value):
             super().restore()
@@ -109,7 +138,11 @@ class OptimizerStateHandler(_StateDictHandler):
 
 
 class SamplerStateHandler(_StateDictHandler):
-    pass
+    """Handles a sampler.
+
+    Args:
+        value: The `ElasticSampler`.
+    """
 
 
 class _ParameterHandler(_StateDictHandler):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from horovod.common._checkpoint_file import Packed, Span, TensorCodec
-from horovod.common._environment import flag
+from horovod._roundel import flag
+from horovod.common._serialization import HostBytes, PackedTensor, Part, TensorCodec
 from horovod.torch._objects import is_plain_tensor
 
 
 @dataclass(frozen=True)
-class Parked:
+class OffloadedTensor:
     """A tensor whose copy waits in host memory."""
 
     data: torch.Tensor
@@ -24,7 +24,7 @@ def _map(value: Any, old: Any, on_tensor: Callable[[Any, Any], Any]) -> Any:
     if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
         # A lazy module's tensor has no value yet, and keeps the one that it gets.
         return value
-    if isinstance(value, Parked) or (isinstance(value, torch.Tensor) and not value.is_sparse):
+    if isinstance(value, OffloadedTensor) or (isinstance(value, torch.Tensor) and not value.is_sparse):
         return on_tensor(value, old)
     if isinstance(value, dict):
         # A module's state has its version in an attribute, which `copy` keeps.
@@ -40,7 +40,9 @@ def take(value: Any, old: Any, off_gpu: bool = False) -> Any:
 
     def copy_tensor(tensor: torch.Tensor, old: Any) -> Any:
         tensor = tensor.detach()
-        data, device = (old.data, old.device) if isinstance(old, Parked | torch.Tensor) else (None, None)
+        data, device = (
+            (old.data, old.device) if isinstance(old, OffloadedTensor | torch.Tensor) else (None, None)
+        )
         if data is not None and (data.shape, data.dtype, device) == (
             tensor.shape,
             tensor.dtype,
@@ -49,35 +51,37 @@ def take(value: Any, old: Any, off_gpu: bool = False) -> Any:
             data.copy_(tensor)
             return old
         try:
-            return _park(tensor) if on_host or (off_gpu and not tensor.is_cpu) else tensor.clone()
+            return _offload(tensor) if on_host or (off_gpu and not tensor.is_cpu) else tensor.clone()
         except torch.cuda.OutOfMemoryError:
-            return _park(tensor)
+            return _offload(tensor)
 
     return _map(value, old, copy_tensor)
 
 
-def _park(tensor: torch.Tensor) -> Parked:
-    return Parked(
+def _offload(tensor: torch.Tensor) -> OffloadedTensor:
+    return OffloadedTensor(
         torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor), tensor.device
     )
 
 
 def clone(snapshot: Any) -> Any:
-    """For a value that keeps what it is given."""
+    """A copy of a snapshot, for a `load_state_dict` that keeps the tensors it is given."""
     return _map(
         snapshot,
         None,
-        lambda each, _: each.data.to(each.device, copy=True) if isinstance(each, Parked) else each.clone(),
+        lambda each, _: (
+            each.data.to(each.device, copy=True) if isinstance(each, OffloadedTensor) else each.clone()
+        ),
     )
 
 
 def view(snapshot: Any) -> Any:
-    """For a value that copies from what it is given."""
-    return _map(snapshot, None, lambda each, _: each.data if isinstance(each, Parked) else each)
+    """A snapshot's own tensors, for a `load_state_dict` that copies from them."""
+    return _map(snapshot, None, lambda each, _: each.data if isinstance(each, OffloadedTensor) else each)
 
 
-def _beside_training(tensor: torch.Tensor) -> AbstractContextManager[object]:
-    """A checkpoint must be saved even while the training stream waits for a collective."""
+def _side_stream(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """A stream of its own, since a checkpoint must be saved while the training stream may hang."""
     return torch.cuda.stream(torch.cuda.Stream(tensor.device)) if tensor.is_cuda else nullcontext()
 
 
@@ -87,7 +91,7 @@ def non_finite(snapshot: Any, path: str, may_be_infinite: Callable[[str], bool])
         for key, each in snapshot.items():
             yield from non_finite(each, f"{path}.{key}", may_be_infinite)
         return
-    tensor = snapshot.data if isinstance(snapshot, Parked) else snapshot
+    tensor = snapshot.data if isinstance(snapshot, OffloadedTensor) else snapshot
     # PyTorch has no arithmetic for float8.
     if (
         is_plain_tensor(tensor)
@@ -96,7 +100,7 @@ def non_finite(snapshot: Any, path: str, may_be_infinite: Callable[[str], bool])
         and tensor.numel()
     ):
         # Unlike `isfinite`, this needs no memory beside the tensor.
-        with _beside_training(tensor):
+        with _side_stream(tensor):
             bounds = torch.stack(tensor.aminmax()).cpu()
         if bounds.isnan().any() or not (bounds.isfinite().all() or may_be_infinite(path)):
             yield path
@@ -106,8 +110,8 @@ class TorchCodec(TensorCodec):
     def __init__(self, to_devices: bool) -> None:
         self._to_devices = to_devices
 
-    def pack(self, value: object) -> Packed | None:
-        tensor = value.data if isinstance(value, Parked) else value
+    def pack(self, value: object) -> PackedTensor | None:
+        tensor = value.data if isinstance(value, OffloadedTensor) else value
         if type(tensor) is not torch.Tensor:
             return None
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.requires_grad:
@@ -116,17 +120,20 @@ class TorchCodec(TensorCodec):
         order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
         ordered, length = tensor.permute(order), tensor.numel() * tensor.element_size()
 
-        def fetch() -> Span:
-            with _beside_training(ordered):
+        def fetch() -> HostBytes:
+            with _side_stream(ordered):
                 on_host = ordered.cpu().resolve_conj().resolve_neg().contiguous()
-            return on_host, on_host.data_ptr(), length
+            return HostBytes(owner=on_host, address=on_host.data_ptr(), length=length)
 
         dtype = str(tensor.dtype).removeprefix("torch.")
-        device, is_parked = (value.device, True) if isinstance(value, Parked) else (tensor.device, False)
-        return Packed(("torch", dtype, list(ordered.shape), order, device.type, is_parked), length, fetch)
+        device, is_offloaded = (
+            (value.device, True) if isinstance(value, OffloadedTensor) else (tensor.device, False)
+        )
+        description = "torch", dtype, list(ordered.shape), order, device.type, is_offloaded
+        return PackedTensor(description, Part(length, fetch))
 
     def unpack(self, description: tuple[Any, ...], data: bytearray) -> object:
-        _, dtype_name, shape, order, device, is_parked = description
+        _, dtype_name, shape, order, device, is_offloaded = description
         dtype = getattr(torch, dtype_name)
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
         tensor = flat.view(shape).permute([order.index(dimension) for dimension in range(len(order))])
@@ -134,4 +141,4 @@ class TorchCodec(TensorCodec):
             return tensor
         # A GPU's number is not kept, since the rank that resumes has its own.
         device = device if device != "cuda" or torch.cuda.is_available() else "cpu"
-        return Parked(tensor, torch.device(device)) if is_parked else tensor.to(device)
+        return OffloadedTensor(tensor, torch.device(device)) if is_offloaded else tensor.to(device)

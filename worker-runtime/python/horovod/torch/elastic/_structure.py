@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from horovod.common._basics import rank
-from horovod.common._fit import require_fit
 from horovod.common._objects import broadcast_object
+from horovod.common._state_compatibility import require_compatible
 from horovod.torch._gradient import Stage
 from horovod.torch._objects import broadcast_with_tensors, is_plain_tensor
 from horovod.torch.elastic._handlers import _StateDictHandler
@@ -137,7 +137,7 @@ class StructureHandler(_StateDictHandler):
         wanted_kinds, wanted = broadcast_object((kinds, parts.layout()), name="elastic.layout")
         odd = min({name for name, _ in kinds.items() ^ wanted_kinds.items()}, default=None)
         differs = f'"{odd}" is not the same kind of value in both states, or is in only one.'
-        require_fit(parts.obstacle_to(wanted) if odd is None else differs)
+        require_compatible(parts.obstacle_to(wanted) if odd is None else differs)
         if rank() != 0:
             parts.take(wanted)
 

@@ -11,10 +11,15 @@ __all__ = ["ElasticSampler"]
 
 
 class ElasticSampler(torch.utils.data.Sampler[int]):
-    """Shares out the samples of a pass that have not been trained on, among the current ranks.
+    """Shares out the samples of an epoch that have not been trained on, among the current ranks.
 
     Put it in the `TorchState`. Call `record_batch` after each step, and `set_epoch` at the end of
-    each pass. Then every sample is used once in a pass, besides a few that pad its last step.
+    each epoch. Then every sample is used once in an epoch, besides a few that pad its last step.
+
+    Args:
+        dataset: Anything with a length.
+        shuffle: Whether each epoch has an order of its own.
+        seed: With the epoch's number, it decides that order. It must be equal on all ranks.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -27,29 +32,44 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin pass number `epoch`, with all samples to do."""
+        """Begin an epoch, with all samples to do.
+
+        Args:
+            epoch: Its number.
+        """
         self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Note that every rank has trained on its next `batch_size` samples."""
+        """Note that every rank has trained on its next batch.
+
+        Args:
+            batch_idx: Ignored, since batches are taken in order.
+            batch_size: How many samples each rank's batch had.
+        """
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
+        """The epoch, and how many of its samples have been trained on."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        """Go on from an earlier point.
+
+        Args:
+            state_dict: What `state_dict` returned there.
+        """
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         self.reset()
 
     def reset(self) -> None:
         """Share out what is left among the current ranks."""
         self.num_replicas, self.rank = size(), rank()
-        self.remaining_indices = self._pass_order()[self.processed_num :]
+        self.remaining_indices = self._epoch_order()[self.processed_num :]
         self.num_samples = -(-len(self.remaining_indices) // self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
 
-    def _pass_order(self) -> list[int]:
-        """Kept, because a recovery resets several times and shuffling millions takes seconds."""
+    def _epoch_order(self) -> list[int]:
+        """The order is kept, because a recovery resets several times and shuffling millions takes seconds."""
         key = len(self.dataset), self.shuffle, self.seed + self.epoch
         if self._order[0] != key:
             self._order = key, list(range(len(self.dataset)))

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from horovod.common._basics import is_elastic, rank
-from horovod.common._commits import last_commit
-from horovod.common.elastic import ObjectState, _unexported_save
-from horovod.common.exceptions import HostsUpdatedInterrupt
+from horovod.common._basics import rank
+from horovod.common._state import ObjectState, missing_export
 from horovod.torch._objects import broadcast_with_tensors
 from horovod.torch.elastic import _snapshot
 from horovod.torch.elastic._handlers import (
@@ -54,6 +52,11 @@ def get_handler_registry() -> _Registry:
 
 
 def set_handler_registry(registry: _Registry) -> None:
+    """Choose the handlers of the states that are made from now on.
+
+    Args:
+        registry: Pairs of a type and its handler. The first that matches a value is used.
+    """
     global _registry
     _registry = registry
 
@@ -140,10 +143,15 @@ def _leaves(handlers: dict[Any, StateHandler], prefix: str = "") -> Iterator[tup
 
 
 class TorchState(ObjectState):
-    """The state of PyTorch training. Each keyword becomes an attribute.
+    """The state of PyTorch training.
 
     Modules, optimizers, parameters, samplers and whatever else has a `state_dict` are restored in
-    place, also in a list or dict of such values.
+    place, also in a list or dict of such values. Other values are deep-copied.
+
+    Args:
+        model: The module that is trained.
+        optimizer: Its optimizer.
+        **kwargs: Further values. Each becomes an attribute.
     """
 
     _codec = _snapshot.TorchCodec(to_devices=True)
@@ -176,44 +184,25 @@ class TorchState(ObjectState):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._handlers:
-            with last_commit.lock:
-                self._handlers[name].set_value(value)
-                self._structure.save()
-                # The other values are still those of the last commit.
-                last_commit.is_torn = True
+            # The other values are still those of the last commit.
+            self._commit_record.tear(lambda: self._replace_value(name, value))
         super().__setattr__(name, value)
 
-    def _commit_together(self) -> None:
-        self._reduce_shares()
-        super()._commit_together()
+    def _replace_value(self, name: str, value: Any) -> None:
+        self._handlers[name].set_value(value)
+        self._structure.save()
 
-    def check_host_updates(self) -> None:
-        try:
-            super().check_host_updates()
-        except HostsUpdatedInterrupt:
-            if is_elastic():
-                self._reduce_shares()
-            raise
-
-    def _reduce_shares(self) -> None:
+    def _share_local_work(self) -> None:
         """Gradients that only one rank holds would be lost with that rank."""
         for optimizer in self._structure.value.wrapped().values():
             if optimizer._reducer is not None:
                 optimizer._reducer.send_deferred()
 
-    def save(self) -> None:
-        with last_commit.replaced():
-            self._save_handlers()
-            super().save()
-
-    def _save_handlers(self) -> None:
+    def _take_snapshot(self) -> None:
         for handler in (*self._handlers.values(), self._structure):
             handler.save()
         self._copied = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
-
-    def _save_synced(self) -> None:
-        self._save_handlers()
-        super()._save_synced()
+        super()._take_snapshot()
 
     def export_commit(self) -> dict[str, Any]:
         if self._copied is not None:
@@ -244,9 +233,9 @@ class TorchState(ObjectState):
             yield from _snapshot.non_finite(exported[name], name, lambda path: path not in parameters)
         yield from _snapshot.non_finite(exported[STRUCTURE]["loose"], "optimizer", lambda path: False)
 
-    def _obstacle_to_export(self) -> str | None:
-        obstacles = (_unexported_save(handler) for _, handler in _leaves(self._handlers))
-        return next(filter(None, obstacles), None) or super()._obstacle_to_export()
+    def _export_obstacle(self) -> str | None:
+        obstacles = (missing_export(handler) for _, handler in _leaves(self._handlers))
+        return next(filter(None, obstacles), None) or super()._export_obstacle()
 
     def restore(self) -> None:
         for handler in self._handlers.values():

@@ -1,0 +1,11 @@
+//! Decides when a state's commits become checkpoints, and resumes the state from one.
+
+mod background;
+mod lifecycle;
+mod reporter;
+mod saver;
+mod schedule;
+
+pub use lifecycle::{Checkpointer, LastSave};
+pub use reporter::{Event, Launcher};
+pub use schedule::Role;

@@ -1,1 +1,0 @@
-"""Saves a state's commits in a store, and resumes from them."""

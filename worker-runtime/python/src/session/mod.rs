@@ -1,0 +1,17 @@
+//! A process's part in its job: joining, commits, changes of membership, and leaving.
+
+mod elastic_loop;
+mod runtime;
+mod state;
+
+use pyo3::prelude::*;
+
+pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<runtime::Runtime>()?;
+    module.add_class::<runtime::Decision>()?;
+    module.add_class::<state::CommitRecord>()?;
+    module.add_class::<elastic_loop::ElasticLoop>()?;
+    module.add_class::<elastic_loop::Action>()?;
+    crate::checkpoint::add_to(module)?;
+    crate::launch::add_to(module)
+}

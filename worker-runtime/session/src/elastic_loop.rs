@@ -1,0 +1,387 @@
+//! `hvd.elastic.run`: carries a state through the memberships of a job, and into checkpoints.
+//!
+//! The caller owns the loop and runs the training function:
+//!
+//! ```text
+//! repeat:
+//!     advance() -> Train:  call the training function
+//!                  Return: return what it last returned
+//!                  Exit:   end the process with code 0
+//!     if either of those was interrupted: recover(why) -> Continue | Propagate
+//! close()
+//! ```
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use roundel_checkpoint::{Checkpointer, LastSave, Progress, Serializer, Settings};
+use roundel_engine::SetId;
+use roundel_membership::Activity;
+
+use crate::membership_view::SyncStatus;
+use crate::{AfterSync, Decision, Error, Result, Runtime, Session, State};
+
+const SECOND_STATE: &str =
+    "a run has one state, and elastic.run was given a second. Put all values into the first";
+
+/// What the caller of [`ElasticLoop::advance`] must do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Call the training function from the top. The state is synced and committed.
+    Train,
+    /// Return what the training function has returned last.
+    Return,
+    /// End the process with code 0, since the job no longer wants it.
+    Exit,
+}
+
+/// Why training, or [`ElasticLoop::advance`], was cut short.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Interruption {
+    /// A membership check has not said to continue. Every rank's state is valid.
+    MembershipChanged {
+        /// Whether this rank can do without a sync. One that needs it, such as a joiner, says so itself.
+        skip_sync: bool,
+    },
+    /// A collective has failed, and may work in a new membership.
+    RetryableFailure,
+    /// A collective has failed, and would fail again.
+    NonRetryableFailure,
+    /// Some ranks cannot take over the state of rank 0.
+    IncompatibleState {
+        /// Those ranks.
+        ranks: Vec<usize>,
+        /// A sentence on the first of them.
+        description: String,
+    },
+}
+
+/// What becomes of an [`Interruption`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recovery {
+    /// It has been dealt with. Call [`ElasticLoop::advance`].
+    Continue,
+    /// It ends the loop, as an error.
+    Propagate,
+}
+
+/// Asks a loop to keep checkpoints.
+pub struct Checkpointing {
+    /// Where and when. Only those of a process's first loop count.
+    pub settings: Settings,
+    /// How.
+    pub serializer: Box<dyn Serializer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    /// The job has a fixed size and no checkpoints, so the state is only synced once.
+    SyncOnly,
+    /// The job has a fixed size, and its last commit is saved when it is stopped.
+    Checkpointed,
+    /// The job goes on in a new membership, with or without checkpoints.
+    Elastic,
+}
+
+/// Whether this rank asks for the state of rank 0. If any does, all take part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum SyncRequest {
+    Needed,
+    NotNeeded,
+}
+
+/// Where the training function stood when its membership ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Training {
+    Unfinished,
+    Returned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// Between two memberships.
+    Reconfiguring(SyncRequest, Training),
+    /// In a membership, and agreeing on the state.
+    Syncing(SyncRequest),
+    /// The caller runs the training function.
+    Training,
+    /// That has returned, and its result is being committed.
+    Finishing,
+    Finished,
+    Dismissed,
+}
+
+/// One call of a function that `hvd.elastic.run` has wrapped.
+pub struct ElasticLoop {
+    runtime: Arc<Runtime>,
+    state: Box<dyn State>,
+    mode: Mode,
+    phase: Phase,
+    status: SyncStatus,
+}
+
+impl ElasticLoop {
+    /// It calls no collective. If it succeeds, the loop must be [closed](Self::close).
+    pub fn new(
+        runtime: Arc<Runtime>,
+        state: Box<dyn State>,
+        checkpointing: Option<Checkpointing>,
+    ) -> Result<Self> {
+        let session = runtime.session()?;
+        if let Some(checkpointing) = checkpointing {
+            set_up_checkpointer(&runtime, &session, &*state, checkpointing)?;
+        }
+        let mode = match runtime.checkpointer.get() {
+            _ if session.is_elastic() => Mode::Elastic,
+            Some(checkpointer) if checkpointer.saves(state.last_commit()) => Mode::Checkpointed,
+            _ => Mode::SyncOnly,
+        };
+        let phase = if session.is_admitted() {
+            Phase::Syncing(SyncRequest::Needed)
+        } else {
+            Phase::Reconfiguring(SyncRequest::Needed, Training::Unfinished)
+        };
+        Ok(Self { runtime, state, mode, phase, status: SyncStatus::Unsynced })
+    }
+
+    /// Runs the protocol until it is the caller's turn. After [`Action::Train`], calling this says that
+    /// the training function has returned.
+    pub fn advance(&mut self) -> Result<Action> {
+        loop {
+            match self.phase {
+                Phase::Reconfiguring(request, _) => self.reconfigure(request)?,
+                Phase::Syncing(request) => {
+                    self.sync(request)?;
+                    self.enter(Phase::Training);
+                    return Ok(Action::Train);
+                }
+                Phase::Training => self.enter(Phase::Finishing),
+                Phase::Finishing => self.finish()?,
+                Phase::Finished => {
+                    if self.mode == Mode::Elastic {
+                        self.runtime.session()?.report_synced(Activity::Left);
+                    }
+                    return Ok(Action::Return);
+                }
+                Phase::Dismissed => return Ok(Action::Exit),
+            }
+        }
+    }
+
+    /// Decides whether the loop goes on after `interruption`, and if so brings the state to a commit.
+    pub fn recover(&mut self, interruption: Interruption) -> Result<Recovery> {
+        tracing::debug!("the elastic loop was interrupted in {:?} by {interruption:?}", self.phase);
+        match (self.mode, self.phase) {
+            (Mode::Checkpointed, Phase::Training) => self.stop_if_requested(&interruption),
+            (Mode::Elastic, Phase::Syncing(_) | Phase::Training) => {
+                self.leave_membership(interruption, Training::Unfinished)
+            }
+            (Mode::Elastic, Phase::Finishing) => self.leave_membership(interruption, Training::Returned),
+            // Only the last check has failed on this rank, and a rank that passed it has finished the job.
+            (Mode::Elastic, Phase::Reconfiguring(_, Training::Returned)) => {
+                self.enter(Phase::Finished);
+                Ok(Recovery::Continue)
+            }
+            _ => Ok(Recovery::Propagate),
+        }
+    }
+
+    /// Saves the last commit in a checkpoint, however the loop has ended.
+    pub fn close(&self, last_save: LastSave) -> Result<()> {
+        Ok(self.checkpointer().map_or(Ok(()), |checkpointer| checkpointer.stop(last_save))?)
+    }
+
+    fn checkpointer(&self) -> Option<&Checkpointer> {
+        self.runtime.checkpointer.get().filter(|checkpointer| checkpointer.saves(self.state.last_commit()))
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        tracing::debug!("the elastic loop goes from {:?} to {phase:?}", self.phase);
+        self.phase = phase;
+    }
+
+    fn reconfigure(&mut self, request: SyncRequest) -> Result<()> {
+        if self.runtime.enter_next_membership(self.status)?.is_none() {
+            self.enter(Phase::Dismissed);
+            return Ok(());
+        }
+        self.enter(Phase::Syncing(request));
+        self.state.reset()
+    }
+
+    /// Brings every rank to the state of rank 0, which at the start may come from a checkpoint.
+    fn sync(&mut self, request: SyncRequest) -> Result<()> {
+        let runtime = &self.runtime;
+        let session = runtime.session()?;
+        let mut own = SyncPlan { needs_sync: request == SyncRequest::Needed, ..SyncPlan::default() };
+        if session.topology().rank == 0 {
+            own.needs_reset = self.resume()?.is_some_and(|ranks| ranks != session.topology().size as u64);
+            own.launch_id = runtime.launch_id();
+            own.progress = runtime.progress();
+        }
+        let plan = own.agree(&session)?;
+        runtime.adopt_launch_id(plan.launch_id);
+        if plan.needs_reset {
+            self.state.reset()?;
+        }
+        if plan.needs_sync {
+            self.state.sync(if self.mode == Mode::SyncOnly {
+                AfterSync::Train
+            } else {
+                AfterSync::Commit
+            })?;
+        }
+        runtime.steps.lock().start_from(plan.progress, Instant::now());
+        if self.mode != Mode::SyncOnly {
+            runtime.commit_locally(&*self.state)?;
+        }
+        self.status = SyncStatus::Synced;
+        // The operator restarts no job for an edit while its ranks have the only copy of the state.
+        if self.mode != Mode::Checkpointed {
+            session.report_synced(Activity::Training);
+        }
+        if let Some(checkpointer) = self.checkpointer() {
+            checkpointer.start(plan.launch_id, session.topology().size)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the number of ranks that saved the checkpoint, if the state has now been loaded from one.
+    fn resume(&self) -> Result<Option<u64>> {
+        let Some(checkpointer) = self.checkpointer() else { return Ok(None) };
+        checkpointer.resume(self.runtime.launch_id(), |progress| {
+            self.runtime.steps.lock().start_from(progress, Instant::now());
+            self.runtime.commit_locally(&*self.state)
+        })
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        if self.mode != Mode::SyncOnly {
+            self.runtime.commit_with_all_ranks(&*self.state)?;
+        }
+        // A rank that failed in the last step, or has just been admitted, must still find the others.
+        if self.mode == Mode::Elastic && self.runtime.check_membership(&*self.state)? != Decision::Continue {
+            self.runtime.commit_locally(&*self.state)?;
+            self.enter(Phase::Reconfiguring(SyncRequest::NotNeeded, Training::Returned));
+        } else {
+            self.enter(Phase::Finished);
+        }
+        Ok(())
+    }
+
+    /// Ranks hear of a stop at different times, so one may meet it as the failure of a collective.
+    fn stop_if_requested(&mut self, interruption: &Interruption) -> Result<Recovery> {
+        if !self.runtime.session()?.agent().is_stop_requested() {
+            return Ok(Recovery::Propagate);
+        }
+        if let Interruption::MembershipChanged { .. } = interruption {
+            self.runtime.commit_locally(&*self.state)?;
+        }
+        self.enter(Phase::Dismissed);
+        Ok(Recovery::Continue)
+    }
+
+    fn leave_membership(&mut self, interruption: Interruption, training: Training) -> Result<Recovery> {
+        let request = match interruption {
+            Interruption::MembershipChanged { skip_sync } => {
+                // Without a commit before it, a failure during the change would lose the steps since.
+                self.runtime.commit_locally(&*self.state)?;
+                if skip_sync { SyncRequest::NotNeeded } else { SyncRequest::Needed }
+            }
+            Interruption::NonRetryableFailure => return Ok(Recovery::Propagate),
+            Interruption::RetryableFailure => self.roll_back()?,
+            // A rank that cannot take over the state ends with the reason, and the others go on without it.
+            Interruption::IncompatibleState { ranks, description } => {
+                let rank = self.runtime.session()?.topology().rank;
+                if rank == 0 {
+                    tracing::warn!("{description} It is turned away.");
+                }
+                if ranks.contains(&rank) {
+                    return Ok(Recovery::Propagate);
+                }
+                self.roll_back()?
+            }
+        };
+        self.enter(Phase::Reconfiguring(request, training));
+        Ok(Recovery::Continue)
+    }
+
+    /// Ranks may be left at different commits, so a rollback always needs a sync.
+    fn roll_back(&self) -> Result<SyncRequest> {
+        self.runtime.session()?.stop_engine()?;
+        self.state.restore()?;
+        if let Some(progress) = self.state.last_commit().progress()? {
+            tracing::info!(
+                "rolled back from step {} to step {}",
+                self.runtime.progress().step,
+                progress.step
+            );
+            self.runtime.steps.lock().roll_back(progress, Instant::now());
+        }
+        Ok(SyncRequest::Needed)
+    }
+}
+
+fn set_up_checkpointer(
+    runtime: &Runtime,
+    session: &Session,
+    state: &dyn State,
+    Checkpointing { settings, serializer }: Checkpointing,
+) -> Result<()> {
+    let existing = runtime.checkpointer.get();
+    let obstacle = match existing {
+        Some(checkpointer) if !checkpointer.saves(state.last_commit()) => Some(SECOND_STATE.into()),
+        _ => serializer.export_obstacle()?,
+    };
+    if let Some(obstacle) = obstacle {
+        return Err(Error::Checkpoint(roundel_checkpoint::Error::Incomplete(obstacle)));
+    }
+    let agent = session.agent().clone();
+    match existing {
+        Some(checkpointer) => checkpointer.attach(agent),
+        None => {
+            runtime.commit_locally(state)?;
+            let checkpointer = Checkpointer::new(
+                settings,
+                serializer,
+                state.last_commit().clone(),
+                agent,
+                runtime.interrupt,
+            )?;
+            runtime.checkpointer.get_or_init(|| checkpointer);
+        }
+    }
+    Ok(())
+}
+
+/// What the ranks agree on at the start of each membership. Only rank 0 knows all but the first.
+#[derive(Default)]
+struct SyncPlan {
+    needs_sync: bool,
+    /// The state comes from a checkpoint that another number of ranks has saved.
+    needs_reset: bool,
+    launch_id: u64,
+    progress: Progress,
+}
+
+impl SyncPlan {
+    /// A rank gives 0 for what it does not know, so one maximum settles every field.
+    fn agree(self, session: &Session) -> Result<Self> {
+        let own = [
+            self.needs_sync.into(),
+            self.needs_reset.into(),
+            self.launch_id as i64,
+            self.progress.step as i64,
+            self.progress.training_time.as_millis() as i64,
+        ];
+        let agreed = session.allreduce_max(SetId::GLOBAL, "elastic.sync", &own)?;
+        let [needs_sync, needs_reset, launch_id, step, milliseconds] =
+            std::array::from_fn(|index| agreed[index] as u64);
+        Ok(Self {
+            needs_sync: needs_sync != 0,
+            needs_reset: needs_reset != 0,
+            launch_id,
+            progress: Progress { step, training_time: Duration::from_millis(milliseconds) },
+        })
+    }
+}

@@ -1,0 +1,220 @@
+//! What a process has once, whichever membership it is in.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use roundel_checkpoint::{Checkpointer, InterruptCheck, LastCommit, LaunchContext, Progress};
+use roundel_checkpoint::{Settings, SettingsError};
+use roundel_config::Environment;
+use roundel_engine::SetId;
+use roundel_membership::{ProcessEvent, Throughput};
+
+use crate::config::Config;
+use crate::launcher::{self, Group, OpenStore};
+use crate::membership_view::SyncStatus;
+use crate::step_counter::StepCounter;
+use crate::{Error, Result, Session, State};
+
+/// What training should do next. All ranks of an elastic job get the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// Train on.
+    Continue,
+    /// Return to the elastic loop, which enters the next membership.
+    Reconfigure,
+    /// Return to the elastic loop, which saves and exits. The job has a fixed size, and is being stopped.
+    Exit,
+}
+
+/// Why a process leaves its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExitCause {
+    /// It has run out of memory, which says nothing against its node.
+    OutOfMemory,
+    /// Anything else, success included.
+    Other,
+}
+
+type SessionCallback = Box<dyn Fn(&Arc<Session>) -> Result<()> + Send + Sync>;
+
+/// A process's part in its job. It outlives `shutdown`, because a run's steps and checkpoints do.
+///
+/// None of its own locks is held during a callback. Calls that wait for other ranks, or that call back,
+/// must be made without Python's GIL.
+pub struct Runtime {
+    launch: LaunchContext,
+    /// Holds the run's lease, unless the job has a UID. Every rank takes that of rank 0 at a sync.
+    launch_id: AtomicU64,
+    pub(crate) interrupt: InterruptCheck,
+    on_session: SessionCallback,
+    session: Mutex<Option<Arc<Session>>>,
+    pub(crate) steps: Mutex<StepCounter>,
+    /// A run has one state, so a process has at most one checkpointer.
+    pub(crate) checkpointer: OnceLock<Checkpointer>,
+}
+
+impl Runtime {
+    /// `on_session` is given each session as it begins, before any callback of a state runs in it.
+    pub fn new(
+        launch: LaunchContext,
+        interrupt: InterruptCheck,
+        on_session: impl Fn(&Arc<Session>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            launch_id: AtomicU64::new(launch.id),
+            launch,
+            interrupt,
+            on_session: Box::new(on_session),
+            session: Mutex::default(),
+            steps: Mutex::default(),
+            checkpointer: OnceLock::new(),
+        }
+    }
+
+    /// What the process was started with.
+    pub fn launch(&self) -> &LaunchContext {
+        &self.launch
+    }
+
+    /// Joins the job, and waits for its other ranks unless it is under way. `frameworks` has the name
+    /// and the version of each that the script has loaded.
+    ///
+    /// Gives the launcher's number for each rank, or an empty list if those are the ranks' own.
+    pub fn init(
+        &self,
+        group: Group,
+        frameworks: Vec<(String, String)>,
+        open_store: OpenStore<'_>,
+    ) -> Result<Vec<usize>> {
+        let environment = Environment::of_process();
+        let config = Config::load(&environment, frameworks).map_err(roundel_engine::Error::from)?;
+        let (source, launcher_ranks) = launcher::find_ranks(group, &environment, open_store, self.interrupt)?;
+        self.enter(Session::start(source, config, self.interrupt)?)?;
+        Ok(launcher_ranks)
+    }
+
+    /// Leaves the job. Collectives that are pending on any rank fail.
+    pub fn shut_down(&self, cause: ExitCause) -> Result<()> {
+        let report = self.steps.lock().take_report();
+        self.report_throughput(report);
+        let Some(session) = self.session.lock().take() else { return Ok(()) };
+        if cause == ExitCause::OutOfMemory {
+            session.agent().send(&ProcessEvent::OutOfMemory);
+        }
+        Ok(session.shut_down()?)
+    }
+
+    /// The session of the current membership.
+    pub fn session(&self) -> Result<Arc<Session>> {
+        self.session.lock().clone().ok_or(Error::NotInitialized)
+    }
+
+    /// The settings of checkpoints, if any are asked for.
+    pub fn checkpoint_settings(&self) -> std::result::Result<Option<Settings>, SettingsError> {
+        Settings::parse(&self.launch, &Environment::of_process())
+    }
+
+    /// For a process that has come to join, and calls a collective before it has entered an elastic loop.
+    /// Waits for its first membership, and gives `None` if the job no longer wants it.
+    pub fn wait_for_admission(&self) -> Result<Option<Arc<Session>>> {
+        self.enter_next_membership(SyncStatus::Unsynced)
+    }
+
+    pub(crate) fn enter_next_membership(&self, status: SyncStatus) -> Result<Option<Arc<Session>>> {
+        let Some(next) = self.session()?.successor(status, self.progress().step)? else { return Ok(None) };
+        self.enter(next)?;
+        self.session().map(Some)
+    }
+
+    fn enter(&self, session: Session) -> Result<()> {
+        let session = Arc::new(session);
+        self.steps.lock().enter(session.membership_id());
+        let previous = self.session.lock().replace(session.clone());
+        // Its engine may hold tensors of the script's, which must not be freed under a lock.
+        drop(previous);
+        (self.on_session)(&session)
+    }
+
+    pub(crate) fn launch_id(&self) -> u64 {
+        self.launch_id.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn adopt_launch_id(&self, id: u64) {
+        self.launch_id.store(id, Ordering::Relaxed);
+    }
+
+    /// The work that has led to the live state.
+    pub fn progress(&self) -> Progress {
+        self.steps.lock().progress()
+    }
+
+    /// Counts an update of the weights. `optimizer` tells its optimizer from the script's others.
+    pub fn count_update(&self, optimizer: usize) {
+        let report = self.steps.lock().count_update(optimizer, Instant::now());
+        self.report_throughput(report);
+    }
+
+    fn report_throughput(&self, report: Option<Throughput>) {
+        if let Some(throughput) = report
+            && let Ok(session) = self.session()
+            && session.topology().rank == 0
+        {
+            session.agent().send(&ProcessEvent::Throughput(throughput));
+        }
+    }
+
+    /// A collective. Saves `state` once all ranks have come to this point.
+    pub fn commit(&self, state: &dyn State) -> Result<()> {
+        if let Some(checkpointer) = self.checkpointer.get() {
+            checkpointer.check_health()?;
+        }
+        let report = self.steps.lock().count_commit(Instant::now());
+        self.report_throughput(report);
+        self.commit_with_all_ranks(state)
+    }
+
+    /// A rank whose GPU collective was aborted passes wrong values on, and can join no collective after
+    /// that. So once all ranks have joined this one, the state is valid and may replace the last commit.
+    pub(crate) fn commit_with_all_ranks(&self, state: &dyn State) -> Result<()> {
+        state.share_local_work()?;
+        let session = self.session()?;
+        session.synchronize()?;
+        if session.is_admitted() {
+            session.allreduce_max(SetId::GLOBAL, "elastic.commit", &[0])?;
+        }
+        self.commit_locally(state)
+    }
+
+    pub(crate) fn commit_locally(&self, state: &dyn State) -> Result<()> {
+        // A collective that fails after it was handed back must not spoil the last good commit.
+        self.session()?.synchronize()?;
+        self.replace_commit(state.last_commit(), || state.save())
+    }
+
+    /// Calls `save`, and records the present progress as that of the new commit. It asks nothing of other
+    /// ranks, so it also serves a script that saves its state by itself.
+    pub fn replace_commit(&self, last_commit: &LastCommit, save: impl FnOnce() -> Result<()>) -> Result<()> {
+        last_commit.replace(self.progress(), save)
+    }
+
+    /// A collective. Finds out whether any rank has heard of a new membership, or has been told to stop.
+    pub fn check_membership(&self, state: &dyn State) -> Result<Decision> {
+        let session = self.session()?;
+        session.synchronize()?;
+        let mut must_leave = session.agent().is_stop_requested();
+        if !session.is_elastic() {
+            return Ok(if must_leave { Decision::Exit } else { Decision::Continue });
+        }
+        if session.is_admitted() {
+            let own = must_leave || session.is_outdated();
+            must_leave = session.allreduce_max(SetId::GLOBAL, "elastic.check", &[own.into()])? != [0];
+        }
+        if !must_leave {
+            return Ok(Decision::Continue);
+        }
+        state.share_local_work()?;
+        Ok(Decision::Reconfigure)
+    }
+}

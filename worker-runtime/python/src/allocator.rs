@@ -64,9 +64,9 @@ fn allocation_error(py: Python<'_>, error: PyErr) -> AllocationError {
         error.restore(py);
         return AllocationError::Other(message);
     }
-    let is_out_of_memory = py.import("horovod.common.exceptions").and_then(|exceptions| {
-        exceptions.call_method1("_is_lack_of_memory", (error.value(py),))?.is_truthy()
-    });
+    let is_out_of_memory = py
+        .import("horovod.common.exceptions")
+        .and_then(|exceptions| exceptions.call_method1("_is_out_of_memory", (error.value(py),))?.is_truthy());
     match is_out_of_memory {
         Ok(true) => AllocationError::OutOfMemory(message),
         _ => AllocationError::Other(message),

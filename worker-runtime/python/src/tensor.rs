@@ -121,13 +121,6 @@ pub(crate) fn held_by_caller(address: usize, length: usize) -> Option<impl HostM
     (address != 0).then_some(FrameworkMemory { address, length, _owner: None })
 }
 
-/// The owner, the address and the length of some bytes.
-pub(crate) type Span = (Py<PyAny>, usize, usize);
-
-pub(crate) fn memory((owner, address, length): Span) -> impl HostMemory {
-    FrameworkMemory { address, length, _owner: Some(owner) }
-}
-
 /// Has the frameworks that are loaded give their unused GPU memory back to the driver. If one cannot,
 /// the allocation that needed the room says so.
 pub(crate) fn free_framework_caches() {

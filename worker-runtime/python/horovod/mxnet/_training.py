@@ -7,10 +7,10 @@ from typing import Any
 
 import mxnet
 from horovod.common import _weights
+from horovod.common._basics import runtime
 from horovod.common._calls import Request
 from horovod.common._collectives import run_compressed
 from horovod.common._objects import allgather_among
-from horovod.common._odometer import odometer
 from horovod.common._reduce_ops import Average, reduce_spec
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.mxnet._calls import NDArray, calls, mxnet_errors
@@ -115,7 +115,7 @@ class DistributedOptimizer(mxnet.optimizer.Optimizer):  # type: ignore[misc]
         named = {str(self.idx2name.get(key, key)): each for key, each in zip(indices, weights, strict=True)}
         self._averager.average(", ".join(named), named, gradients)
         # Each parameter counts as one of several optimizers that take turns.
-        odometer.count_update(weights[0])
+        runtime.count_update(weights[0])
 
 
 # The live trainers, in the order in which they were made, which all ranks share.
@@ -185,7 +185,7 @@ class DistributedTrainer(mxnet.gluon.Trainer):  # type: ignore[misc]
 
     def _allreduce_grads(self) -> None:
         self._average()
-        odometer.count_update(self)
+        runtime.count_update(self)
 
     def _average(self) -> None:
         trained = [parameter for parameter in self._params if parameter.grad_req != "null"]

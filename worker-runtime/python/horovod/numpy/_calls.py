@@ -1,12 +1,11 @@
 """Hands NumPy arrays to the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 from horovod._roundel import DATA_TYPES, TensorRef
-from horovod.common._calls import FrameworkCalls, InFlight, Request
-from horovod.common._reduce_ops import reduce_spec
+from horovod.common._calls import FrameworkCalls
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -45,13 +44,3 @@ class ArrayCalls(FrameworkCalls[Array]):
 
     def counts(self, rows: list[int], splits: object) -> Array:
         return numpy.array(rows, numpy.int32)
-
-    def start_broadcast(self, array: Array, request: Request, root_rank: int) -> InFlight[Array]:
-        """Start overwriting a variable's snapshot, for TensorFlow's elastic state."""
-        return self.broadcast_(array, request, root_rank).start()
-
-    def start_allreduce(
-        self, arrays: Sequence[Array], request: Request, reduction: tuple[int, float, float], wait: bool
-    ) -> InFlight[tuple[Array, ...]]:
-        """Start reducing accumulated gradients in place, for TensorFlow's elastic state, which then waits."""
-        return self.allreduce_(arrays, request, reduce_spec(*reduction)).start()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import tensorflow as tf
 from horovod.common import _basics
-from horovod.common._odometer import odometer
+from horovod.common._basics import runtime
 from horovod.common._reduce_ops import Max, reduce_spec
 from horovod.common.process_sets import ProcessSet
 from horovod.tensorflow import _comparison, _first_step, _ops, _reduce, _variables
@@ -32,7 +32,7 @@ class _StepCounter:
 
     def advance(self) -> numpy.int32:
         """Count an update. Returns whether the weights are due to be compared."""
-        odometer.count_update(self)
+        runtime.count_update(self)
         self._count += 1
         if self._count == _COMPARED_AT_STEP:
             _first_step.settle(each() for each in self._variables)

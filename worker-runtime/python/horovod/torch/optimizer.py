@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from horovod.common._basics import is_elastic, is_initialized, size
-from horovod.common._odometer import odometer
+from horovod.common._basics import is_elastic, is_initialized, runtime, size
 from horovod.common._reduce_ops import Adasum, Average, reduce_spec
 from horovod.common.exceptions import HorovodInternalError, _IncurableError
 from horovod.common.process_sets import ProcessSet, _id_of, _registered_as, global_process_set
@@ -92,7 +91,7 @@ class _Distributed(torch.optim.Optimizer):
             loss = reducing.as_on_this_rank(self._plain_step(reducing, *args, **kwargs))
         self._follow_groups()
         self._wrapping.begin_step()
-        odometer.count_update(self)
+        runtime.count_update(self)
         return loss
 
     def _plain_step(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from horovod._roundel import Runtime
 
 
 @pytest.fixture
@@ -43,3 +44,11 @@ def pass_on_ranks(succeed):
         assert len(re.findall(r"<stdout>:\d+ passed(, \d+ (skipped|warnings?))* in", output)) == ranks, output
 
     return pass_on_ranks
+
+
+@pytest.fixture
+def step_counter(monkeypatch):
+    """For a test on ranks: a runtime that has counted no step, and counts those of tapes and optimizers."""
+    runtime = Runtime(lambda engine, topology: None)
+    monkeypatch.setattr("horovod.tensorflow._presence_check.runtime", runtime)
+    return runtime

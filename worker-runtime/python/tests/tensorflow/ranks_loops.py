@@ -21,7 +21,6 @@ from exact import (
     network,
     run,
 )
-from horovod.common._odometer import odometer
 from problem import RANK, SIZE, START, STEPS, assert_equal_on_all_ranks
 
 Broadcast = hvd_keras.callbacks.BroadcastGlobalVariablesCallback
@@ -107,14 +106,12 @@ def test_a_registered_optimizer_loads_and_is_distributed_again(tmp_path):
     ],
     ids=["optimizer", "tape", "edited", "two tapes", "by hand"],
 )
-def test_a_sum_is_taken_exactly_once(family, wrap, wrap_tape, edit, monkeypatch):
-    monkeypatch.setattr(odometer, "_updated", set())
-    before = odometer.read().step
+def test_a_sum_is_taken_exactly_once(family, wrap, wrap_tape, edit, step_counter):
     weights = train(
         hvd.DistributedOptimizer(family.SGD(0.125 / SIZE), op=hvd.Sum), OWN, wrap, wrap_tape, edit
     )
     assert_reaches(weights, train(family.SGD(0.125), JOINED, edit=halved if edit is halved else unchanged))
-    assert odometer.read().step - before <= STEPS
+    assert step_counter.step <= STEPS
 
 
 @in_all_families

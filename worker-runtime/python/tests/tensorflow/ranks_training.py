@@ -4,7 +4,6 @@ import horovod.tensorflow as hvd
 import numpy as np
 import pytest
 import tensorflow as tf
-from horovod.common._odometer import odometer
 from numpy.testing import assert_allclose
 from problem import OWN, RANK, SIZE, START, STEPS, assert_equal_on_all_ranks, assert_reaches, descend
 
@@ -21,8 +20,7 @@ def error(weights, x, y):
     "options, rate",
     [({}, 0.1), ({"op": hvd.Sum, "groups": 3}, 0.1 / SIZE), ({"gradient_predivide_factor": 4.0}, 0.1)],
 )
-def test_a_tape_reaches_the_weights_of_one_process(wrap, options, rate, monkeypatch):
-    monkeypatch.setattr(odometer, "_updated", set())
+def test_a_tape_reaches_the_weights_of_one_process(wrap, options, rate, step_counter):
     weights, unused = tf.Variable(START + RANK), tf.Variable(0.0)
     hvd.broadcast_variables([weights], 0)
 
@@ -34,11 +32,10 @@ def test_a_tape_reaches_the_weights_of_one_process(wrap, options, rate, monkeypa
         assert nothing is None
         weights.assign_sub(rate * gradient)
 
-    before = odometer.read().step
     for x, y in zip(*OWN, strict=True):
         step(x, y)
     assert_reaches([weights], [descend()])
-    assert odometer.read().step - before == STEPS
+    assert step_counter.step == STEPS
 
 
 @in_both_modes

@@ -324,7 +324,7 @@ spec:
                 description: >-
                   How many processes each worker runs. Defaults to the training container's limit
                   of NVIDIA or AMD GPUs or MIG instances, or to 1. With resource claims or several
-                  other accelerators it must be set.
+                  other accelerators it must be set. A job has 32768 processes at most.
                 maximum: 256.0
                 minimum: 1.0
                 nullable: true
@@ -436,11 +436,6 @@ spec:
                     description: Why the last use of the store failed.
                     nullable: true
                     type: string
-                  resumedAttempt:
-                    description: The attempt that last resumed, or tried to.
-                    minimum: 0.0
-                    nullable: true
-                    type: integer
                   resumedStep:
                     description: The step from which the job last resumed.
                     minimum: 0.0
@@ -459,6 +454,7 @@ spec:
                 required:
                 - location
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               completionTime:
                 description: When the job became Complete or Failed.
                 format: date-time
@@ -471,7 +467,8 @@ spec:
                   Those three are final. With minReplicas, Elastic says whether the script can follow
                   a change of membership. With a checkpoint, Checkpointed says whether the last one
                   was saved. Suspended appears once suspend has been set. Under Kueue, FixedSize
-                  says how many workers the job keeps.
+                  says how many workers the job keeps. GpuCollectives appears, as False, while GPU
+                  tensors go through host memory and not through NCCL.
                 items:
                   description: One aspect of the job's state.
                   properties:
@@ -489,7 +486,9 @@ spec:
                       description: True or False.
                       type: string
                     type:
-                      description: Ready, Elastic, Checkpointed, FixedSize, Suspended, Complete, Failed or Stalled.
+                      description: >-
+                        Ready, Elastic, Checkpointed, FixedSize, GpuCollectives, Suspended, Complete,
+                        Failed or Stalled.
                       type: string
                   required:
                   - lastTransitionTime
@@ -502,6 +501,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              expiredFailures:
+                description: The failures of the program that no longer count.
+                minimum: 0.0
+                nullable: true
+                type: integer
               failures:
                 default: 0
                 description: >-
@@ -513,33 +517,15 @@ spec:
                 description: The job's place among the gangs that want the same nodes.
                 nullable: true
                 properties:
-                  holdsNodes:
-                    description: If it is overdue, whether some of its pods have nodes.
-                    type: boolean
-                  overdue:
+                  requeueCount:
                     description: >-
-                      In Placing, whether it has waited for nodes for so long that other gangs may
-                      pass it.
-                    type: boolean
-                  priority:
-                    description: The priority of its pods.
-                    format: int32
-                    type: integer
-                  releaseCause:
-                    description: Why it last did so.
-                    nullable: true
-                    type: string
-                  releaseTime:
-                    description: When it last did so, and went to the back of the line.
-                    format: date-time
-                    nullable: true
-                    type: string
-                  releases:
-                    description: How often in a row it has given up its pods.
+                      How often in a row the job has given up its pods, and gone to the back of the
+                      queue.
                     minimum: 0.0
+                    nullable: true
                     type: integer
                   state:
-                    description: Where it stands.
+                    description: Forming, Waiting, Placing, Placed or BackingOff.
                     enum:
                     - Forming
                     - Waiting
@@ -547,18 +533,10 @@ spec:
                     - Placed
                     - BackingOff
                     type: string
-                  time:
-                    description: >-
-                      In Placing, when its turn began. In BackingOff, when that ends. In Forming,
-                      since when its quota has held it back.
-                    format: date-time
-                    nullable: true
-                    type: string
                 required:
-                - priority
-                - releases
                 - state
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               holdup:
                 description: Ranks that the others wait for, as long as they do.
                 nullable: true
@@ -576,6 +554,9 @@ spec:
                     description: >-
                       RanksMissing if they have not submitted a collective that others have, or
                       RanksSlow if they have kept the others waiting over many steps.
+                    enum:
+                    - RanksMissing
+                    - RanksSlow
                     type: string
                 required:
                 - message
@@ -632,6 +613,12 @@ spec:
                         WorkerFailed for a failure of the program, StallTimeout for a hang, or
                         ResetLoop for ranks that keep starting over with no new step. WorkerLost, and JoinFailed
                         for a new worker that the job trains on without, never count against backoffLimit.
+                      enum:
+                      - WorkerFailed
+                      - JoinFailed
+                      - StallTimeout
+                      - ResetLoop
+                      - WorkerLost
                       type: string
                     time:
                       description: When the blame was decided.
@@ -644,6 +631,100 @@ spec:
                   - time
                   type: object
                 type: array
+              internal:
+                description: "The operator's working state, from which a restarted operator carries on. It is no API: its form changes from release to release. The rest of the status is derived from it."
+                nullable: true
+                properties:
+                  compressed:
+                    description: Whether data is compressed, as that of a large job is.
+                    type: boolean
+                  data:
+                    description: The state.
+                    type: string
+                  version:
+                    description: The version of the form of data.
+                    minimum: 0.0
+                    type: integer
+                required:
+                - data
+                - version
+                type: object
+              membership:
+                description: The ranks that train together, or last did.
+                nullable: true
+                properties:
+                  belowMinReplicas:
+                    description: >-
+                      Whether the members keep their state and wait, because there are fewer than
+                      minReplicas.
+                    type: boolean
+                  changeTime:
+                    description: When a worker last came or went without a restart.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  joining:
+                    description: Up to 64 of the pods whose processes run, but which have no ranks yet.
+                    items:
+                      type: string
+                    type: array
+                  leaving:
+                    description: Up to 64 of the pods that train on until the next commit, and then leave.
+                    items:
+                      type: string
+                    type: array
+                  members:
+                    description: >-
+                      The workers in the order of their ranks. A job with over 1024 lists only the
+                      first.
+                    items:
+                      description: A worker in a membership.
+                      properties:
+                        address:
+                          description: The pod's IP address.
+                          type: string
+                        firstRank:
+                          description: The rank of the worker's first process. The others follow it.
+                          minimum: 0.0
+                          type: integer
+                        node:
+                          description: The pod's node.
+                          nullable: true
+                          type: string
+                        pod:
+                          description: The name of the worker's pod.
+                          type: string
+                        port:
+                          description: The port on which the worker's first process accepts its peers.
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        slots:
+                          description: How many processes the worker runs.
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - address
+                      - firstRank
+                      - pod
+                      - port
+                      - slots
+                      type: object
+                    type: array
+                  number:
+                    description: >-
+                      Rises whenever the ranks are assigned anew. It is 0 before the job's first
+                      start.
+                    minimum: 0.0
+                    type: integer
+                  ranks:
+                    description: How many ranks there are.
+                    minimum: 0.0
+                    type: integer
+                required:
+                - number
+                - ranks
+                type: object
               message:
                 description: What the job is doing, what it waits for, or why it failed.
                 type: string
@@ -666,24 +747,10 @@ spec:
                 - Complete
                 - Failed
                 type: string
-              podGeneration:
-                default: 0
-                description: >-
-                  The number that ends the newest pod names. It only rises, so no name is used
-                  twice.
-                minimum: 0.0
-                type: integer
               podGroup:
                 description: The group in which the site's scheduler knows the job's pods.
                 nullable: true
                 properties:
-                  assignedQueue:
-                    description: The LocalQueue in which Kueue put the pods of a job that names none.
-                    nullable: true
-                    type: string
-                  blueprint:
-                    description: A hash of the spec that its pods are made from.
-                    type: string
                   name:
                     description: The name of the PodGroup, or of Kueue's Workload.
                     type: string
@@ -697,17 +764,19 @@ spec:
                     - Kueue
                     type: string
                   size:
-                    description: How many workers were wanted when it was formed.
+                    description: How many workers were desired when it was formed.
                     minimum: 0.0
                     type: integer
                 required:
-                - blueprint
                 - name
                 - scheduler
                 - size
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               pods:
-                description: The current pod of each index. A name is stored here before its pod is created.
+                description: >-
+                  The current pod of each index. A job with over 1024 lists only the first. A pod
+                  is named here before it is created.
                 items:
                   description: The current pod of one index.
                   properties:
@@ -718,16 +787,11 @@ spec:
                     name:
                       description: The pod's name.
                       type: string
-                    observed:
-                      default: false
-                      description: >-
-                        Whether the operator has seen the pod, so that its absence means that it was
-                        deleted.
-                      type: boolean
                   required:
                   - index
                   - name
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
               progress:
                 description: How far training has come, and what faults have cost.
@@ -737,15 +801,6 @@ spec:
                     description: The time from the first start of the processes to updateTime, pauses aside.
                     format: double
                     type: number
-                  epoch:
-                    description: The epoch of the last step.
-                    minimum: 0.0
-                    type: integer
-                  faultTime:
-                    description: When the fault was detected from which the job is now recovering.
-                    format: date-time
-                    nullable: true
-                    type: string
                   goodput:
                     description: The share of elapsedSeconds that went into steps that were kept, from 0 to 1.
                     format: double
@@ -755,15 +810,10 @@ spec:
                     format: double
                     nullable: true
                     type: number
-                  leavingPod:
-                    description: >-
-                      The pod that was last given notice, until it is known whether a commit came in
-                      time.
-                    nullable: true
-                    type: string
-                  ranks:
-                    description: The number of ranks of the last epoch.
+                  membership:
+                    description: The number of the membership that made the last step.
                     minimum: 0.0
+                    nullable: true
                     type: integer
                   resizes:
                     description: How often the number of ranks has changed.
@@ -781,10 +831,6 @@ spec:
                     description: The recent rate of steps, or 0 if the job does not train.
                     format: double
                     type: number
-                  trainingSeconds:
-                    description: The time that went into the steps that were kept.
-                    minimum: 0.0
-                    type: integer
                   updateTime:
                     description: When these figures were last updated. A paused job has none.
                     format: date-time
@@ -792,294 +838,18 @@ spec:
                     type: string
                 required:
                 - elapsedSeconds
-                - epoch
                 - goodput
-                - ranks
                 - resizes
                 - step
                 - stepsLost
                 - stepsPerSecond
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               readyReplicas:
                 default: 0
                 description: How many workers train, or are ready to.
                 minimum: 0.0
                 type: integer
-              rendezvous:
-                description: The job's membership, from which a restarted operator carries on.
-                nullable: true
-                properties:
-                  attempt:
-                    description: How often the job's processes have been started.
-                    minimum: 0.0
-                    type: integer
-                  elastic:
-                    description: What only a job with minReplicas keeps.
-                    nullable: true
-                    properties:
-                      active:
-                        description: Whether the script has entered hvd.elastic.run.
-                        type: boolean
-                      blamed:
-                        description: The last epoch with a counted failure.
-                        minimum: 0.0
-                        type: integer
-                      changeTime:
-                        description: When a worker last came or went.
-                        format: date-time
-                        nullable: true
-                        type: string
-                      failedJoinRevision:
-                        description: The revision at the last of those.
-                        minimum: 0.0
-                        type: integer
-                      failedJoins:
-                        description: >-
-                          How often in a row new workers have been started, and ended before they had the
-                          state.
-                        minimum: 0.0
-                        type: integer
-                      held:
-                        description: Whether the members wait, because there are fewer than minReplicas.
-                        type: boolean
-                      joiners:
-                        description: Workers whose processes run, but which have not been admitted.
-                        items:
-                          description: A worker in an epoch.
-                          properties:
-                            address:
-                              description: Its pod's IP address.
-                              type: string
-                            finished:
-                              description: Whether all its processes have exited 0.
-                              type: boolean
-                            life:
-                              description: >-
-                                Tells apart the starts of its processes within an attempt. The first members
-                                have none.
-                              minimum: 0.0
-                              nullable: true
-                              type: integer
-                            node:
-                              description: Its pod's node.
-                              nullable: true
-                              type: string
-                            pod:
-                              description: Its pod's name.
-                              type: string
-                            ports:
-                              description: The port on which each of its processes accepts peers.
-                              items:
-                                maximum: 65535.0
-                                minimum: 0.0
-                                type: integer
-                              type: array
-                          required:
-                          - address
-                          - pod
-                          - ports
-                          type: object
-                        type: array
-                      leavers:
-                        description: Workers that train on until the next commit, and then leave.
-                        items:
-                          description: A worker in an epoch.
-                          properties:
-                            address:
-                              description: Its pod's IP address.
-                              type: string
-                            finished:
-                              description: Whether all its processes have exited 0.
-                              type: boolean
-                            life:
-                              description: >-
-                                Tells apart the starts of its processes within an attempt. The first members
-                                have none.
-                              minimum: 0.0
-                              nullable: true
-                              type: integer
-                            node:
-                              description: Its pod's node.
-                              nullable: true
-                              type: string
-                            pod:
-                              description: Its pod's name.
-                              type: string
-                            ports:
-                              description: The port on which each of its processes accepts peers.
-                              items:
-                                maximum: 65535.0
-                                minimum: 0.0
-                                type: integer
-                              type: array
-                          required:
-                          - address
-                          - pod
-                          - ports
-                          type: object
-                        type: array
-                      resetStep:
-                        description: The furthest step at any of those.
-                        minimum: 0.0
-                        type: integer
-                      resets:
-                        description: >-
-                          How often in a row the members have given an epoch up, with no new step in
-                          between.
-                        minimum: 0.0
-                        type: integer
-                      restartTime:
-                        description: The end of the back-off, before which no worker's processes start.
-                        format: date-time
-                        nullable: true
-                        type: string
-                      soundSince:
-                        description: Epochs before this one have lost a member.
-                        minimum: 0.0
-                        type: integer
-                      wantedAtStart:
-                        description: How many workers were wanted when the attempt began.
-                        minimum: 0.0
-                        type: integer
-                    required:
-                    - active
-                    - blamed
-                    - held
-                    - soundSince
-                    - wantedAtStart
-                    type: object
-                  epoch:
-                    description: The number of the current or last membership.
-                    minimum: 0.0
-                    type: integer
-                  members:
-                    description: The epoch's workers. Ranks count through their ports in order.
-                    items:
-                      description: A worker in an epoch.
-                      properties:
-                        address:
-                          description: Its pod's IP address.
-                          type: string
-                        finished:
-                          description: Whether all its processes have exited 0.
-                          type: boolean
-                        life:
-                          description: >-
-                            Tells apart the starts of its processes within an attempt. The first members
-                            have none.
-                          minimum: 0.0
-                          nullable: true
-                          type: integer
-                        node:
-                          description: Its pod's node.
-                          nullable: true
-                          type: string
-                        pod:
-                          description: Its pod's name.
-                          type: string
-                        ports:
-                          description: The port on which each of its processes accepts peers.
-                          items:
-                            maximum: 65535.0
-                            minimum: 0.0
-                            type: integer
-                          type: array
-                      required:
-                      - address
-                      - pod
-                      - ports
-                      type: object
-                    type: array
-                  retries:
-                    description: What sets the length of the next back-off.
-                    nullable: true
-                    properties:
-                      expiredFailures:
-                        description: How many failures no longer count.
-                        minimum: 0.0
-                        type: integer
-                      failureTrainingSeconds:
-                        description: >-
-                          For each of the last failures that count, the most training time that the job
-                          had kept by then.
-                        items:
-                          minimum: 0.0
-                          type: integer
-                        type: array
-                      setbackTime:
-                        description: The end of the back-off after the last of those.
-                        format: date-time
-                        nullable: true
-                        type: string
-                      setbackTrainingSeconds:
-                        description: The most training time that the job had kept at any of those.
-                        minimum: 0.0
-                        type: integer
-                      setbacks:
-                        description: >-
-                          How many attempts in a row have ended, or could not begin, with no progress and
-                          no counted failure.
-                        minimum: 0.0
-                        type: integer
-                    required:
-                    - setbackTrainingSeconds
-                    - setbacks
-                    type: object
-                  revision:
-                    description: Rises with every change. Workers ignore orders from an older revision.
-                    minimum: 0.0
-                    type: integer
-                  stage:
-                    description: Where the rendezvous stands.
-                    enum:
-                    - Gathering
-                    - Running
-                    - Finishing
-                    - Stopping
-                    - Reshaping
-                    - Complete
-                    - Failed
-                    type: string
-                  stalled:
-                    description: In Stopping, whether that is because the ranks have stalled.
-                    type: boolean
-                  terminations:
-                    description: Pods that got SIGTERM, and whose blame is still to be decided.
-                    items:
-                      description: >-
-                        A pod that has left the job on SIGTERM. Its final status will show whether that
-                        was its own fault.
-                      properties:
-                        pod:
-                          description: The pod's name.
-                          type: string
-                        rank:
-                          description: Its first rank. A worker that had not joined has none.
-                          minimum: 0.0
-                          nullable: true
-                          type: integer
-                        time:
-                          description: When it left.
-                          format: date-time
-                          type: string
-                      required:
-                      - pod
-                      - time
-                      type: object
-                    type: array
-                  time:
-                    description: >-
-                      In Gathering, when the back-off ends. In Stopping and Reshaping, when that
-                      stage began.
-                    format: date-time
-                    nullable: true
-                    type: string
-                required:
-                - attempt
-                - epoch
-                - revision
-                - stage
-                type: object
               replicas:
                 default: 0
                 description: How many worker pods exist and have not ended.
@@ -1090,21 +860,6 @@ spec:
                 description: How often all the job's processes have been started again, for any reason.
                 minimum: 0.0
                 type: integer
-              rollout:
-                description: While an elastic job replaces its workers on a full pool, how far it has come.
-                nullable: true
-                properties:
-                  awaitedWorkers:
-                    description: No more workers are given up until this many successors have the state.
-                    minimum: 0.0
-                    type: integer
-                  templateHash:
-                    description: A hash of the spec that the successors are made from.
-                    type: string
-                required:
-                - awaitedWorkers
-                - templateHash
-                type: object
               runId:
                 description: Names this run of the job, for its whole life. Scripts get it as ROUNDEL_RUN_ID.
                 type: string
@@ -1132,6 +887,7 @@ spec:
                 description: Workers ready of workers wanted, such as 2/3.
                 type: string
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         title: HorovodJob

@@ -135,7 +135,7 @@ def test_a_named_run_is_resumed_by_a_new_job_which_waits_while_its_files_are_awa
     folder = status["checkpoint"]["location"]
     namespace.kubectl("delete", "hvd/net", "--cascade=foreground")
 
-    job = elastic(1, least=None, change=change, checkpoint=named)
+    job = elastic(1, least=None, backoff_limit=1, change=change, checkpoint=named)
     assert job.steps(0)[0][0] == saved + 1
     job.until("the earlier job's step", lambda status: saved_step(status) == saved)
     job.shell(0, f"mv {folder} {folder}.away")

@@ -1,6 +1,7 @@
 import re
 
 from harness import examples
+from harness.cluster import REPOSITORY
 from harness.job import Job
 
 
@@ -10,6 +11,11 @@ def test_the_keras_example_trains_in_an_image_without_horovod(namespace):
     status = job.until_phase("Complete", seconds=240)
     assert len(status["membership"]["members"]) == 2 and status["restarts"] == 0
     assert examples.final_accuracy(job) > 90
+
+
+def test_the_tutorials_job_is_accepted(namespace):
+    (manifest,) = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/tutorial.md").read_text(), re.S)
+    assert "train created" in namespace.kubectl("apply", "--dry-run=server", "--filename=-", stdin=manifest)
 
 
 def test_the_benchmark_example_measures_each_size_between_two_nodes(namespace):

@@ -32,9 +32,9 @@ def submit(namespace: Namespace, epochs: int) -> Job:
 
 
 def training_members(status: Manifest) -> list[Manifest]:
-    rendezvous = status.get("rendezvous", {})
-    has_stepped = status.get("progress", {}).get("epoch") == rendezvous.get("epoch")
-    return rendezvous["members"] if rendezvous.get("stage") == "Running" and has_stepped else []
+    membership = status.get("membership", {})
+    has_stepped = status.get("progress", {}).get("membership") == membership.get("number")
+    return membership.get("members", []) if status["phase"] == "Running" and has_stepped else []
 
 
 class Storm:
@@ -58,20 +58,20 @@ class Storm:
                 self.recoveries.append(recovery)
             time.sleep(0.5)
 
-    def rage(self, count: int) -> None:
+    def inject_faults(self, count: int) -> None:
         """One worker is spared between total losses, so that its usage can be followed."""
         kinds = self._random.choices(list(faults.OF_ONE_WORKER), list(faults.OF_ONE_WORKER.values()), k=count)
-        witness: Manifest = {}
+        spared: Manifest = {}
         for number, fault in enumerate(kinds, 1):
             members = training_members(
                 self.job.until("a victim", lambda status: len(training_members(status)) > 1)
             )
-            witness = next((member for member in members if member == witness), members[-1])
+            spared = next((member for member in members if member["pod"] == spared.get("pod")), members[-1])
             time.sleep(self._random.uniform(0.5, 2))
-            self.usages[-1].append(usage.measure(witness["pod"].rsplit("-", 2)[0]))
-            victims = [member for member in members if member != witness]
+            self.usages[-1].append(usage.measure(spared["pod"].rsplit("-", 2)[0]))
+            victims = [member for member in members if member != spared]
             if fault is faults.reclaim_node:
-                elsewhere = [victim for victim in victims if victim["node"] != witness["node"]]
+                elsewhere = [victim for victim in victims if victim["node"] != spared["node"]]
                 fault, victims = (fault, elsewhere) if elsewhere else (faults.evict, victims)
             victim = victims[int(self._random.random() * len(victims))]
             is_total = number == count // 2
@@ -81,7 +81,9 @@ class Storm:
             if is_total:
                 with faults.broken_store(self.job):
                     faults.lose_every_pod(self.job)
-                    self.job.until("the wait", lambda status: "Waiting to" in status["checkpoint"]["problem"])
+                    self.job.until(
+                        "the wait", lambda status: "Waiting to" in status["checkpoint"].get("problem", "")
+                    )
                 self.usages.append([])
             else:
                 fault(self.job, victim["pod"])
@@ -102,9 +104,7 @@ class Storm:
         return found
 
     def _await_loss(self, member: Manifest) -> None:
-        self.job.until(
-            "the fault to tell", lambda status: member not in status["rendezvous"].get("members", [])
-        )
+        self.job.until("the fault to tell", lambda status: member["pod"] not in faults.member_pods(status))
 
     def leaks(self) -> list[str]:
         """Compares the first and the last third of each stretch, by their medians."""
@@ -133,7 +133,7 @@ def main() -> None:
     with scratch_namespace("roundel-storm") as namespace:
         storm = Storm(submit(namespace, options.epochs), options.seed)
         threading.Thread(target=storm.watch, daemon=True).start()
-        storm.rage(options.faults)
+        storm.inject_faults(options.faults)
         status = storm.job.until_phase("Complete", RUN_TIMEOUT)
         stormy = examples.final_accuracy(storm.job)
     draw(storm.samples, storm.faults, options.plot)

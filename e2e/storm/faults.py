@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from harness.cluster import eventually
+from harness.cluster import Manifest, eventually
 from harness.job import Job
 
 TAINT = "aws-node-termination-handler/spot-itn"
@@ -60,8 +60,12 @@ def lose_every_pod(job: Job) -> None:
     eventually("the restart", lambda: job.status()["restarts"] > restarts)
 
 
+def member_pods(status: Manifest) -> list[str]:
+    return [member["pod"] for member in status.get("membership", {}).get("members", [])]
+
+
 def _in_a_member(job: Job, script: str) -> None:
-    pod = job.status()["rendezvous"]["members"][0]["pod"]
+    pod = member_pods(job.status())[0]
     job.namespace.kubectl("exec", pod, "--container=train", "--", "sh", "-c", script)
 
 
@@ -78,7 +82,7 @@ def broken_store(job: Job) -> Iterator[None]:
     _in_a_member(job, f"mv {folder} {folder}.away && touch {folder}")
     _until_store_is(job, broken=True)
     yield
-    job.until("a member", lambda status: status["rendezvous"]["stage"] == "Running")
+    job.until("a member", lambda status: status["phase"] == "Running" and member_pods(status))
     _in_a_member(job, f"rm {folder} && mv {folder}.away {folder}")
     _until_store_is(job, broken=False)
 
@@ -86,14 +90,12 @@ def broken_store(job: Job) -> Iterator[None]:
 def edit_on_a_full_pool(job: Job) -> None:
     """A quota leaves no room for a new pod until an old one has gone."""
     wanted = job.namespace.get("hvd", job.name)["spec"]["replicas"]
-    status = job.until("all workers", lambda status: len(status["rendezvous"]["members"]) == wanted)
-    old = {pod["name"] for pod in status["pods"]}
+    status = job.until("all workers", lambda status: len(member_pods(status)) == wanted)
+    old = set(member_pods(status))
     job.namespace.limit_pods("full", wanted)
     edit = {"spec": {"template": {"metadata": {"annotations": {"edited": "yes"}}}}}
     job.namespace.kubectl("patch", "hvd", job.name, "--type=merge", f"--patch={json.dumps(edit)}")
-    job.until(
-        "the new pods", lambda status: not any(name in str(status["pods"]) for name in old), ROLLOUT_TIMEOUT
-    )
+    job.until("the new pods", lambda status: len(set(member_pods(status)) - old) == wanted, ROLLOUT_TIMEOUT)
     job.namespace.kubectl("delete", "quota", "full")
 
 

@@ -19,7 +19,8 @@ mod tuner;
 
 pub use abort::AbortSignal;
 pub use algorithms::{
-    Algorithm, BruckAllgather, adasum, allgather, allreduce, alltoall, broadcast, reducescatter,
+    Algorithm, BruckAllgather, adasum, allgather, allgather_into, allreduce, alltoall, alltoall_into,
+    broadcast, reducescatter,
 };
 pub use cost::{CostModel, Link, Overrides, Placement, Plan};
 pub use element::{DataType, ReduceOp, Reduction};

@@ -14,9 +14,6 @@ use crate::tensor::{Buffer, Layout};
 /// `rows`. On a GPU the engine writes after the work that is queued on the buffer's `stream`, and a
 /// reader must wait for the outcome's `pending` event, as for any result.
 ///
-/// NCCL and MPI write straight into the buffer. On Roundel's own links, a result in host memory that is
-/// too large for a round is assembled first, and then copied there.
-///
 /// **Threads.** It is called on the thread that makes progress at that moment: `roundel-engine`, or any
 /// thread that is waiting for some request of this engine. No lock is held that submitting, polling or
 /// waiting needs, so it may block on a lock of its own such as the GIL. In return, no thread may hold

@@ -8,13 +8,24 @@ use crate::{Group, Mesh, Result};
 
 /// Joins every rank's bytes in the group's order. `lengths` holds each rank's count.
 pub fn allgather(mesh: &mut Mesh, group: Group<'_>, mine: &[u8], lengths: &[usize]) -> Result<Vec<u8>> {
-    let ranges = back_to_back(0, lengths);
     let mut all = vec![0; lengths.iter().sum()];
+    allgather_into(mesh, group, mine, lengths, &mut all).map(|()| all)
+}
+
+/// An [`allgather`] into `all`, which is as long as `lengths` together.
+pub fn allgather_into(
+    mesh: &mut Mesh,
+    group: Group<'_>,
+    mine: &[u8],
+    lengths: &[usize],
+    all: &mut [u8],
+) -> Result<()> {
+    let ranges = back_to_back(0, lengths);
     all[ranges[group.position()].clone()].copy_from_slice(mine);
     if group.size() > 1 {
-        ring_allgather(mesh, group, &mut all, |position| ranges[position].clone())?;
+        ring_allgather(mesh, group, all, |position| ranges[position].clone())?;
     }
-    Ok(all)
+    Ok(())
 }
 
 /// Gives every rank the range of `data` that each position holds.

@@ -25,11 +25,11 @@ mod ring;
 mod scatter;
 
 pub use adasum::adasum;
-pub use allgather::allgather;
+pub use allgather::{allgather, allgather_into};
 pub use allreduce::{Algorithm, allreduce};
 pub use broadcast::broadcast;
 pub use bruck::BruckAllgather;
 pub(crate) use compressed::compressed;
 pub(crate) use hierarchical::Levels;
 pub(crate) use in_place::may_reduce_in_place;
-pub use scatter::{alltoall, reducescatter};
+pub use scatter::{alltoall, alltoall_into, reducescatter};

@@ -109,6 +109,37 @@ impl Cursor {
     }
 }
 
+/// Sends all of `outgoing` and fills `incoming`, both at once. Unlike a pipeline, it takes two buffers.
+pub(super) fn send_receive(
+    mesh: &mut Mesh,
+    route: Route,
+    outgoing: &[u8],
+    incoming: &mut [u8],
+) -> Result<()> {
+    mesh.connect(&[route.from, route.to])?;
+    let mut sent = 0;
+    let mut received = 0;
+    let mut waiter = Waiter::default();
+    while sent < outgoing.len() || received < incoming.len() {
+        let before = sent + received;
+        let mut awaited = [None, None];
+        if sent < outgoing.len() {
+            sent += mesh.send(route.to, &outgoing[sent..])?;
+            awaited[0] = Some((route.to, Direction::Send));
+        }
+        if received < incoming.len() {
+            received += mesh.receive_into(route.from, &mut incoming[received..])?;
+            awaited[1] = Some((route.from, Direction::Receive));
+        }
+        if sent + received > before {
+            waiter.progressed();
+        } else {
+            waiter.pause(mesh, awaited.into_iter().flatten())?;
+        }
+    }
+    Ok(())
+}
+
 /// Sends and receives `transfers` in order, both at once. A byte is passed on as soon as it has
 /// arrived, so a ring or a chain is a pipeline with no stop between its steps.
 pub(super) fn run_pipeline(

@@ -2,7 +2,7 @@
 
 use super::allreduce::{Algorithm, allreduce};
 use super::partition::back_to_back;
-use super::pipeline::{CopyOnly, OnReceive, Route, Transfer, run_pipeline};
+use super::pipeline::{OnReceive, Route, Transfer, run_pipeline, send_receive};
 use crate::{DataType, Group, Mesh, Reducer, Reduction, Result};
 
 /// Leaves this rank's part of the reduction where it lies in `data`, and spoils the rest. `counts`
@@ -38,28 +38,30 @@ pub fn alltoall(
     sent: &[usize],
     received: &[usize],
 ) -> Result<Vec<u8>> {
+    let mut output = vec![0; received.iter().sum()];
+    alltoall_into(mesh, group, input, sent, received, &mut output).map(|()| output)
+}
+
+/// An [`alltoall`] into `output`, which is as long as `received` together.
+pub fn alltoall_into(
+    mesh: &mut Mesh,
+    group: Group<'_>,
+    input: &[u8],
+    sent: &[usize],
+    received: &[usize],
+    output: &mut [u8],
+) -> Result<()> {
     let me = group.position();
-    let length = received.iter().sum();
     let incoming = back_to_back(0, received);
-    let outgoing = back_to_back(length, sent);
-    // A pipeline works within one buffer, so the input is put behind the output.
-    let mut data = vec![0; length + input.len()];
-    data[length..].copy_from_slice(input);
-    data.copy_within(outgoing[me].clone(), incoming[me].start);
+    let outgoing = back_to_back(0, sent);
+    output[incoming[me].clone()].copy_from_slice(&input[outgoing[me].clone()]);
     for step in 1..group.size() {
-        let transfers = [
-            Transfer::send(outgoing[(me + step) % group.size()].clone()),
-            Transfer::receive(incoming[group.position_behind(step)].clone(), OnReceive::Overwrite),
-        ];
-        run_pipeline(
+        send_receive(
             mesh,
             Route { from: group.behind(step), to: group.ahead(step) },
-            &mut data,
-            &transfers,
-            CopyOnly,
+            &input[outgoing[group.position_ahead(step)].clone()],
+            &mut output[incoming[group.position_behind(step)].clone()],
         )?;
     }
-    data.truncate(length);
-    data.shrink_to_fit();
-    Ok(data)
+    Ok(())
 }

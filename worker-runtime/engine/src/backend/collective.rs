@@ -41,6 +41,25 @@ pub(crate) struct Operand<'m> {
     pub(crate) output: Option<&'m mut Buffer>,
 }
 
+impl Operand<'_> {
+    /// Has `gather` fill this operand's result in host memory: its output, or else a new buffer in `results`.
+    /// `gather` gets the input, the send counts, the counts and the result.
+    pub(crate) fn gather_on_host<E>(
+        &mut self,
+        results: &mut Results,
+        gather: impl FnOnce(&[u8], &[usize], &[usize], &mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Self { buffer, counts, send_counts, output, .. } = self;
+        if let Some(output) = output {
+            return gather(buffer.host_bytes(), send_counts, counts, output.host_bytes());
+        }
+        let mut result = vec![0; counts.iter().sum()];
+        gather(buffer.host_bytes(), send_counts, counts, &mut result)?;
+        results.new_buffers.push(NewBuffer::Host(result));
+        Ok(())
+    }
+}
+
 /// One or more tensors that the ranks of a process set all work on now. A back end must decide whether
 /// it supports one from facts that are equal on all those ranks.
 pub(crate) struct Collective<'a, 'm> {

@@ -2,7 +2,7 @@
 
 use roundel_collectives::{self as collectives, Group, Mesh, ReduceOp, Tuner};
 
-use super::collective::{Collective, CollectiveKind, NewBuffer, Results};
+use super::collective::{Collective, CollectiveKind, Results};
 use super::fusion::FusionBuffer;
 use super::interface::{Backend, Context, Execution, Support};
 use crate::error::Result;
@@ -70,21 +70,18 @@ impl Backend for Host {
                     collectives::broadcast(mesh, group, root, operand.buffer.host_bytes())?;
                 }
             }
-            CollectiveKind::Allgather | CollectiveKind::Alltoall => {
+            CollectiveKind::Allgather => {
                 for operand in operands {
-                    let input = operand.buffer.host_bytes();
-                    let result = match collective.kind {
-                        CollectiveKind::Allgather => {
-                            collectives::allgather(mesh, group, input, &operand.counts)?
-                        }
-                        _ => {
-                            collectives::alltoall(mesh, group, input, &operand.send_counts, &operand.counts)?
-                        }
-                    };
-                    match &mut operand.output {
-                        Some(output) => output.host_bytes().copy_from_slice(&result),
-                        None => results.new_buffers.push(NewBuffer::Host(result)),
-                    }
+                    operand.gather_on_host(&mut results, |input, _, counts, output| {
+                        collectives::allgather_into(mesh, group, input, counts, output)
+                    })?;
+                }
+            }
+            CollectiveKind::Alltoall => {
+                for operand in operands {
+                    operand.gather_on_host(&mut results, |input, sent, received, output| {
+                        collectives::alltoall_into(mesh, group, input, sent, received, output)
+                    })?;
                 }
             }
         }

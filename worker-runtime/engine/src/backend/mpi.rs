@@ -10,7 +10,7 @@ use roundel_gpu::{Device, HostWait};
 use roundel_mpi::{Communicator, Element, MAX_COUNT, Memory, Mpi, Op};
 use rustc_hash::FxHashMap;
 
-use super::collective::{Collective, CollectiveKind, NewBuffer, Operand, Results};
+use super::collective::{Collective, CollectiveKind, Operand, Results};
 use super::fusion::FusionBuffer;
 use super::interface::{Backend, Context, Execution, Support};
 use crate::capabilities::{Capabilities, MemoryKind, mpi_world_ranks};
@@ -143,21 +143,18 @@ impl Backend for HostMpi {
                     communicator.broadcast(operand.buffer.host_bytes().into(), root)?;
                 }
             }
-            CollectiveKind::Allgather | CollectiveKind::Alltoall => {
-                for Operand { buffer, counts, send_counts, output, .. } in operands {
-                    let mut gather_into = |output: &mut [u8]| match collective.kind {
-                        CollectiveKind::Allgather => {
-                            communicator.allgather(buffer.host_bytes(), output, counts)
-                        }
-                        _ => communicator.alltoall(buffer.host_bytes(), send_counts, output, counts),
-                    };
-                    if let Some(output) = output {
-                        gather_into(output.host_bytes())?;
-                    } else {
-                        let mut output = vec![0; counts.iter().sum()];
-                        gather_into(&mut output)?;
-                        results.new_buffers.push(NewBuffer::Host(output));
-                    }
+            CollectiveKind::Allgather => {
+                for operand in operands {
+                    operand.gather_on_host(&mut results, |input, _, counts, output| {
+                        communicator.allgather(input, output, counts)
+                    })?;
+                }
+            }
+            CollectiveKind::Alltoall => {
+                for operand in operands {
+                    operand.gather_on_host(&mut results, |input, sent, received, output| {
+                        communicator.alltoall(input, sent, output, received)
+                    })?;
                 }
             }
             kind => unreachable!("MPI does not support {kind:?}"),

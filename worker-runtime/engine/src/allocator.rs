@@ -1,13 +1,10 @@
 //! Results of allgather and alltoall in memory that the framework allocates.
 
-use std::fmt;
-use std::sync::Arc;
-
 use crate::error::AllocationError;
 use crate::tensor::{Buffer, Layout};
 
 /// Allocates the results of one allgather or alltoall, whose sizes are known only when all ranks have
-/// submitted it. Attach it with [`Request::with_allocator`](crate::Request::with_allocator).
+/// submitted it. A [`Request`](crate::Request) may carry one.
 ///
 /// **Results.** The engine fills each buffer and then drops it, so the allocator keeps its own
 /// reference to the tensor that it has made. The request's [`Gathered`](crate::Gathered) then holds only
@@ -31,37 +28,19 @@ pub trait OutputAllocator: Send + Sync {
     -> Result<Buffer, AllocationError>;
 }
 
-/// An [`OutputAllocator`] as a request holds it.
-#[derive(Clone)]
-pub struct SharedAllocator(pub(crate) Arc<dyn OutputAllocator>);
-
-impl SharedAllocator {
-    /// Allocates, and checks the buffer as far as that can be done: GPU memory does not tell its size.
-    pub(crate) fn allocate(
-        &self,
-        index: usize,
-        layout: &Layout,
-        device: Option<u32>,
-    ) -> Result<Buffer, AllocationError> {
-        let mut buffer = self.0.allocate(index, layout, device)?;
-        if buffer.device() != device || (device.is_none() && buffer.host_bytes().len() != layout.bytes()) {
-            return Err(AllocationError::Other(format!(
-                "it needs {} of the shape {:?}, on the input's device.",
-                layout.dtype, layout.shape
-            )));
-        }
-        Ok(buffer)
+/// Allocates, and checks the buffer as far as that can be done: GPU memory does not tell its size.
+pub(crate) fn allocate_checked(
+    allocator: &dyn OutputAllocator,
+    index: usize,
+    layout: &Layout,
+    device: Option<u32>,
+) -> Result<Buffer, AllocationError> {
+    let mut buffer = allocator.allocate(index, layout, device)?;
+    if buffer.device() != device || (device.is_none() && buffer.host_bytes().len() != layout.bytes()) {
+        return Err(AllocationError::Other(format!(
+            "it needs {} of the shape {:?}, on the input's device.",
+            layout.dtype, layout.shape
+        )));
     }
-}
-
-impl PartialEq for SharedAllocator {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl fmt::Debug for SharedAllocator {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("SharedAllocator")
-    }
+    Ok(buffer)
 }

@@ -220,8 +220,7 @@ impl Engine {
     }
 
     fn enqueue(&self, request: Request, handle: Handle) -> Result<Handle> {
-        let Request { set, name, operation, mut tensors } = request;
-        let (operation, allocator) = operation.split_allocator();
+        let Request { set, name, operation, mut tensors, allocator } = request;
         let layouts = tensors.iter().map(|tensor| tensor.layout.clone()).collect();
         let on_device = tensors.iter().any(Tensor::is_on_device);
         let caller = Caller::current(name.as_deref(), &operation);

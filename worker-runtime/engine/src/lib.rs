@@ -47,7 +47,7 @@ mod tensor;
 pub mod tracker;
 mod validate;
 
-pub use allocator::{OutputAllocator, SharedAllocator};
+pub use allocator::OutputAllocator;
 pub use caller::ThreadRole;
 pub use deadlock::{Deadlock, DeadlockHandler};
 pub use engine::{Engine, EngineControl};

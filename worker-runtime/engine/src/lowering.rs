@@ -2,6 +2,7 @@
 
 use roundel_gpu::Event;
 
+use crate::allocator::allocate_checked;
 use crate::backend::{Collective, CollectiveKind, Context, Execution, NewBuffer, Operand};
 use crate::counts;
 use crate::error::{Error, Result};
@@ -31,8 +32,7 @@ pub(crate) fn kind_of<Own>(op: &MatchedOp<Own>, slots: Option<usize>) -> Option<
         Operation::Barrier
         | Operation::Join
         | Operation::AddProcessSet { .. }
-        | Operation::RemoveProcessSet(_)
-        | Operation::WithAllocator(..) => return None,
+        | Operation::RemoveProcessSet(_) => return None,
     })
 }
 
@@ -75,7 +75,7 @@ impl ResultPlan {
         {
             for (index, (tensor, rows)) in tensors.iter().zip(&self.rows).enumerate() {
                 let layout = tensor.layout.with_rows(rows.iter().sum());
-                outputs.push(allocator.allocate(index, &layout, tensor.buffer.device())?);
+                outputs.push(allocate_checked(&**allocator, index, &layout, tensor.buffer.device())?);
             }
             // A caching allocator hands out memory that earlier work on its stream may still be using.
             ready.extend(record_ready_events(outputs.iter())?);

@@ -3,8 +3,6 @@
 use roundel_collectives::{DataType, Rank, ReduceOp, Reduction};
 use serde::{Deserialize, Serialize};
 
-use crate::allocator::SharedAllocator;
-
 /// A process set: the ranks among which an operation runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SetId(pub usize);
@@ -53,20 +51,9 @@ pub enum Operation {
     },
     /// An allreduce in which float32 in host memory travels as this type of half precision.
     Compressed(Reduction, DataType),
-    /// What [`Request::with_allocator`] makes. Other ranks hear only of the operation inside.
-    #[serde(skip)]
-    WithAllocator(Box<Self>, SharedAllocator),
 }
 
 impl Operation {
-    /// Separates what other ranks hear from this rank's allocator.
-    pub(crate) fn split_allocator(self) -> (Self, Option<SharedAllocator>) {
-        match self {
-            Self::WithAllocator(operation, allocator) => (operation.split_allocator().0, Some(allocator)),
-            operation => (operation, None),
-        }
-    }
-
     pub(crate) fn reduction(&self) -> Option<Reduction> {
         match *self {
             Self::Allreduce(reduction) | Self::Reducescatter(reduction) | Self::Compressed(reduction, _) => {
@@ -96,7 +83,6 @@ impl Operation {
             Self::Join => "join",
             Self::AddProcessSet { .. } => "add_process_set",
             Self::RemoveProcessSet(_) => "remove_process_set",
-            Self::WithAllocator(operation, _) => operation.verb(),
         }
     }
 }

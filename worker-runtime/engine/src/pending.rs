@@ -1,8 +1,10 @@
 //! A request inside the engine.
 
+use std::sync::Arc;
+
 use roundel_gpu::Event;
 
-use crate::allocator::SharedAllocator;
+use crate::allocator::OutputAllocator;
 use crate::handle::Handle;
 use crate::request::Signature;
 use crate::tensor::Tensor;
@@ -16,7 +18,7 @@ pub(crate) struct PendingOp {
     pub(crate) tensors: Vec<Tensor>,
     /// Tensors on a GPU hold their data once these have passed.
     pub(crate) ready: Vec<Event>,
-    pub(crate) allocator: Option<SharedAllocator>,
+    pub(crate) allocator: Option<Arc<dyn OutputAllocator>>,
     pub(crate) handle: Handle,
     pub(crate) op_id: OpId,
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use roundel_collectives::Rank;
 use serde::{Deserialize, Serialize};
 
-use crate::allocator::{OutputAllocator, SharedAllocator};
+use crate::allocator::OutputAllocator;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::operation::{Operation, SetId};
@@ -26,16 +26,9 @@ pub struct Request {
     pub operation: Operation,
     /// More than one make a group, which becomes ready as a whole.
     pub tensors: Vec<Tensor>,
-}
-
-impl Request {
-    /// Has the results of an allgather or an alltoall written to memory from `allocator`. Other
+    /// Gives the memory for the results of an allgather or an alltoall, in the engine's place. Other
     /// operations never call it. The ranks need not agree on whether they use one.
-    #[must_use]
-    pub fn with_allocator(self, allocator: Arc<dyn OutputAllocator>) -> Self {
-        let operation = Operation::WithAllocator(Box::new(self.operation), SharedAllocator(allocator));
-        Self { operation, ..self }
-    }
+    pub allocator: Option<Arc<dyn OutputAllocator>>,
 }
 
 /// One tensor of the result of an allgather or an alltoall. If the request had an allocator, the

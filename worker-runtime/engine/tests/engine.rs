@@ -60,7 +60,13 @@ fn filled(shape: &[usize], value: usize) -> Tensor {
 }
 
 fn request(name: &str, operation: Operation, tensors: Vec<Tensor>) -> Request {
-    Request { set: SetId::GLOBAL, name: (!name.is_empty()).then(|| name.into()), operation, tensors }
+    Request {
+        set: SetId::GLOBAL,
+        name: (!name.is_empty()).then(|| name.into()),
+        operation,
+        tensors,
+        allocator: None,
+    }
 }
 
 fn sum(name: &str, shape: &[usize], value: usize) -> Request {
@@ -234,7 +240,7 @@ fn results_go_to_the_allocators_memory_on_the_ranks_that_have_one() {
             let (sender, written) = channel();
             let mut request = request("", operation.clone(), vec![filled(&[rows, 2], rank)]);
             if rank > 0 {
-                request = request.with_allocator(Arc::new(Allocator(move |index, layout: &Layout| {
+                request.allocator = Some(Arc::new(Allocator(move |index, layout: &Layout| {
                     assert_eq!(
                         (index, layout.dtype, &layout.shape[..]),
                         (0, DataType::Int32, &[3 * each, 2][..])
@@ -263,7 +269,7 @@ fn an_allocator_may_wait_for_a_thread_that_submits() {
             Ok(Buffer::Host(Box::new(vec![0; layout.bytes()])))
         });
         let gather = request("rows", Operation::Allgather, vec![filled(&[1], 1)]);
-        let gather = engine.submit(gather.with_allocator(Arc::new(allocator))).unwrap();
+        let gather = engine.submit(Request { allocator: Some(Arc::new(allocator)), ..gather }).unwrap();
         turns.wait();
         let meanwhile = engine.submit(sum("meanwhile", &[1], 1)).unwrap();
         assert_eq!(engine.poll(&gather), Ok(false));
@@ -284,7 +290,8 @@ fn a_failed_allocation_stops_its_rank_and_hangs_no_other() {
         on_ranks(3, |engine, rank| {
             let gather = request("", Operation::Allgather, vec![filled(&[100_000], rank)]);
             if rank == 1 {
-                let error = error(engine.run(gather.with_allocator(Arc::new(Allocator(allocate)))));
+                let error =
+                    error(engine.run(Request { allocator: Some(Arc::new(Allocator(allocate))), ..gather }));
                 assert!(error.kind() == ErrorKind::Fatal && error.to_string().contains(expected), "{error}");
             } else {
                 assert_eq!(error(engine.run(gather)).kind(), ErrorKind::Recoverable);

@@ -147,6 +147,7 @@ impl Announcement {
             name: Some("init".into()),
             operation: Operation::Broadcast { root: COORDINATOR },
             tensors: vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }],
+            allocator: None,
         })?;
         let bytes = outcome.tensors[0].host_bytes();
         Ok(Self { port: u16::from_le_bytes([bytes[0], bytes[1]]), is_recording: bytes[2] != 0 })

@@ -101,7 +101,8 @@ impl Engine {
         let bytes: Vec<_> = numbers.into_iter().flat_map(i64::to_ne_bytes).collect();
         let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
         let operation = roundel_engine::Operation::Allreduce(ReduceOp::Max.into());
-        let request = Request { set: SetId(process_set_id), name: Some(name), operation, tensors };
+        let request =
+            Request { set: SetId(process_set_id), name: Some(name), operation, tensors, allocator: None };
         let mut outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
         Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
     }
@@ -167,7 +168,8 @@ impl Engine {
         name: Option<&str>,
         set: SetId,
     ) -> PyResult<Output> {
-        let request = Request { set, name: name.map(String::from), operation, tensors: Vec::new() };
+        let request =
+            Request { set, name: name.map(String::from), operation, tensors: Vec::new(), allocator: None };
         let outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
         Ok(outcome.output)
     }

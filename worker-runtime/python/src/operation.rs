@@ -79,9 +79,9 @@ impl Operation {
                 },
             )
             .collect::<PyResult<_>>()?;
-        let request = Request { set, name, operation: self.kind.clone(), tensors };
+        let request = Request { set, name, operation: self.kind.clone(), tensors, allocator: None };
         let Some(allocate) = &self.allocate else { return Ok(request) };
         let allocator = PythonAllocator::new(allocate.clone_ref(py), &request.tensors);
-        Ok(request.with_allocator(Arc::new(allocator)))
+        Ok(Request { allocator: Some(Arc::new(allocator)), ..request })
     }
 }

@@ -190,7 +190,11 @@ impl Kernel {
         let end_later = end.clone();
         let submitted = self.request(collective, context).and_then(|request| {
             let is_gathering = matches!(collective, Collective::Allgather | Collective::Alltoall { .. });
-            let request = if is_gathering { request.with_allocator(Arc::new(context)) } else { request };
+            let request = if is_gathering {
+                Request { allocator: Some(Arc::new(context)), ..request }
+            } else {
+                request
+            };
             Ok(current::admitted_session()?.submit_then(request, move |outcome| {
                 end_later(
                     outcome.map_err(Failure::from).and_then(|outcome| set_outputs(kind, context, outcome)),
@@ -219,6 +223,7 @@ impl Kernel {
                     name: None,
                     operation: Operation::Join,
                     tensors: vec![],
+                    allocator: None,
                 });
             }
         };
@@ -240,6 +245,7 @@ impl Kernel {
             name: self.naming.name(context)?.map(|name| format!("{verb}.{name}")),
             operation,
             tensors: (0..count).map(tensor).collect::<Result<_>>()?,
+            allocator: None,
         })
     }
 }

@@ -111,7 +111,7 @@ def projected(gigabits: int) -> dict[str, str]:
 
 def shaped(hosts: Network) -> Tables:
     ((case, size),), rows = LARGEST.items(), []
-    rivals = ["gloo", "Open MPI", "Roundel, flat ring"]
+    peers = ["gloo", "Open MPI", "Roundel, flat ring"]
     with slow_links(hosts):
         figures = limits.link(hosts)
         for count, slots in [(2, 1), (4, 1), (8, 1), (4, 2)]:
@@ -132,7 +132,7 @@ def shaped(hosts: Network) -> Tables:
                 "of the ring's bound": f"{bound / ours:.1%}",
                 "cores busy": f"{busy:.0%}",
                 "the model's error": f"{expected / ours - 1:+.1%}",
-                **{name: lead(samples, [name]) if name in samples else "" for name in rivals},
+                **{name: lead(samples, [name]) if name in samples else "" for name in peers},
             })  # fmt: skip
     yield (
         "shaped",

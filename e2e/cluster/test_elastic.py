@@ -36,10 +36,13 @@ def test_rank_0_is_evicted_and_no_step_is_lost(namespace, elastic, replicas):
         namespace.kubectl("create", "--raw", path, "-f", "-", stdin=eviction)
         last = max(int(step) for step in re.findall(r"step (\d+)", "".join(lines)))
     job.until_training(0, replicas)
-    heir = replicas // 2
-    assert incidents(job.finish(heir)) == [("WorkerLost", 0)]
-    assert job.repeated_steps(heir) == 0 and job.steps(heir)[0][0] <= last + 1 <= job.steps(heir)[-1][0]
-    job.until_event("", f"Rank 0 is now pod {job.pod_name(heir)}")
+    survivor = replicas // 2
+    assert incidents(job.finish(survivor)) == [("WorkerLost", 0)]
+    assert (
+        job.repeated_steps(survivor) == 0
+        and job.steps(survivor)[0][0] <= last + 1 <= job.steps(survivor)[-1][0]
+    )
+    job.until_event("", f"Rank 0 is now pod {job.pod_name(survivor)}")
 
 
 @pytest.mark.alone

@@ -74,14 +74,14 @@ def train_through_a_drain(namespace: Namespace) -> str:
     job = start(namespace, "spot")
     members = job.until("a step", lambda status: status["progress"]["step"])["membership"]["members"]
     node = members[0]["node"]
-    heir = next((member["pod"] for member in members if member["node"] != node), None)
-    if heir is None and not is_lab():
+    survivor = next((member["pod"] for member in members if member["node"] != node), None)
+    if survivor is None and not is_lab():
         return f"With no second node to move to, the elastic job {follow_to_the_end(job, job.pod_name(0))}"
     try:
         workers = "--pod-selector=roundel.dev/job=spot"
         show(namespace, "drain", node, workers, "--delete-emptydir-data", "--timeout=5m")
         show_workers(job)
-        result = follow_to_the_end(job, str(heir))
+        result = follow_to_the_end(job, str(survivor))
     finally:
         namespace.kubectl("uncordon", node)
     print("", *(event for event in job.events() if event.startswith(("WorkerLost", "Resized"))), sep="\n")

@@ -20,7 +20,7 @@ const MAX_CHUNK_BYTES: usize = 4 << 20;
 
 /// The latency and bandwidth of a kind of link.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Link {
+pub struct LinkCost {
     /// The seconds that an empty message takes.
     pub latency: f64,
     /// What each byte adds. All ranks of a host share its link to the network.
@@ -71,30 +71,30 @@ pub struct Overrides {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CostModel {
     /// Shared memory.
-    pub local: Link,
+    pub local: LinkCost,
     /// Between hosts.
-    pub network: Link,
+    pub network: LinkCost,
 }
 
 /// Until there are measurements: a server's memory, and 10 Gbit/s in a data centre.
 impl Default for CostModel {
     fn default() -> Self {
         Self {
-            local: Link { latency: 0.5e-6, seconds_per_byte: 0.1e-9 },
-            network: Link { latency: 30e-6, seconds_per_byte: 0.8e-9 },
+            local: LinkCost { latency: 0.5e-6, seconds_per_byte: 0.1e-9 },
+            network: LinkCost { latency: 30e-6, seconds_per_byte: 0.8e-9 },
         }
     }
 }
 
 impl CostModel {
     /// The link that decides the time.
-    pub fn bottleneck(&mut self, placement: Placement) -> &mut Link {
+    pub fn bottleneck(&mut self, placement: Placement) -> &mut LinkCost {
         if placement.hosts > 1 { &mut self.network } else { &mut self.local }
     }
 
     /// The seconds that `plan` takes for a tensor.
     pub fn seconds(mut self, plan: Plan, placement: Placement, bytes: usize) -> f64 {
-        let Link { latency, seconds_per_byte } = *self.bottleneck(placement);
+        let LinkCost { latency, seconds_per_byte } = *self.bottleneck(placement);
         if plan.hierarchical {
             let flat = |algorithm| Plan { algorithm, hierarchical: false };
             let within = Placement { ranks: placement.slots, hosts: 1, slots: placement.slots };
@@ -182,7 +182,7 @@ mod tests {
         let (mut model, uneven) = (CostModel::default(), Placement { ranks: 3, hosts: 2, slots: 2 });
         assert_eq!(model.chunk_bytes(Placement { ranks: 9, hosts: 1, slots: 9 }), 256 << 10);
         assert_eq!(model.chunk_bytes(uneven), 512 << 10);
-        model.network = Link { latency: 100e-6, seconds_per_byte: 0.2e-9 };
+        model.network = LinkCost { latency: 100e-6, seconds_per_byte: 0.2e-9 };
         assert_eq!(model.chunk_bytes(uneven), 2 << 20);
         assert!(
             !model

@@ -22,7 +22,7 @@ pub use algorithms::{
     Algorithm, BruckAllgather, adasum, allgather, allgather_into, allreduce, alltoall, alltoall_into,
     broadcast, reducescatter,
 };
-pub use cost::{CostModel, Link, Overrides, Placement, Plan};
+pub use cost::{CostModel, LinkCost, Overrides, Placement, Plan};
 pub use element::{DataType, ReduceOp, Reduction};
 pub use error::{Error, Result};
 pub use group::{Group, Rank};

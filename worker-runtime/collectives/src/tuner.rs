@@ -6,7 +6,7 @@ use bytemuck::cast_slice_mut;
 
 use crate::algorithms::{self, Levels};
 use crate::{
-    Algorithm, CostModel, DataType, Group, Link, Mesh, Overrides, Plan, ReduceOp, Reduction, Result,
+    Algorithm, CostModel, DataType, Group, LinkCost, Mesh, Overrides, Plan, ReduceOp, Reduction, Result,
 };
 
 /// The time of a smaller tensor says more of latency and buffers than of bandwidth.
@@ -124,7 +124,7 @@ impl Tuner {
             .try_fold(f64::INFINITY, |best, _| allreduce_max(&mut [0.0]).map(|step| best.min(step)))?;
         let mut values = [latency, std::mem::replace(&mut self.seconds_per_byte, f64::INFINITY)];
         allreduce_max(&mut values)?;
-        *self.model.bottleneck(placement) = Link { latency: values[0], seconds_per_byte: values[1] };
+        *self.model.bottleneck(placement) = LinkCost { latency: values[0], seconds_per_byte: values[1] };
         Ok(())
     }
 }

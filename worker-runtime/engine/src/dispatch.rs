@@ -12,7 +12,7 @@ use crate::process_sets::ProcessSets;
 use crate::queue::SubmissionQueue;
 use crate::request::Output;
 use crate::shared::Shared;
-use crate::tracker::OpId;
+use crate::tracker::{Executor, OpId};
 use crate::{inline, mismatch};
 
 type ReadyOp = MatchedOp<PendingOp>;
@@ -86,7 +86,7 @@ impl Dispatcher {
             if !batch.iter().all(inline::has_all_payloads) {
                 self.shared.failure.check()?;
             }
-            self.shared.tracker.started(own_ids(batch), false);
+            self.shared.tracker.started(own_ids(batch), Executor::Host);
             if let Some(kind) = lowering::kind_of(&batch[0], self.slots) {
                 self.run_inline(batch, kind, group)?;
                 self.run_on_backend(mesh, batch, kind, group)?;
@@ -165,7 +165,7 @@ impl Dispatcher {
             }
             Execution::Deferred(start) => {
                 let requests: Vec<_> = requests.collect();
-                self.shared.tracker.started(requests.iter().map(|request| request.op_id), true);
+                self.shared.tracker.started(requests.iter().map(|request| request.op_id), Executor::Nccl);
                 for request in &requests {
                     request.handle.mark_on_gpu();
                 }

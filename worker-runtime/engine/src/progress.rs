@@ -138,7 +138,7 @@ impl ProgressEngine {
         if is_over && self.rounds.messages().all(is_alike) {
             let inputs = self.rounds.messages().map(|(_, message)| &message[header.len()..]);
             Reducer::new(call.dtype, call.reduction, self.mesh.size()).fold(call.data, inputs);
-            tracker.try_small_allreduce(call.data.len(), started.elapsed());
+            tracker.record_fast_path(call.data.len(), started.elapsed());
             queue.end_fast_path(caller);
             return Ok(FastPathOutcome::Done);
         }
@@ -227,16 +227,16 @@ impl ProgressEngine {
 
     /// Tells the peers that the links are about to close on purpose. It says nothing if a peer may have
     /// begun a collective with this rank, since that peer would take the goodbye for data.
-    pub(crate) fn say_goodbye(&mut self) {
+    pub(crate) fn announce_shutdown(&mut self) {
         let may_match = self.round != Round::Idle && self.has_requests();
         if !may_match && self.matcher.ready.is_empty() {
-            self.rounds.say_goodbye(&mut self.mesh);
+            self.rounds.announce_shutdown(&mut self.mesh);
         }
     }
 
     /// Whether the peer whose loss ended a round had said goodbye.
-    pub(crate) fn heard_goodbye(&self) -> bool {
-        self.rounds.heard_goodbye()
+    pub(crate) fn peer_shut_down(&self) -> bool {
+        self.rounds.peer_shut_down()
     }
 
     /// Closes the links, and returns every request that has not ended.

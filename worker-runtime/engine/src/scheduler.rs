@@ -94,7 +94,7 @@ impl Scheduler {
                 catch_unwind(AssertUnwindSafe(|| work(progress))).unwrap_or(Err(Error::Panicked))
             });
         if let Err(error) = &outcome {
-            let cause = if progress.heard_goodbye() { StopCause::PeerShutdown } else { StopCause::Fault };
+            let cause = if progress.peer_shut_down() { StopCause::PeerShutdown } else { StopCause::Fault };
             self.shared.failure.set(error.clone(), cause);
         }
         let is_needed = progress.is_needed();
@@ -129,7 +129,7 @@ impl Scheduler {
         let mut unfinished = VecDeque::new();
         if let Some(mut progress) = progress {
             if *cause == StopCause::Shutdown && !self.shared.gpu_work.is_busy() {
-                progress.say_goodbye();
+                progress.announce_shutdown();
             }
             unfinished = progress.close();
         }

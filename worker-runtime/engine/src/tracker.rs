@@ -337,9 +337,9 @@ impl OpTracker {
     }
 
     /// A back end starts to move these operations' data.
-    pub(crate) fn started(&self, op_ids: impl Iterator<Item = OpId>, by_nccl: bool) {
+    pub(crate) fn started(&self, op_ids: impl Iterator<Item = OpId>, executor: Executor) {
         if self.is_recording() {
-            let started = Some((now(), if by_nccl { Executor::Nccl } else { Executor::Host }));
+            let started = Some((now(), executor));
             let mut state = self.state.lock();
             for op_id in op_ids {
                 if let Some(op) = state.open.get_mut(&op_id) {
@@ -384,7 +384,7 @@ impl OpTracker {
 
     /// An allreduce that was never opened has completed within its round. It spent all its time waiting
     /// for the other ranks.
-    pub(crate) fn try_small_allreduce(&self, bytes: usize, took: Duration) {
+    pub(crate) fn record_fast_path(&self, bytes: usize, took: Duration) {
         let took = took.as_nanos() as u64;
         let mut state = self.state.lock();
         state.count(bytes as u64, took);
@@ -411,7 +411,7 @@ mod tests {
     fn only_a_reader_that_has_found_the_rank_idle_is_woken() {
         let tracker = OpTracker::new().unwrap();
         let wakes_reader = || {
-            tracker.try_small_allreduce(4, Duration::ZERO);
+            tracker.record_fast_path(4, Duration::ZERO);
             tracker.waker().take_wakeup()
         };
         assert!(!tracker.is_busy());

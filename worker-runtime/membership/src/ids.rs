@@ -80,6 +80,7 @@ impl MembershipKey {
     pub fn derive(secret: &[u8], job: &str, membership_id: MembershipId) -> Self {
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
         // The label is fixed: after an upgrade the operator must derive the keys that running jobs have.
+        // Running jobs hold keys that were derived from this text, so it cannot change.
         Self(hmac::sign(&key, format!("epoch {membership_id} of {job}").as_bytes()).as_ref().to_vec())
     }
 }

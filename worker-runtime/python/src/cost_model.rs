@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use pyo3::prelude::*;
-use roundel_collectives::{CostModel, Link, Overrides, Placement};
+use roundel_collectives::{CostModel, LinkCost, Overrides, Placement};
 
 /// The seconds that an allreduce of `size` bytes should take, on a network with these figures.
 #[pyfunction]
@@ -17,7 +17,7 @@ pub(crate) fn predict(
     hierarchical: bool,
 ) -> f64 {
     let placement = Placement { ranks: hosts.get() * slots.get(), hosts: hosts.get(), slots: slots.get() };
-    let model = CostModel { network: Link { latency, seconds_per_byte }, ..CostModel::default() };
+    let model = CostModel { network: LinkCost { latency, seconds_per_byte }, ..CostModel::default() };
     let overrides = Overrides { algorithm: None, hierarchical: Some(hierarchical) };
     model.seconds(model.best(overrides, placement, size), placement, size)
 }

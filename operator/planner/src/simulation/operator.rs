@@ -52,7 +52,7 @@ impl Simulation {
 
     pub(super) fn competitor(&self) -> Option<QueueEntry> {
         let mut job = self.weather.has_competitor.then(|| self.job.clone())?;
-        job.metadata.name = Some("rival".into());
+        job.metadata.name = Some("competitor".into());
         job.spec.min_replicas = None;
         job.spec.replicas = MAX_REPLICAS;
         let stage = GangStage::Placing { since: self.observed.now, placement: Placement::OnTime };

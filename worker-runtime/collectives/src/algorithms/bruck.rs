@@ -30,7 +30,7 @@ pub struct BruckAllgather {
     /// Kept until the round ends. The rank that could not be sent to may only have given up for lack of
     /// another, and then a notice that names that one is on its way.
     send_error: Option<Error>,
-    heard_goodbye: bool,
+    peer_shut_down: bool,
 }
 
 impl BruckAllgather {
@@ -58,7 +58,7 @@ impl BruckAllgather {
             messages: Vec::new(),
             sent: 0,
             send_error: None,
-            heard_goodbye: false,
+            peer_shut_down: false,
         })
     }
 
@@ -99,7 +99,7 @@ impl BruckAllgather {
     /// Names the lost rank to the ranks that next expect a length from this one, or they would blame this one.
     fn forward_failure(&self, mesh: &mut Mesh, error: &Error, first_step: usize) {
         if let Error::PeerLost { peer, .. } = error {
-            let kind = if self.heard_goodbye { SHUTDOWN_NOTICE } else { FAILURE_NOTICE };
+            let kind = if self.peer_shut_down { SHUTDOWN_NOTICE } else { FAILURE_NOTICE };
             self.send_notice(mesh, kind + peer.0, first_step);
         }
     }
@@ -112,14 +112,14 @@ impl BruckAllgather {
 
     /// Tells the others that the links are about to close on purpose. No collective that this rank is
     /// in may be under way on any rank, since it would take the notice for data.
-    pub fn say_goodbye(&self, mesh: &mut Mesh) {
+    pub fn announce_shutdown(&self, mesh: &mut Mesh) {
         let first_step = if self.step < self.routes.len() { self.step + 1 } else { 0 };
         self.send_notice(mesh, SHUTDOWN_NOTICE + self.rank.0, first_step);
     }
 
-    /// Whether the rank for lack of which a round failed had called [`say_goodbye`](Self::say_goodbye).
-    pub fn heard_goodbye(&self) -> bool {
-        self.heard_goodbye
+    /// Whether the rank for lack of which a round failed had called [`announce_shutdown`](Self::say_goodbye).
+    pub fn peer_shut_down(&self) -> bool {
+        self.peer_shut_down
     }
 
     fn exchange(&mut self, mesh: &mut Mesh, deadline: Option<Instant>) -> Result<bool> {
@@ -178,7 +178,7 @@ impl BruckAllgather {
         let count = mesh.receive_with(peer, missing, 1, |bytes| self.buffer.extend(bytes))?;
         let length = end(&self.buffer) - start;
         if let Some(left) = length.checked_sub(SHUTDOWN_NOTICE).filter(|left| *left < self.size) {
-            self.heard_goodbye = true;
+            self.peer_shut_down = true;
             return Err(Error::lost(Rank(left), "it has shut down"));
         } else if let Some(lost) = length.checked_sub(FAILURE_NOTICE).filter(|lost| *lost < self.size) {
             return Err(Error::lost(Rank(lost), format!("rank {peer} says so")));

@@ -11,7 +11,7 @@ from horovod._keras.functions import evaluate
 from horovod.common import _basics
 from horovod.common.process_sets import global_process_set
 from horovod.tensorflow import _comparison, _model_form, _variables
-from horovod.tensorflow._description import Misfit
+from horovod.tensorflow._description import IncompatibleFormError
 from horovod.tensorflow._parts import Parts, Place, optimizers_within
 from horovod.tensorflow.functions import allgather_object, broadcast_object, broadcast_variables
 
@@ -76,9 +76,9 @@ class BroadcastGlobalVariablesCallback(Callback):
         is_fitting = _building.is_fitting(self.model)
         try:
             parts.take(form)
-        except Misfit as misfit:
+        except IncompatibleFormError as error:
             raise ValueError(
-                f"Rank {_basics.rank()} cannot take over the optimizer of rank {self.root_rank}: {misfit}"
+                f"Rank {_basics.rank()} cannot take over the optimizer of rank {self.root_rank}: {error}"
             ) from None
         if is_fitting and self.model.train_function is None:
             self.model.make_train_function()

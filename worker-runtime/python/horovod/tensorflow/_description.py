@@ -11,7 +11,7 @@ import tensorflow as tf
 _PATH = "horovod.path"
 
 
-class Misfit(Exception):
+class IncompatibleFormError(Exception):
     """This rank cannot rebuild what another has described. The message says why."""
 
 
@@ -24,7 +24,9 @@ def find(path: tuple[str, str]) -> Any:
     try:
         return functools.reduce(getattr, path[1].split("."), sys.modules[path[0]])
     except (KeyError, AttributeError):
-        raise Misfit(f"it needs {path[1]}. Define that at the top level of a module.") from None
+        raise IncompatibleFormError(
+            f"it needs {path[1]}. Define that at the top level of a module."
+        ) from None
 
 
 def describe(value: Any) -> Any:
@@ -59,5 +61,7 @@ def make(description: Any) -> Any:
     if "config" not in description:
         return definition
     if description["config"] is None:
-        raise Misfit(f"it needs a {definition.__name__}, which has no get_config to make one from.")
+        raise IncompatibleFormError(
+            f"it needs a {definition.__name__}, which has no get_config to make one from."
+        )
     return definition.from_config(make(description["config"]))

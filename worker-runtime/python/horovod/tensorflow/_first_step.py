@@ -30,7 +30,7 @@ def suspended() -> Iterator[None]:
         _is_suspended = before
 
 
-def settle(sources: Iterable[Any]) -> None:
+def mark_broadcast(sources: Iterable[Any]) -> None:
     """Mark these variables so that `prepare` leaves them alone, and only the script broadcasts them."""
     for variable in filter(_variables.is_variable, map(_variables.native, sources)):
         vars(variable)["_horovod_taken_from"] = None
@@ -44,7 +44,7 @@ def note_broadcast(variables: Sequence[Any], root_rank: int) -> None:
                 f"took that of rank {taken_from} for the first step. To start from rank {root_rank}, "
                 "broadcast before the first step."
             )
-    settle(variables)
+    mark_broadcast(variables)
 
 
 def _checksum(variables: Iterable[Any]) -> int:
@@ -71,7 +71,7 @@ def prepare(sources: Sequence[Any], process_set: ProcessSet) -> None:
     new = [each for each in variables if "_horovod_taken_from" not in vars(each)]
     if not new or _is_suspended:
         return
-    settle(new)
+    mark_broadcast(new)
     is_function = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
     # A rank that joins traces alone, and the state gives it the weights.
     if not is_function or _basics.is_elastic():

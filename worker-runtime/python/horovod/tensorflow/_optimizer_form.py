@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.tensorflow import _description, _keras_optimizer, _snapshot, _variables
-from horovod.tensorflow._description import Misfit
+from horovod.tensorflow._description import IncompatibleFormError
 
 Form = dict[str, Any]
 
@@ -180,7 +180,9 @@ def describe(optimizer: Any, weights: Sequence[Any]) -> Form:
 
 def _made(classes: list[Any], configs: list[Any], rate: Any) -> Any:
     if None in configs:
-        raise Misfit(f"it needs a new {classes[0].__name__}, which has no get_config to make one from.")
+        raise IncompatibleFormError(
+            f"it needs a new {classes[0].__name__}, which has no get_config to make one from."
+        )
     inner = classes[0].from_config(configs[0] | {_RATE: rate})
     return classes[1](inner, **configs[1]) if classes[1:] else inner
 
@@ -215,7 +217,9 @@ def _take_legacy_slots(inner: Any, form: Form, weights: Sequence[Any]) -> None:
 def _take_slots(optimizer: Any, form: Form, weights: Sequence[Any]) -> None:
     inner = _variables.unscaled(optimizer)
     if _FOREIGN in (form["built on"] or ()):
-        raise Misfit("its optimizer updates variables outside the state. Pass their layer as a keyword.")
+        raise IncompatibleFormError(
+            "its optimizer updates variables outside the state. Pass their layer as a keyword."
+        )
     if _is_legacy(inner):
         _take_legacy_slots(inner, form, weights)
         return
@@ -242,7 +246,9 @@ def take(optimizer: Any, form: Form, weights: Sequence[Any]) -> tuple[Any, bool]
     """
     own, rate = describe(optimizer, weights), form["settings"].get(_RATE)
     if own["reduction"] and form["reduction"] and own["reduction"] != form["reduction"]:
-        raise Misfit("its DistributedOptimizer has other arguments. Use the same ones throughout.")
+        raise IncompatibleFormError(
+            "its DistributedOptimizer has other arguments. Use the same ones throughout."
+        )
     # Keras does not let a number take the place of a schedule.
     drops_schedule = isinstance(own["settings"].get(_RATE), dict) and not isinstance(rate, dict)
     is_stale = own["classes"] != form["classes"] or drops_schedule

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from horovod.tensorflow import _model_form, _optimizer_form, _snapshot, _variables
-from horovod.tensorflow._description import Misfit
+from horovod.tensorflow._description import IncompatibleFormError
 
 Form = dict[str, dict[str, Any]]
 
@@ -95,7 +95,7 @@ class Parts:
         return models | self.describe_optimizers()
 
     def take(self, form: Form) -> None:
-        """Raises `Misfit` if it cannot. The variables that it makes still need their values."""
+        """Raises `IncompatibleFormError` if it cannot. The variables that it makes still need their values."""
         for name, place in self._models.items():
             if name in form:
                 _model_form.take(place.get(), form[name])
@@ -107,7 +107,7 @@ class Parts:
     def _take_optimizer(self, optimizer: Any, form: dict[str, Any]) -> None:
         weights = self._weights()
         if max(form["built on"] or [-1]) >= len(weights):
-            raise Misfit("its model has fewer weights. Build the same model on every rank.")
+            raise IncompatibleFormError("its model has fewer weights. Build the same model on every rank.")
         new, is_stale = _optimizer_form.take(optimizer, form, weights)
         _put([(place, new) for place in self._optimizers.values() if place.get() is optimizer])
         if is_stale:

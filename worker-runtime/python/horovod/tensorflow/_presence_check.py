@@ -35,7 +35,7 @@ class _StepCounter:
         runtime.count_update(self)
         self._count += 1
         if self._count == _COMPARED_AT_STEP:
-            _first_step.settle(each() for each in self._variables)
+            _first_step.mark_broadcast(each() for each in self._variables)
         return numpy.int32(self._count == _COMPARED_AT_STEP)
 
 

@@ -14,7 +14,7 @@ from horovod.common._state_compatibility import require_compatible
 from horovod.common.elastic import ObjectState, State
 from horovod.common.exceptions import HorovodInternalError
 from horovod.tensorflow import _first_step, _parts, _snapshot, _variables
-from horovod.tensorflow._description import Misfit
+from horovod.tensorflow._description import IncompatibleFormError
 from horovod.tensorflow._parts import Parts, Place
 from horovod.tensorflow._unfinished_steps import UnfinishedSteps
 
@@ -59,9 +59,11 @@ def _check_layout(variables: list[Any], wanted: list[str]) -> None:
     advice = "Build the same model and optimizer on every rank before making the state."
     for index, (ours, theirs) in enumerate(zip(own, wanted, strict=False)):
         if ours != theirs:
-            raise Misfit(f'its variable "{variables[index].name}" is {ours}, not {theirs}. {advice}')
+            raise IncompatibleFormError(
+                f'its variable "{variables[index].name}" is {ours}, not {theirs}. {advice}'
+            )
     if len(own) != len(wanted):
-        raise Misfit(f"it has {len(own)} variables, not {len(wanted)}. {advice}")
+        raise IncompatibleFormError(f"it has {len(own)} variables, not {len(wanted)}. {advice}")
 
 
 class _VariablesState(ObjectState):
@@ -112,8 +114,8 @@ class _VariablesState(ObjectState):
         _snapshot.write(self._saved_variables, self._saved_arrays, self._session)
         try:
             self._parts.reset_new_slots(self._saved_variables, self._session)
-        except Misfit as misfit:
-            raise ValueError(f"The state cannot go back to its last commit: {misfit}") from None
+        except IncompatibleFormError as error:
+            raise ValueError(f"The state cannot go back to its last commit: {error}") from None
         self._unfinished.write(self._saved_passes)
         super().restore()
 
@@ -122,8 +124,8 @@ class _VariablesState(ObjectState):
         try:
             self._parts.take(form)
             _check_layout(self._parts.variables(), layout)
-        except Misfit as misfit:
-            return str(misfit)
+        except IncompatibleFormError as error:
+            return str(error)
         # Building runs the script's own code, and the other ranks wait for the answer whatever it does.
         except Exception as error:
             return f"{type(error).__name__}: {error}"
@@ -138,7 +140,7 @@ class _VariablesState(ObjectState):
         _snapshot.broadcast(arrays)
         if rank() != 0:
             _snapshot.write(variables, arrays, self._session)
-        _first_step.settle(variables)
+        _first_step.mark_broadcast(variables)
         self._unfinished.write(broadcast_object(self._unfinished.read(), name="elastic.passes"))
         super().sync()
 
@@ -162,8 +164,8 @@ class _VariablesState(ObjectState):
                 # Such a checkpoint lists the main variables alone, and holds further parts as whole objects.
                 _snapshot.write(self._main_variables(), values.get(_VARIABLES, []), self._session)
                 self._parts.load_copies(values, self._session)
-        except Misfit as misfit:
-            raise ValueError(f"This script cannot take over the saved state: {misfit}") from None
+        except IncompatibleFormError as error:
+            raise ValueError(f"This script cannot take over the saved state: {error}") from None
         self._unfinished.write(values.get(_PASSES, {}))
         super().import_commit(values)
 

@@ -311,7 +311,8 @@ impl Session {
         let bytes: Vec<_> = numbers.iter().copied().flat_map(i64::to_ne_bytes).collect();
         let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
         let operation = Operation::Allreduce(ReduceOp::Max.into());
-        let mut outcome = self.run(Request { set, name: Some(name.into()), operation, tensors })?;
+        let mut outcome =
+            self.run(Request { allocator: None, set, name: Some(name.into()), operation, tensors })?;
         Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
     }
 }

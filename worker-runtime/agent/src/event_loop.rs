@@ -285,3 +285,53 @@ fn log_event(event: &Event) {
         Event::StartFailed(..) | Event::OutputEnded(..) | Event::Timeout => {}
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, PipeWriter};
+    use std::net::Ipv4Addr;
+    use std::sync::Arc;
+
+    use roundel_membership::supervisor::{DEFAULT_GRACE_PERIOD, Signal};
+    use roundel_membership::{Attempt, ExitCause, Membership, MembershipId, MembershipKey, Order};
+
+    use super::*;
+    use crate::output::{OutputSink, StreamId, Writer};
+
+    impl OutputSink for PipeWriter {
+        fn open(&self, _: StreamId) -> io::Result<Writer> {
+            Ok(Box::new(self.try_clone()?))
+        }
+    }
+
+    #[tokio::test]
+    async fn a_pod_passes_sigterm_on_and_reports_the_exit_before_it_ends() {
+        let script = "exec 2>/dev/null; trap 'echo term; exit 3' TERM; echo up; while :; do sleep 0.05; done";
+        let (output, sink) = io::pipe().unwrap();
+        let program = Program::new(["sh", "-c", script].map(Into::into).into(), Vec::new(), Arc::new(sink));
+        let mode = Mode::Pod { grace_period: DEFAULT_GRACE_PERIOD };
+        let (event_loop, connection) = EventLoop::new(program, Ipv4Addr::LOCALHOST.into(), 1, mode).unwrap();
+        let membership = Membership {
+            membership_id: MembershipId(1),
+            key: MembershipKey(Vec::new()),
+            hosts: vec![connection.reports.borrow().host.clone()],
+            position: 0,
+            elastic: None,
+            checkpointed: false,
+            saved_step: None,
+        };
+        let order = Order::Run { attempt: Attempt(1), incarnation: 0, membership, finishing: false };
+        connection.direct(Directive { revision: 1, order });
+        std::thread::spawn(move || {
+            if BufReader::new(output).lines().next().is_some() {
+                crate::signals::raise(Signal::Terminate);
+            }
+        });
+
+        assert_eq!(event_loop.run().await.unwrap(), Outcome::Signalled(Signal::Terminate));
+        let report = connection.reports.borrow();
+        let exit = report.processes[0].exit.as_ref().unwrap();
+        assert!(report.leaving);
+        assert_eq!((exit.code, exit.cause, &*exit.last_lines), (3, ExitCause::Stopped, "up\nterm"));
+    }
+}

@@ -4,10 +4,8 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use roundel_collectives::{Rank, ReduceOp};
-use roundel_engine::{
-    Buffer, Deadlock, DeadlockHandler, HostMemory, Layout, Output, Request, SetId, SmallAllreduce, Tensor,
-};
+use roundel_collectives::Rank;
+use roundel_engine::{Deadlock, DeadlockHandler, HostMemory, Output, Request, SetId, SmallAllreduce};
 
 use crate::data_type::DataType;
 use crate::errors::exception;
@@ -97,14 +95,8 @@ impl Engine {
         numbers: Vec<i64>,
         process_set_id: usize,
     ) -> PyResult<Vec<i64>> {
-        let layout = Layout { dtype: roundel_collectives::DataType::Int64, shape: vec![numbers.len()] };
-        let bytes: Vec<_> = numbers.into_iter().flat_map(i64::to_ne_bytes).collect();
-        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
-        let operation = roundel_engine::Operation::Allreduce(ReduceOp::Max.into());
-        let request =
-            Request { set: SetId(process_set_id), name: Some(name), operation, tensors, allocator: None };
-        let mut outcome = py.detach(|| self.0.run(request)).map_err(|error| exception(py, error))?;
-        Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
+        py.detach(|| self.0.allreduce_max(SetId(process_set_id), &name, &numbers))
+            .map_err(|error| exception(py, error))
     }
 
     fn barrier(&self, py: Python<'_>, process_set_id: usize) -> PyResult<()> {

@@ -18,7 +18,7 @@ pyo3::import_exception!(horovod.common.exceptions, _MismatchError);
 pyo3::import_exception!(horovod.common.exceptions, _JoinedError);
 pyo3::import_exception!(horovod.common.exceptions, _DeviceError);
 pyo3::import_exception!(horovod.common.exceptions, _OutOfMemoryError);
-pyo3::import_exception!(horovod.common.exceptions, _IncurableError);
+pyo3::import_exception!(horovod.common.exceptions, _NonRetryableError);
 
 /// Ends a wait when a signal handler raises, as that of Ctrl-C does.
 pub(crate) const INTERRUPT_CHECK: InterruptCheck = InterruptCheck(Some(interrupted));
@@ -48,7 +48,7 @@ pub(crate) fn exception(py: Python<'_>, error: Error) -> PyErr {
             _OutOfMemoryError::new_err(message)
         }
         (ErrorKind::BadRequest, _) => _MismatchError::new_err(message),
-        (ErrorKind::Fatal, _) => _IncurableError::new_err(message),
+        (ErrorKind::Fatal, _) => _NonRetryableError::new_err(message),
         (ErrorKind::Recoverable | ErrorKind::Interrupted, _) => HorovodInternalError::new_err(message),
     })
 }
@@ -60,7 +60,7 @@ pub(crate) fn interruption(error: &Bound<'_, PyAny>) -> PyResult<Interruption> {
     } else if error.is_instance_of::<_IncompatibleStateError>() {
         let ranks = error.getattr("obstacles")?.cast_into::<PyDict>()?.keys().extract()?;
         Interruption::IncompatibleState { ranks, description: error.to_string() }
-    } else if error.is_instance_of::<_IncurableError>() {
+    } else if error.is_instance_of::<_NonRetryableError>() {
         Interruption::NonRetryableFailure
     } else {
         Interruption::RetryableFailure

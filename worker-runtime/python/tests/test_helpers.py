@@ -3,8 +3,8 @@
 import os
 
 import pytest
+from horovod._roundel import flag
 from horovod.common import util
-from horovod.common._environment import flag
 from horovod.data import AsyncDataLoaderMixin, BaseDataLoader
 
 

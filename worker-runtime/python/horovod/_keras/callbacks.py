@@ -12,7 +12,7 @@ from horovod.common import _basics
 from horovod.common.process_sets import global_process_set
 from horovod.tensorflow import _comparison, _model_form, _variables
 from horovod.tensorflow._description import IncompatibleFormError
-from horovod.tensorflow._parts import Parts, Place, optimizers_within
+from horovod.tensorflow._parts import AttributeRef, Parts, optimizers_within
 from horovod.tensorflow.functions import allgather_object, broadcast_object, broadcast_variables
 
 
@@ -70,7 +70,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         return [each for each in variables if _variables.key(each) not in local]
 
     def _broadcast(self) -> None:
-        parts = Parts({"model": Place(self, "model")}, optimizers_within(self.model))
+        parts = Parts({"model": AttributeRef(self, "model")}, optimizers_within(self.model))
         # The root may have loaded an optimizer with slots, which the others have yet to make.
         form = broadcast_object(parts.describe_optimizers(), self.root_rank, name="callback.optimizers")
         is_fitting = _building.is_fitting(self.model)

@@ -5,11 +5,11 @@ class HorovodInternalError(RuntimeError):
     """A collective failed: the ranks disagreed about it, or one of them is gone."""
 
 
-class _IncurableError(HorovodInternalError):
+class _NonRetryableError(HorovodInternalError):
     """No new membership would help, so it passes through `elastic.run`."""
 
 
-class _MismatchError(_IncurableError):
+class _MismatchError(_NonRetryableError):
     """The ranks disagreed. That is a bug in the script."""
 
 
@@ -34,11 +34,11 @@ class _IncompatibleStateError(_MismatchError):
         return f"Rank {rank} cannot take over the state of rank 0: {obstacle}"
 
 
-class _DeviceError(_IncurableError):
+class _DeviceError(_NonRetryableError):
     """The process can no longer use its GPU."""
 
 
-class _OutOfMemoryError(_IncurableError):
+class _OutOfMemoryError(_NonRetryableError):
     """A collective found no memory on the GPU."""
 
 

@@ -9,7 +9,7 @@ from horovod.tensorflow._description import IncompatibleFormError
 Form = dict[str, dict[str, Any]]
 
 
-class Place(NamedTuple):
+class AttributeRef(NamedTuple):
     """Where a part is kept. The script may put another there."""
 
     owner: Any
@@ -19,7 +19,7 @@ class Place(NamedTuple):
         return getattr(self.owner, self.attribute)
 
 
-def _put(parts: list[tuple[Place, Any]]) -> None:
+def _put(parts: list[tuple[AttributeRef, Any]]) -> None:
     # A state's own places come first, and its optimizer may follow what is put into its model.
     for place, part in reversed(parts):
         if place.get() is not part:
@@ -30,9 +30,11 @@ def is_part(value: Any) -> bool:
     return hasattr(type(value), "_flatten_layers") or _variables.is_optimizer(value)
 
 
-def optimizers_within(model: Any) -> dict[str, Place]:
+def optimizers_within(model: Any) -> dict[str, AttributeRef]:
     """A GAN keeps further optimizers as attributes, beside the one that it is compiled with."""
-    return {name: Place(model, name) for name, each in vars(model).items() if _variables.is_optimizer(each)}
+    return {
+        name: AttributeRef(model, name) for name, each in vars(model).items() if _variables.is_optimizer(each)
+    }
 
 
 def changes(form: Form, first: Form) -> Form:
@@ -51,8 +53,8 @@ def changes(form: Form, first: Form) -> Form:
 class Parts:
     def __init__(
         self,
-        models: dict[str, Place],
-        optimizers: dict[str, Place],
+        models: dict[str, AttributeRef],
+        optimizers: dict[str, AttributeRef],
         loose: Callable[[], list[Any]] = list,
     ) -> None:
         """`loose` gives further variables, which belong to no model."""
@@ -131,7 +133,7 @@ class Parts:
         places = [(place, place.get()) for place in (*self._models.values(), *self._optimizers.values())]
         models = [
             (model, _model_form.trainable(model), _model_form.compile_arguments(model))
-            for model in map(Place.get, self._models.values())
+            for model in map(AttributeRef.get, self._models.values())
         ]
         compiled = [getattr(model, "optimizer", None) for model, _, _ in models]
         settings = [_optimizer_form.remember(each) for each in self.keras_optimizers().values()]

@@ -15,7 +15,7 @@ from horovod.common.elastic import ObjectState, State
 from horovod.common.exceptions import HorovodInternalError
 from horovod.tensorflow import _first_step, _parts, _snapshot, _variables
 from horovod.tensorflow._description import IncompatibleFormError
-from horovod.tensorflow._parts import Parts, Place
+from horovod.tensorflow._parts import AttributeRef, Parts
 from horovod.tensorflow._unfinished_steps import UnfinishedSteps
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
@@ -73,13 +73,15 @@ class _VariablesState(ObjectState):
         self,
         session: Any,
         values: dict[str, Any],
-        models: dict[str, Place],
-        optimizers: dict[str, Place],
+        models: dict[str, AttributeRef],
+        optimizers: dict[str, AttributeRef],
     ) -> None:
         # A copy of a model or an optimizer would not be the one that the script trains.
         for name in [name for name, value in values.items() if _parts.is_part(value)]:
             setattr(self, name, values.pop(name))
-            (optimizers if _variables.is_optimizer(getattr(self, name)) else models)[name] = Place(self, name)
+            (optimizers if _variables.is_optimizer(getattr(self, name)) else models)[name] = AttributeRef(
+                self, name
+            )
         for name, model in models.items():
             within = _parts.optimizers_within(model.get())
             optimizers |= {f"{name}.{attribute}": place for attribute, place in within.items()}
@@ -218,8 +220,8 @@ class TensorFlowKerasState(_VariablesState):
         super().__init__(
             session,
             kwargs,
-            {"model": Place(self, "model")},
-            {"optimizer": Place(self, "optimizer")},
+            {"model": AttributeRef(self, "model")},
+            {"optimizer": AttributeRef(self, "optimizer")},
         )
 
     def _main_variables(self) -> list[Any]:

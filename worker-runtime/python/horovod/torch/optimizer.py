@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from horovod.common._basics import is_elastic, is_initialized, runtime, size
 from horovod.common._reduce_ops import Adasum, Average, reduce_spec
-from horovod.common.exceptions import HorovodInternalError, _IncurableError
+from horovod.common.exceptions import HorovodInternalError, _NonRetryableError
 from horovod.common.process_sets import ProcessSet, _id_of, _registered_as, global_process_set
 from horovod.torch._adasum import combined_step
 from horovod.torch._closure import ReducingClosure, reads_loss
@@ -115,7 +115,7 @@ class _Distributed(torch.optim.Optimizer):
         try:
             if self._reducer is not None:
                 self._reducer.finish_pass()
-        except _IncurableError:
+        except _NonRetryableError:
             raise
         except HorovodInternalError:
             # A rollback calls this. Otherwise the next collective finds that the peer is gone.

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::time::Duration;
 
-use roundel_config::{Environment, logging};
+use roundel_config::Environment;
 use roundel_membership::{Host, Membership, MembershipId, MembershipKey, RankAssignment};
 use roundel_net::network;
 
@@ -53,8 +53,6 @@ impl Participant {
 
     /// Runs `work` until it ends or the process is interrupted.
     pub(super) fn block_on<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        // A bootstrap comes before the session, which would start the log. That reports a wrong log level too.
-        let _ = logging::init(&Environment::of_process());
         let interruption = async {
             while !self.interrupted.is_some_and(|interrupted| interrupted()) {
                 tokio::time::sleep(INTERRUPT_CHECK_INTERVAL).await;

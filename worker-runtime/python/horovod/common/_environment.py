@@ -1,1 +1,0 @@
-from horovod._roundel import flag as flag

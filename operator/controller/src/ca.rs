@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
-use roundel_rendezvous::{SERVER_NAME, local};
+use roundel_rendezvous::SERVER_NAME;
 
 type BoxError = Box<dyn std::error::Error>;
 
@@ -66,8 +66,11 @@ fn ca_parameters() -> CertificateParams {
 fn new_secret(name: &str) -> Result<Secret, BoxError> {
     let key = KeyPair::generate()?;
     let certificate = ca_parameters().self_signed(&key)?.pem();
-    let data =
-        [(CERTIFICATE, certificate), (KEY, key.serialize_pem()), (MEMBERSHIP_SECRET, local::secret()?)];
+    let data = [
+        (CERTIFICATE, certificate),
+        (KEY, key.serialize_pem()),
+        (MEMBERSHIP_SECRET, roundel_net::random_secret()?),
+    ];
     Ok(Secret {
         metadata: ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() },
         string_data: Some(data.map(|(key, value)| (key.to_owned(), value)).into()),

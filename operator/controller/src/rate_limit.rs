@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use roundel_net::Throttle;
 use roundel_planner::Change;
-use roundel_rendezvous::Throttle;
 
 const COST_OF_WRITE: Duration = Duration::from_millis(250);
 const COST_PER_POD: Duration = Duration::from_millis(2);

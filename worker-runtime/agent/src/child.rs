@@ -91,7 +91,7 @@ impl Child {
 
     pub(crate) fn assign(&self, listener: &TcpListener, assignment: &RankAssignment) {
         if let Some(channel) = &self.channel
-            && channel.assignment(listener, assignment).is_err()
+            && channel.send_assignment(listener, assignment).is_err()
         {
             channel.close();
         }

@@ -68,11 +68,11 @@ impl LocalServer {
 
 /// Passes on the messages of one connection, until it ends.
 fn serve(stream: UnixStream, clients: &Clients) -> io::Result<()> {
-    let (channel, secret) = Channel::answer(stream)?;
+    let (channel, secret) = Channel::accept(stream)?;
     let client =
         clients.lock().get(&secret).and_then(Weak::upgrade).ok_or(io::ErrorKind::PermissionDenied)?;
     let channel = Arc::new(channel);
-    let mut inbox = channel.inbox()?;
+    let mut inbox = channel.receiver()?;
     client.claim(&channel)?;
     client.events.send(ChildEvent::Connected(channel));
     while let Ok(message) = inbox.receive() {

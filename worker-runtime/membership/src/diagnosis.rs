@@ -13,7 +13,7 @@ pub struct Diagnosis {
     /// Set while a collective is overdue.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stall: Option<Stall>,
-    /// Ranks that have kept the others waiting over many steps, the slowest first.
+    /// Ranks that have kept the others waiting over many steps.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "bounded_list::deserialize")]
     pub slow: Vec<Rank>,
     /// Each rank's totals since the membership began, in rank order.

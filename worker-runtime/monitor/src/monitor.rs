@@ -28,9 +28,9 @@ pub struct MonitorContext {
     /// How many ranks it has.
     pub size: usize,
     /// Where this rank accepts its peers. Rank 0's monitor takes another port at that IP address.
-    pub own: SocketAddr,
+    pub listen_address: SocketAddr,
     /// Where rank 0 is reached.
-    pub first: IpAddr,
+    pub coordinator_ip: IpAddr,
     /// The secret that only the membership's ranks hold.
     pub key: Vec<u8>,
     /// Called on the monitor's thread with each new diagnosis. The default one withdraws the last.
@@ -69,14 +69,15 @@ impl Monitor {
         let thread = std::thread::Builder::new().name("roundel-monitor".into());
         let thread = if rank == COORDINATOR {
             warn_of_ignored_options(&shared.options);
-            let (coordinator, port) = Coordinator::listen(shared.clone(), context.size, context.own, &key)?;
+            let (coordinator, port) =
+                Coordinator::listen(shared.clone(), context.size, context.listen_address, &key)?;
             Announcement { port, is_recording: recording != Recording::Off }.broadcast(engine)?;
             shared.tracker.set_recording(recording);
             thread.spawn(|| coordinator.run())?
         } else {
             let Announcement { port, is_recording } = Announcement::default().broadcast(engine)?;
             shared.tracker.set_recording(if is_recording { Recording::Spans } else { Recording::Off });
-            let client = Client::connect(shared.clone(), SocketAddr::new(context.first, port), key);
+            let client = Client::connect(shared.clone(), SocketAddr::new(context.coordinator_ip, port), key);
             thread.spawn(|| client.run())?
         };
         Ok(Self { shared, thread: Mutex::new(Some(thread)) })

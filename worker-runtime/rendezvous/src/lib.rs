@@ -18,6 +18,5 @@ pub use client::{Client, Connection};
 pub use clock::now;
 pub use hello::Hello;
 pub use registry::ConnectionRegistry;
-pub use roundel_net::Throttle;
 pub use server::{Authenticator, Identity, Refusal, Server};
 pub use tls::{SERVER_NAME, TlsError};

@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use roundel_membership::RankAssignment;
-pub use roundel_net::random_secret as secret;
 use roundel_net::{framing, socket};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Pid;
@@ -65,7 +64,7 @@ impl Channel {
     }
 
     /// The agent's side of [`join`](Self::join). Gives the secret that the process presents.
-    pub fn answer(stream: UnixStream) -> io::Result<(Self, String)> {
+    pub fn accept(stream: UnixStream) -> io::Result<(Self, String)> {
         stream.set_read_timeout(Some(PROCESS_TIMEOUT))?;
         // The process says no more until it has its listener, so the buffer takes nothing but the secret.
         let secret = framing::read(BufReader::new(&stream), MAX_SECRET_BYTES)?;
@@ -76,7 +75,7 @@ impl Channel {
     }
 
     /// Gives the process its listener and its rank.
-    pub fn assignment(&self, listener: &TcpListener, assignment: &RankAssignment) -> io::Result<()> {
+    pub fn send_assignment(&self, listener: &TcpListener, assignment: &RankAssignment) -> io::Result<()> {
         socket::send_with_file(&self.stream, &[0], Some(listener.as_fd()))?;
         self.send(assignment)
     }
@@ -89,8 +88,8 @@ impl Channel {
     }
 
     /// The receiving half. Take it only once.
-    pub fn inbox(&self) -> io::Result<Inbox> {
-        Ok(Inbox(BufReader::new(self.stream.try_clone()?)))
+    pub fn receiver(&self) -> io::Result<MessageReceiver> {
+        Ok(MessageReceiver(BufReader::new(self.stream.try_clone()?)))
     }
 
     /// The process at the other end, where the system tells.
@@ -115,9 +114,9 @@ impl Channel {
 
 /// The receiving half of a [`Channel`].
 #[derive(Debug)]
-pub struct Inbox(BufReader<UnixStream>);
+pub struct MessageReceiver(BufReader<UnixStream>);
 
-impl Inbox {
+impl MessageReceiver {
     /// Waits for the next message. The end of the connection is an error.
     pub fn receive<Message: DeserializeOwned>(&mut self) -> io::Result<Message> {
         framing::read(&mut self.0, MAX_MESSAGE_BYTES)

@@ -13,7 +13,7 @@ use roundel_engine::{Error, Result};
 use roundel_membership::{AgentEvent, Host, Membership, MembershipId, MembershipKey};
 use roundel_membership::{ProcessEvent, RankAssignment};
 use roundel_rendezvous::bootstrap::Bootstrapped;
-use roundel_rendezvous::local::{Channel, Inbox};
+use roundel_rendezvous::local::{Channel, MessageReceiver};
 
 use crate::membership_view::{Admission, EngineOrder, MembershipView, MeshPhase, SyncStatus};
 
@@ -86,7 +86,7 @@ impl AgentClient {
 
     fn join(token: &str, order: Vec<usize>) -> io::Result<Arc<Self>> {
         let (channel, listener) = Channel::join(token)?;
-        let mut inbox = channel.inbox()?;
+        let mut inbox = channel.receiver()?;
         let assignment: RankAssignment = inbox.receive()?;
         let (rank, size) = (assignment.rank().0 as usize, assignment.topology().size);
         if !order.is_empty() && (order.iter().any(|each| *each >= size) || !order.contains(&rank)) {
@@ -126,7 +126,7 @@ impl AgentClient {
         }
     }
 
-    fn listen(&self, mut inbox: Inbox) {
+    fn listen(&self, mut inbox: MessageReceiver) {
         while let Ok(event) = inbox.receive::<AgentEvent>() {
             tracing::debug!("the agent says {event:?}");
             self.update(|shared| shared.view.apply(event));

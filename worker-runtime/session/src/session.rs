@@ -91,8 +91,8 @@ impl Context {
             membership_id,
             rank: topology.rank,
             size: topology.size,
-            own: mesh.listener.local_addr()?,
-            first: mesh.peers[0].address.ip(),
+            listen_address: mesh.listener.local_addr()?,
+            coordinator_ip: mesh.peers[0].address.ip(),
             key: mesh.key.clone(),
             report: Box::new(move |diagnosis| reporter.send(&ProcessEvent::Diagnosis(diagnosis))),
         };

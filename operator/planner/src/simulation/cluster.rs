@@ -67,7 +67,7 @@ impl Simulation {
         match self.pods.get_mut(name).zip(self.agents.get_mut(&id)) {
             Some((pod, agent)) => {
                 Arc::make_mut(pod).metadata.deletion_timestamp = Some(clock::time(Timestamp(0)));
-                agent.report.leaving = true;
+                agent.terminate();
             }
             None => self.remove(&id),
         }
@@ -75,11 +75,12 @@ impl Simulation {
 
     /// The grace period ends, or the node returns, some time after the faults stop.
     pub(super) fn reap(&mut self, id: &WorkerId) {
-        let Agent { report, cut_off, .. } = &self.agents[id];
-        if !((report.leaving && !report.is_busy()) || (self.calm && (report.leaving || *cut_off))) {
+        let agent = &self.agents[id];
+        let report = agent.report();
+        if !((report.leaving && !report.is_busy()) || (self.calm && (report.leaving || agent.cut_off))) {
             return;
         }
-        if *cut_off || self.pods[&id.0].metadata.deletion_timestamp.is_some() {
+        if agent.cut_off || self.pods[&id.0].metadata.deletion_timestamp.is_some() {
             return self.remove(id);
         }
         self.agents.remove(id);

@@ -186,7 +186,7 @@ impl Simulation {
             self.observed
                 .last_report
                 .get(id)
-                .is_some_and(|last_report| *last_report.report == agent.report_of_all_slots())
+                .is_some_and(|last_report| *last_report.report == *agent.report())
         };
         let is_listed = |id: &WorkerId| status.pods.iter().any(|entry| entry.name == id.0);
         status.phase == Phase::Complete
@@ -215,7 +215,7 @@ impl Simulation {
             }
             self.observed.now = self.observed.now.max(self.announced.backoff_until().unwrap_or_default());
         }
-        let reports: Vec<_> = self.agents.iter().map(|(id, agent)| (id, &agent.report)).collect();
+        let reports: Vec<_> = self.agents.iter().map(|(id, agent)| (id, agent.report())).collect();
         self.check(false, &format!("the job never settled, with {reports:?}"));
     }
 }

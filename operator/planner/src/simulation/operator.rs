@@ -135,7 +135,7 @@ impl Simulation {
             .agents
             .values()
             .filter(|agent| agent.cut_off)
-            .map(|agent| Silence { peer: agent.report.host.heartbeat_address(), overdue: true })
+            .map(|agent| Silence { peer: agent.report().host.heartbeat_address(), overdue: true })
             .collect();
         let agent = self.agents.get_mut(id).unwrap();
         if agent.cut_off {
@@ -145,16 +145,14 @@ impl Simulation {
                 .and_modify(|last_report| last_report.connected = false);
             return;
         }
-        if directed && agent.directive.as_ref().is_none_or(|known| known.revision < self.announced.revision())
-        {
-            agent.directive = Some(self.announced.directive(id, &MembershipKey(Vec::new())));
+        if directed {
+            agent.direct(self.announced.directive(id, &MembershipKey(Vec::new())));
         }
         if reported {
-            agent.report.silent = silent;
-            self.observed.last_report.insert(
-                id.clone(),
-                LastReport { report: Arc::new(agent.report_of_all_slots()), connected: true },
-            );
+            agent.observe_silence(silent);
+            self.observed
+                .last_report
+                .insert(id.clone(), LastReport { report: Arc::new(agent.report().clone()), connected: true });
         }
     }
 }

@@ -61,7 +61,7 @@ impl Simulation {
     }
 
     fn fail_probe(&mut self, id: &WorkerId) {
-        self.agents.get_mut(id).unwrap().report.leaving = true;
+        self.agents.get_mut(id).unwrap().terminate();
         self.own_faults += 1;
     }
 

@@ -7,7 +7,7 @@ use roundel_membership::supervisor::{
     Action, DEFAULT_GRACE_PERIOD, Event, ExitStatus, Mode, Signal, Supervisor, Time,
 };
 use roundel_membership::{
-    Activity, Directive, ElasticStatus, ExitCause, Host, ProcessEvent, Report, Slot, Timestamp,
+    Activity, Directive, ElasticStatus, ExitCause, Host, ProcessEvent, Report, Silence, Slot, Timestamp,
 };
 
 use super::process::{ModelProcess, ProcessState};
@@ -16,36 +16,41 @@ use super::process::{ModelProcess, ProcessState};
 const KILLED: i32 = 137;
 
 pub(in crate::simulation) struct Agent {
-    /// The supervisor's last report. Setting `leaving` sends the agent SIGTERM, and setting `silent`
-    /// gives it the result of its pings.
-    pub(in crate::simulation) report: Report,
-    /// The newest directive that has reached it.
-    pub(in crate::simulation) directive: Option<Directive>,
     /// Its node is silent, toward the operator and its peers.
     pub(in crate::simulation) cut_off: bool,
     /// By slot.
     pub(super) processes: Vec<ModelProcess>,
     supervisor: Supervisor,
-    handled_revision: Option<u64>,
+    /// The directives that have reached it since its last turn.
+    inbox: Vec<Directive>,
     now: Time,
 }
 
 impl Agent {
     pub(in crate::simulation) fn new(host: Host) -> Self {
         let supervisor = Supervisor::new(host, Mode::Pod { grace_period: DEFAULT_GRACE_PERIOD });
-        Self {
-            report: supervisor.report().clone(),
-            directive: None,
-            cut_off: false,
-            processes: Vec::new(),
-            supervisor,
-            handled_revision: None,
-            now: Time::default(),
+        Self { cut_off: false, processes: Vec::new(), supervisor, inbox: Vec::new(), now: Time::default() }
+    }
+
+    pub(in crate::simulation) fn report(&self) -> &Report {
+        self.supervisor.report()
+    }
+
+    pub(in crate::simulation) fn direct(&mut self, directive: Directive) {
+        self.inbox.push(directive);
+    }
+
+    /// The kubelet sends SIGTERM, which it does once.
+    pub(in crate::simulation) fn terminate(&mut self) {
+        if !self.report().leaving {
+            self.handle(Event::Signal(Signal::Terminate));
         }
     }
 
-    pub(in crate::simulation) fn report_of_all_slots(&self) -> Report {
-        self.report.clone()
+    pub(in crate::simulation) fn observe_silence(&mut self, silent: Vec<Silence>) {
+        if self.report().silent != silent {
+            self.handle(Event::PeersSilent(silent));
+        }
     }
 
     /// A fault of the program ends the process in the last slot.
@@ -65,33 +70,20 @@ impl Agent {
             process.state == ProcessState::Running
                 && process.progress == state.is_elastic().then_some(training)
         };
-        self.report.attempt == state.attempt()
-            && !self.report.leaving
+        self.report().attempt == state.attempt()
+            && !self.report().leaving
             && !self.cut_off
             && self.processes.iter().all(trains)
     }
 
-    /// Gives the supervisor the time, and all that has reached the agent since its last turn.
+    /// Gives the supervisor the time, and the directives that have arrived.
     pub(super) fn wake(&mut self, now: Timestamp) {
         self.now = Time { monotonic: Duration::from_millis(now.0), wall: now };
-        self.notice_signal_and_silence();
-        if let Some(directive) = &self.directive
-            && self.handled_revision.replace(directive.revision) != Some(directive.revision)
-        {
-            self.handle(Event::Directive(directive.clone()));
+        for directive in std::mem::take(&mut self.inbox) {
+            self.handle(Event::Directive(directive));
         }
         if self.supervisor.deadline().is_some_and(|deadline| deadline <= self.now.monotonic) {
             self.handle(Event::Timeout);
-        }
-    }
-
-    fn notice_signal_and_silence(&mut self) {
-        let known = self.supervisor.report();
-        let signal = (self.report.leaving && !known.leaving).then_some(Event::Signal(Signal::Terminate));
-        let silence =
-            (self.report.silent != known.silent).then(|| Event::PeersSilent(self.report.silent.clone()));
-        for event in [silence, signal].into_iter().flatten() {
-            self.handle(event);
         }
     }
 
@@ -107,7 +99,6 @@ impl Agent {
 
     /// The process exits, unless it has. It first says why, if it is not simply its own doing.
     pub(super) fn end_process(&mut self, slot: Slot, code: i32, cause: ExitCause) {
-        self.notice_signal_and_silence();
         if !self.processes[slot.0].is_alive() {
             return;
         }
@@ -134,7 +125,8 @@ impl Agent {
                 Action::Tell(Slot(slot), message) => self.processes[slot].hear(message),
                 Action::Signal(Slot(slot), ..) => self.processes[slot].state = ProcessState::Signalled,
                 Action::Kill(slot, _) => killed.push(slot),
-                Action::Report(report) => self.report = report,
+                // The operator reads the report when a message gets through.
+                Action::Report(_) => {}
                 // There is no output, the simulation knows who is silent, and its kubelet ends the pod.
                 Action::SkipOutput(_) | Action::WatchPeers(_) | Action::Exit(_) => {}
             }

@@ -43,7 +43,7 @@ impl Simulation {
 
     /// Whether the worker's processes were started in a job that was under way.
     fn is_newcomer(&self, id: &WorkerId) -> bool {
-        self.agents[id].report.incarnation > 0
+        self.agents[id].report().incarnation > 0
     }
 
     fn start_script(&mut self, id: &WorkerId, slot: Slot) {
@@ -76,7 +76,7 @@ impl Simulation {
     fn use_the_store(&mut self, id: &WorkerId, slot: Slot) -> bool {
         let problem = self.weather.breaks_the_store.then(|| "It is down.".to_owned());
         let works = problem.is_none();
-        let reported = &self.agents[id].report.processes[slot.0].checkpoints;
+        let reported = &self.agents[id].report().processes[slot.0].checkpoints;
         if reported.problem != problem || reported.tried_at.0 == 0 {
             self.agent(id).say(slot, ProcessEvent::StoreProblem(problem));
         }
@@ -91,7 +91,7 @@ impl Simulation {
         let agent = &self.agents[id];
         let finished = agent.processes.iter().filter(|process| process.state == ProcessState::Exited(0));
         if finished.count() + 1 == agent.processes.len() {
-            self.finished.push((id.clone(), agent.report.attempt.0));
+            self.finished.push((id.clone(), agent.report().attempt.0));
         }
         self.agent(id).end_process(slot, 0, ExitCause::Own);
     }
@@ -146,7 +146,7 @@ impl Simulation {
             activity: Activity::Waiting,
             synced: false,
         });
-        let attempt = self.agents[id].report.attempt.0;
+        let attempt = self.agents[id].report().attempt.0;
         let has_returned = self.returned.contains(&attempt);
         match (progress.activity, self.ranks_in(progress.membership_id)) {
             (Activity::Left, _) => return self.finish(id, slot),

@@ -120,7 +120,8 @@ fn checkpoint(last: &CheckpointStatus, now: Timestamp) -> String {
 fn worker_rows(status: &HorovodJobStatus, pods: &[Pod]) -> Vec<[String; 4]> {
     let mut others: BTreeMap<_, _> = pods.iter().map(|pod| (pod.name_any(), pod)).collect();
     let mut rows = Vec::new();
-    for member in members::of(status) {
+    let members = members::of(status);
+    for member in members.iter() {
         let ranks = member.ranks();
         let ranks = if ranks.len() > 1 {
             format!("{}-{}", ranks.start, ranks.end - 1)

@@ -62,8 +62,8 @@ impl Timeline {
     async fn recorder(&self, connection: &Connection, cluster: &Cluster) -> Result<Command> {
         let job = cluster.job(&self.job).await?;
         let running = job.status.as_ref().filter(|status| status.phase == Phase::Running);
-        let Some(Member { pod: name, port, .. }) = running.and_then(|status| members::of(status).first())
-        else {
+        let members = running.map(members::of).unwrap_or_default();
+        let Some(Member { pod: name, port, .. }) = members.first() else {
             let (phase, message) = status::headline(&job);
             refuse!("only a running job has a timeline, and {} is {phase}: {message}", job.name_any());
         };

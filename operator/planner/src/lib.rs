@@ -42,7 +42,7 @@ pub use job_key::JobKey;
 pub use objects::{OwnedResource, PodTemplate, ResourceKind, TOKEN_AUDIENCE, service};
 pub use observed::{ApplyError, Observed, PodRejection};
 pub use policies::deferral::deletion_event;
-pub use render::render;
+pub use render::{all_members, render};
 pub use schedulers::is_in_open_kueue_group;
 pub use state::{Change, State, UnreadableState};
 pub use wait::WaitReason;

@@ -1,11 +1,12 @@
 //! Carries the function of `horovod.run` to a process, and its result back. Both go over the
 //! process's standard input, so hosts need no shared files and no further port.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use roundel_net::framing;
 use tracing::error;
 
 use crate::output::{OutputSink, StreamId};
@@ -17,10 +18,10 @@ pub(crate) fn deliver(
     output: Arc<dyn OutputSink>,
     stream_id: StreamId,
 ) -> io::Result<OwnedFd> {
-    let (mut ours, theirs) = UnixStream::pair()?;
+    let (ours, theirs) = UnixStream::pair()?;
     std::thread::Builder::new().name("roundel-call".into()).spawn(move || {
         // If the process fails before it has a result, its exit says why.
-        if let Ok(result) = exchange(&mut ours, &call)
+        if let Ok(result) = exchange(&ours, &call)
             && let Err(error) = output.open(stream_id).and_then(|mut writer| writer.write_all(&result))
         {
             error!("cannot keep the result of rank {}: {error}", stream_id.rank);
@@ -29,14 +30,8 @@ pub(crate) fn deliver(
     Ok(theirs.into())
 }
 
-/// Each direction has a length of 8 little-endian bytes and then a pickle, as `horovod.runner._call` expects.
-fn exchange(stream: &mut UnixStream, call: &[u8]) -> io::Result<Vec<u8>> {
-    stream.write_all(&(call.len() as u64).to_le_bytes())?;
-    stream.write_all(call)?;
-    let mut length = [0; 8];
-    stream.read_exact(&mut length)?;
-    let length = u64::from_le_bytes(length);
-    let mut result = Vec::new();
-    let is_whole = stream.take(length).read_to_end(&mut result)? as u64 == length;
-    if is_whole { Ok(result) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+/// `horovod.runner._call` is the other end. The result is the user's own, so its size has no limit.
+fn exchange(stream: &UnixStream, call: &[u8]) -> io::Result<Vec<u8>> {
+    framing::write_bytes(stream, call)?;
+    framing::read_bytes(BufReader::new(stream), usize::MAX)
 }

@@ -17,7 +17,7 @@ impl RankMap {
     pub fn observe(&mut self, status: &HorovodJobStatus) {
         let changed = status.membership.as_ref().and_then(|membership| membership.change_time.as_ref());
         let since = changed.map_or(Timestamp::MIN, |time| time.0);
-        for member in members::of(status) {
+        for member in members::of(status).iter() {
             self.0.entry(member.pod.clone()).or_default().insert(since, member.first_rank);
         }
     }

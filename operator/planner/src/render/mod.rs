@@ -4,4 +4,4 @@ pub(crate) mod conditions;
 pub(crate) mod message;
 mod status;
 
-pub use status::render;
+pub use status::{all_members, render};

@@ -6,7 +6,7 @@ use roundel_membership::machine::Member;
 
 use super::{conditions, message};
 use crate::clock;
-use crate::state::{Gang, GangStage, Progress, State, WorkerCounts};
+use crate::state::{Gang, GangStage, Progress, State, UnreadableState, WorkerCounts};
 
 /// Only the internal state has every worker of a larger job, so that the status fits into etcd.
 const MAX_LISTED_WORKERS: usize = 1024;
@@ -56,6 +56,11 @@ pub fn render(job: &HorovodJob, state: &State) -> HorovodJobStatus {
         membership: Some(membership_of(state, max_listed)),
         internal: Some(internal),
     }
+}
+
+/// Every member of a job, for a reader whose status lists only the first.
+pub fn all_members(internal: &api::InternalState) -> Result<Vec<api::Member>, UnreadableState> {
+    Ok(membership_of(&State::decode(internal)?, usize::MAX).members)
 }
 
 fn gang(gang: &Gang) -> api::Gang {

@@ -50,9 +50,12 @@ fn internal(job: &HorovodJob) -> Option<&InternalState> {
 impl State {
     /// The state that `job` has stored, in whichever release. A new job has an empty one.
     pub fn load(job: &HorovodJob) -> Result<Self, UnreadableState> {
-        let Some(InternalState { version, compressed, data }) = internal(job) else {
-            return Ok(Self::default());
-        };
+        internal(job).map_or_else(|| Ok(Self::default()), Self::decode)
+    }
+
+    pub(crate) fn decode(
+        InternalState { version, compressed, data }: &InternalState,
+    ) -> Result<Self, UnreadableState> {
         match (*version, compressed) {
             (InternalState::WHOLE_STATUS, _) => Ok(migration::from_whole_status(data)?),
             (VERSION, false) => Ok(serde_json::from_str(data)?),

@@ -328,5 +328,7 @@ fn the_status_of_the_largest_job_fits_into_etcd_with_room_for_its_spec() {
             "{size} bytes for {workers} workers on nodes with names of {node_name_length}"
         );
         assert!(world.state() == state);
+        let listed = crate::all_members(world.status().internal.as_ref().unwrap()).unwrap();
+        assert!(listed.iter().map(|member| &member.pod).eq(members.iter().map(|member| &member.worker.0)));
     }
 }

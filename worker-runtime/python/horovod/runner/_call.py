@@ -13,8 +13,6 @@ from typing import Any
 from horovod import _roundel
 from horovod.runner.launch import python_command
 
-_LENGTH_BYTES = 8
-
 
 def launch(
     func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], flags: list[str], python: str
@@ -60,8 +58,9 @@ def call_function() -> None:
     launcher = socket.socket(fileno=os.dup(0))
     with Path(os.devnull).open() as nothing:
         os.dup2(nothing.fileno(), 0)
+    # In each direction a line gives the length of the pickle that follows.
     with launcher.makefile("rb") as stream:
-        folders, call = pickle.loads(stream.read(int.from_bytes(stream.read(_LENGTH_BYTES), "little")))
+        folders, call = pickle.loads(stream.read(int(stream.readline())))
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     func, args, kwargs = pickle.loads(call)
     rank_and_size = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
@@ -69,7 +68,7 @@ def call_function() -> None:
     if _roundel.flag("HOROVOD_ELASTIC"):
         rank_and_size = _basics.last_rank_and_size() or rank_and_size
     message = cloudpickle.dumps((*rank_and_size, result))
-    launcher.sendall(len(message).to_bytes(_LENGTH_BYTES, "little"))
+    launcher.sendall(b"%d\n" % len(message))
     launcher.sendall(message)
     # It closes the connection once it has kept the result.
     launcher.recv(1)

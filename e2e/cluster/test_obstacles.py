@@ -105,7 +105,7 @@ def test_an_unreachable_peer_is_named_and_waited_for_at_no_cost(submit, python_j
 
 
 def test_a_status_that_outgrows_etcd_is_reported(namespace):
-    manifest = manifests.job("net", ["true", "x" * 1_450_000], replicas=4096)
+    manifest = manifests.job("net", ["true", "x" * 1_530_000], replicas=4096)
     # Should the status fit after all, no pod is made.
     namespace.kubectl("create", "quota", "none", "--hard=pods=0")
     namespace.kubectl("create", "-f", "-", stdin=json.dumps(manifest))

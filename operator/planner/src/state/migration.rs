@@ -1,8 +1,6 @@
 //! Migrates a job whose status has no `internal` field. The first release stored jobs so, with its
 //! working state all over the status. This is the only place where the public status is read back.
 
-use std::time::Duration;
-
 use k8s_openapi::jiff;
 use roundel_membership::Timestamp;
 use roundel_membership::machine::{AbortCause, FailureCause, Stage, StopCause};
@@ -39,11 +37,6 @@ pub(super) fn from_whole_status(json: &str) -> serde_json::Result<State> {
             "name": group["name"],
             "size": group["size"],
             "template_hash": group["blueprint"],
-            "assigned_queue": group["assignedQueue"],
-        })),
-        "rollout": old.get("rollout").map(|rollout| json!({
-            "template_hash": rollout["templateHash"],
-            "awaited_workers": rollout["awaitedWorkers"],
         })),
         "incidents": old["incidents"],
         "checkpoints": checkpoint.is_object().then(|| json!({
@@ -65,10 +58,8 @@ pub(super) fn from_whole_status(json: &str) -> serde_json::Result<State> {
 
 fn membership(status: &Value) -> Value {
     let old = &status["rendezvous"];
-    let (elastic, retries) = (&old["elastic"], &old["retries"]);
+    let elastic = &old["elastic"];
     let waits_until = time(&old["time"]).filter(|_| old["stage"] == "Gathering");
-    let termination =
-        |old: &Value| json!({"worker": old["pod"], "rank": old["rank"], "since": time(&old["time"])});
     json!({
         "revision": old["revision"],
         "membership_id": old["epoch"],
@@ -76,22 +67,8 @@ fn membership(status: &Value) -> Value {
         "stage": stage(status),
         "members": members(&old["members"]),
         "elasticity": elasticity(elastic),
-        "failures": {
-            "counted": status["failures"],
-            "expired": retries["expiredFailures"],
-            "kept_work": items(&retries["failureTrainingSeconds"]).map(seconds).collect::<Vec<_>>(),
-        },
-        "setbacks": time(&retries["setbackTime"]).map(|until| json!({
-            "count": retries["setbacks"],
-            "until": until,
-            "kept_work": seconds(&retries["setbackTrainingSeconds"]),
-        })),
-        "failed_joins": elastic.get("failedJoins").map(|count| json!({
-            "count": count,
-            "revision": number(&elastic["failedJoinRevision"]),
-        })),
+        "failures": {"counted": status["failures"]},
         "backoff_until": time(&elastic["restartTime"]).max(waits_until),
-        "terminations": items(&old["terminations"]).map(termination).collect::<Value>(),
         "saved_step": status["checkpoint"]["step"],
     })
 }
@@ -102,7 +79,6 @@ fn stage(status: &Value) -> Stage {
     match old["stage"].as_str() {
         Some("Running") => Stage::Running,
         Some("Finishing") => Stage::Finishing,
-        Some("Stopping") if old["stalled"] == true => stopping(StopCause::Stall),
         Some("Stopping") => stopping(StopCause::Fault),
         Some("Reshaping") => stopping(StopCause::Resize),
         Some("Complete") => Stage::Complete,
@@ -128,7 +104,6 @@ fn elasticity(old: &Value) -> Value {
             "min_valid_id": old["soundSince"],
             "last_failure_id": old["blamed"],
             "changed_at": time(&old["changeTime"]),
-            "resets": {"count": number(&old["resets"]), "step": number(&old["resetStep"])},
         }})
     } else if initial_workers > 0 {
         json!({"NotEntered": {"initial_workers": initial_workers}})
@@ -147,19 +122,14 @@ fn members(old: &Value) -> Value {
 
 fn gang(old: &Value, start_time: &Value) -> Value {
     let at = time(&old["time"]);
-    let placement = match (old["overdue"] == true, old["holdsNodes"] == true) {
-        (false, _) => "OnTime",
-        (true, false) => "Overdue",
-        (true, true) => "OverdueWithNodes",
-    };
     let stage = match old["state"].as_str() {
         Some("Forming") => json!({"Forming": {"over_quota_since": at}}),
-        Some("Placing") => json!({"Placing": {"since": at.unwrap_or_default(), "placement": placement}}),
+        Some("Placing") => json!({"Placing": {"since": at.unwrap_or_default(), "placement": "OnTime"}}),
         Some("BackingOff") => json!({"BackingOff": {"until": at.unwrap_or_default()}}),
         _ => old["state"].clone(),
     };
     let requeue = (number(&old["releases"]) > 0).then(|| {
- let at = time(&old["releaseTime"]).or(time(start_time));
+        let at = time(&old["releaseTime"]).or(time(start_time));
         json!({"count": old["releases"], "at": at, "explanation": old["releaseCause"].as_str().unwrap_or_default()})
     });
     json!({"stage": stage, "priority": old["priority"], "requeue": requeue})
@@ -202,10 +172,6 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
-}
-
-fn seconds(value: &Value) -> Duration {
-    Duration::from_secs(number(value))
 }
 
 fn time(value: &Value) -> Option<Timestamp> {

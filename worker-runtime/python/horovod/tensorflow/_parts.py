@@ -97,7 +97,7 @@ class Parts:
         return models | self.describe_optimizers()
 
     def take(self, form: Form) -> None:
-        """Raises `IncompatibleFormError` if it cannot. The variables that it makes still need their values."""
+        """Raises `IncompatibleFormError` if it cannot. New variables still need their values."""
         for name, place in self._models.items():
             if name in form:
                 _model_form.take(place.get(), form[name])

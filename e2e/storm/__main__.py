@@ -60,6 +60,10 @@ class Storm:
 
     def inject_faults(self, count: int) -> None:
         """One worker is spared between total losses, so that its usage can be followed."""
+        # The edit comes first, since the faults make the job avoid a node, where a successor would not join.
+        self.job.until("a step", training_members)
+        self.faults.append((time.monotonic() - self._started, faults.edit_on_a_full_pool.__name__))
+        faults.edit_on_a_full_pool(self.job)
         kinds = self._random.choices(list(faults.OF_ONE_WORKER), list(faults.OF_ONE_WORKER.values()), k=count)
         spared: Manifest = {}
         for number, fault in enumerate(kinds, 1):
@@ -91,8 +95,6 @@ class Storm:
             took = time.monotonic() - self._started - self.faults[-1][0]
             if not is_total:
                 self.longest_drops[name] = max(took, self.longest_drops.get(name, 0))
-        self.faults.append((time.monotonic() - self._started, faults.edit_on_a_full_pool.__name__))
-        faults.edit_on_a_full_pool(self.job)
 
     def losses(self, status: Manifest) -> list[str]:
         """Takes the status of the finished job."""

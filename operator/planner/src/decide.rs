@@ -91,7 +91,13 @@ impl Pass<'_> {
         gpu_fallback::update(state, observed, actions);
         membership::announce_change(state, &stored.membership, actions);
         deferral::warn_of_discarded_work(job, state, &stored.membership, observed, actions);
-        state.observations.rollout_note = rollout_note.filter(|_| state.membership.is_adapting());
+        state.observations.rollout_note =
+            rollout_note.filter(|_| state.membership.is_adapting()).map(|note| {
+                match avoided_before.describe_barred_pod(state, observed) {
+                    Some(barred) => format!("{note} {barred}"),
+                    None => note,
+                }
+            });
         if state.is_finished() {
             lifetime::finish(job, state, observed.now, actions);
         } else {

@@ -83,6 +83,17 @@ impl Avoidance {
         self.is_strict && pod_status::node(pod).is_some_and(|node| self.nodes.contains(node))
     }
 
+    /// A sentence on the first of the job's new pods that is barred, if any is.
+    pub fn describe_barred_pod(&self, state: &State, observed: &Observed) -> Option<String> {
+        let is_new = |pod: &&Pod| state.membership.everyone().all(|known| known.worker.0 != pod.name_any());
+        let pod = observed.existing(&state.pods).filter(|pod| self.bars(pod)).find(is_new)?;
+        Some(format!(
+            "Pod {} does not join, because workers keep failing on its node {}. Cordon that node.",
+            pod.name_any(),
+            pod_status::node(pod)?
+        ))
+    }
+
     /// Whether a pod that is not a member should give way to a new one.
     pub fn rejects(&self, pod: &Pod, now: Timestamp) -> bool {
         self.failed_pods.contains(&pod.name_any()) || (self.bars(pod) && replace_at(pod) <= now)

@@ -194,6 +194,31 @@ fn a_drain_taint_waits_for_the_successor_and_can_be_called_off() {
 }
 
 #[test]
+fn a_successor_that_lands_on_an_avoided_node_is_named() {
+    let mut pool = Pool::new(2, 1, 4);
+    let time = clock::time(pool.world.observed.now);
+    let failure = json!({"time": time, "reason": "WorkerFailed", "message": "", "pod": "gone", "node": "node2", "exitCode": 1});
+    let incidents = serde_json::from_value(json!([failure, failure, failure])).unwrap();
+    pool.world.job.status = Some(render(&pool.world.job, &State { incidents, ..pool.world.state() }));
+    pool.set_image("new");
+    for _ in 0..3 {
+        pool.world.turn();
+    }
+    let first = pool.world.name(0);
+    pool.schedule(&first);
+    pool.world.edit_named(&first, |pod| pod["spec"]["nodeName"] = json!("node1"));
+    let second = pool.world.name(1);
+    pool.schedule(&second);
+    pool.world.edit_named(&second, |pod| pod["metadata"]["creationTimestamp"] = json!(time));
+    pool.world.turn();
+    pool.assert_waits(
+        "ReplacingWorkers",
+        &format!("Pod {second} does not join, because workers keep failing on its node node2"),
+    );
+    assert_eq!(pool.images().len(), 2);
+}
+
+#[test]
 fn a_spot_notice_ends_the_last_holder_only_to_make_it_save() {
     for checkpoint in [json!(null), json!({"url": "s3://bucket"})] {
         let mut world = World::new(1, 0);

@@ -38,8 +38,10 @@ __all__ = [
     "size",
 ]
 
-# These frameworks do not mark their exports as read-only, although they cache and share the values.
+# These frameworks cache and share their values, and not every version marks its exports as read-only.
 _IMMUTABLE = {"jax": "JAX", "jaxlib": "JAX", "tensorflow": "TensorFlow"}
+# As DLPack numbers them.
+_CUDA, _DEFAULT_STREAM = 2, 1
 
 
 class Tensor(Protocol):
@@ -50,6 +52,10 @@ class Tensor(Protocol):
 
 
 T = TypeVar("T", bound=Tensor)
+
+
+def _immutable_framework(tensor: Tensor) -> str | None:
+    return _IMMUTABLE.get(type(tensor).__module__.partition(".")[0])
 
 
 class _DlpackCalls(Calls[Tensor]):
@@ -64,10 +70,14 @@ class _DlpackCalls(Calls[Tensor]):
         self._empty = empty
 
     def describe(self, contiguous: Tensor) -> TensorRef:
-        return import_dlpack(contiguous)
+        if not _immutable_framework(contiguous):
+            return import_dlpack(contiguous)
+        # A result must go into the array that `empty` has just made, which JAX's versioned capsule forbids.
+        on_gpu = contiguous.__dlpack_device__()[0] == _CUDA
+        return import_dlpack(contiguous.__dlpack__(stream=_DEFAULT_STREAM if on_gpu else None))
 
     def describe_writable(self, contiguous: Tensor) -> TensorRef:
-        if framework := _IMMUTABLE.get(type(contiguous).__module__.partition(".")[0]):
+        if framework := _immutable_framework(contiguous):
             raise TypeError(
                 f"{framework} arrays never change, so no call can work on one in place. "
                 "Use allgather, or copy it into an array of CuPy, NumPy or PyTorch."

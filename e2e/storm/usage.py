@@ -13,8 +13,8 @@ class Usage(NamedTuple):
 
 
 def _lab_processes() -> list[Path]:
-    lab = Path(os.environ.get("ROUNDEL_LAB") or Path(os.environ["ROUNDEL_TOOLS"], "lab"))
-    found = [Path("/proc", (lab / "pid").read_text().strip())]
+    # e2e/lab gives the commands that it runs its folder as LAB.
+    found = [Path("/proc", Path(os.environ["LAB"], "pid").read_text().strip())]
     for process in found:
         with suppress(OSError):
             lists = (task.read_text() for task in process.glob("task/*/children"))

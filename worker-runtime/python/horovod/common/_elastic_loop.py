@@ -6,7 +6,8 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from horovod._roundel import Action, ElasticLoop
 from horovod.common._basics import current_runtime, rank
-from horovod.common._state import State, StateSerializer
+from horovod.common._state import State
+from horovod.common._state_serializer import StateSerializer
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt, _IncompatibleStateError
 
 S = TypeVar("S", bound=State)

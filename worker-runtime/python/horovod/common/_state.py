@@ -7,7 +7,7 @@ from typing import Any
 
 from horovod._roundel import CommitRecord, Decision
 from horovod.common._basics import current_runtime, runtime
-from horovod.common._serialization import Part, TensorCodec, deserialize, serialize
+from horovod.common._serialization import TensorCodec
 from horovod.common.exceptions import HostsUpdatedInterrupt
 
 
@@ -174,53 +174,3 @@ class ObjectState(State):
         if not self._commit_follows_sync:
             # So that `restore` does not undo the sync. A subclass's `save` may cover what it has yet to sync.
             runtime.replace_commit(self._commit_record, self._take_snapshot)
-
-
-class StateSerializer:
-    """What the native checkpointer calls, on any thread, to get a state into a checkpoint and out of one."""
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-
-    def export_obstacle(self) -> str | None:
-        return self._state._export_obstacle()
-
-    def export(self) -> dict[str, Any]:
-        return self._state.export_commit()
-
-    def end_export(self) -> None:
-        self._state._end_export()
-
-    def non_finite_weights(self, exported: dict[str, Any]) -> list[str]:
-        return list(self._state._non_finite_weights(exported))
-
-    def serialize(self, exported: dict[str, Any]) -> list[Part]:
-        return serialize(exported, self._state._codec)
-
-    def load(self, parts: list[bytearray]) -> None:
-        stored = deserialize(parts, self._state._codec)
-        try:
-            self._require_same_names(stored, self.export())
-        finally:
-            self.end_export()
-        self._state.import_commit(stored)
-
-    def _require_same_names(self, stored: dict[str, Any], own: dict[str, Any]) -> None:
-        """A script may gain a number or a text. Any other difference would leave part of the state behind."""
-        theirs, ours = _script_names(stored), _script_names(own)
-        dropped = [name for name in theirs if name not in own and not hasattr(self._state, name)]
-        unfilled = [name for name in ours if name not in theirs and not _is_trivial(own[name])]
-        if dropped or unfilled:
-            raise ValueError(
-                f"The checkpoint holds {theirs}, and the state holds {ours}. Give the state the checkpoint's "
-                "names, or start a new run and take what you need from hvd.elastic.load_checkpoint."
-            )
-
-
-def _script_names(values: dict[str, Any]) -> list[str]:
-    """Names with a dot are Roundel's own."""
-    return sorted(name for name, value in values.items() if "." not in name and value is not None)
-
-
-def _is_trivial(value: object) -> bool:
-    return isinstance(value, int | float | str) or (isinstance(value, list | dict | tuple) and not value)

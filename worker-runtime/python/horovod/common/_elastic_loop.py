@@ -1,7 +1,8 @@
 """`elastic.run`. The native `ElasticLoop` makes every decision, and this calls the training function."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from horovod._roundel import Action, ElasticLoop
@@ -13,6 +14,23 @@ from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrup
 S = TypeVar("S", bound=State)
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_depth = 0
+
+
+def is_running() -> bool:
+    """Whether the script is in a function that `run` has wrapped."""
+    return _depth > 0
+
+
+@contextmanager
+def _running() -> Iterator[None]:
+    global _depth
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
 
 
 def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
@@ -26,7 +44,7 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
 
     @functools.wraps(func)
     def resilient(state: S, *args: P.args, **kwargs: P.kwargs) -> T:
-        with ElasticLoop(current_runtime(), state, StateSerializer(state)) as loop:
+        with ElasticLoop(current_runtime(), state, StateSerializer(state)) as loop, _running():
             while True:
                 try:
                     match loop.advance():

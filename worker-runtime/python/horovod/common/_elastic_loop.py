@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from horovod._roundel import Action, ElasticLoop
 from horovod.common._basics import current_runtime, rank
-from horovod.common._state import State
+from horovod.common._state import State, WholeState
 from horovod.common._state_serializer import StateSerializer
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt, _IncompatibleStateError
 
@@ -44,11 +44,13 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
 
     @functools.wraps(func)
     def resilient(state: S, *args: P.args, **kwargs: P.kwargs) -> T:
-        with ElasticLoop(current_runtime(), state, StateSerializer(state)) as loop, _running():
+        whole = WholeState(state)
+        with ElasticLoop(current_runtime(), whole, StateSerializer(cast("State", whole))) as loop, _running():
             while True:
                 try:
                     match loop.advance():
                         case Action.TRAIN:
+                            whole.begin_training()
                             result = func(state, *args, **kwargs)
                         case Action.RETURN:
                             return result

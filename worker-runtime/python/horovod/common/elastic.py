@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from horovod.common import _elastic_loop
+from horovod.common._per_rank import PerRank
 from horovod.common._state import ObjectState, State
 
-__all__ = ["ObjectState", "State", "run_fn"]
+__all__ = ["ObjectState", "PerRank", "State", "run_fn"]
 
 
 def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..., Any]:

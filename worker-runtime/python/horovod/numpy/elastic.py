@@ -8,8 +8,9 @@ from horovod.common import elastic
 from horovod.common._basics import rank
 from horovod.common._elastic_loop import run
 from horovod.common._objects import broadcast_object
+from horovod.common._per_rank import PerRank
 
-__all__ = ["NumpyState", "run"]
+__all__ = ["NumpyState", "PerRank", "run"]
 
 
 class NumpyState(elastic.ObjectState):

@@ -9,16 +9,17 @@ import numpy
 import tensorflow as tf
 from horovod.common import _elastic_loop
 from horovod.common._basics import rank, runtime
+from horovod.common._generators import Generator
 from horovod.common._objects import broadcast_object
 from horovod.common._state_compatibility import require_compatible
-from horovod.common.elastic import ObjectState, State
+from horovod.common.elastic import ObjectState, PerRank, State
 from horovod.common.exceptions import HorovodInternalError
-from horovod.tensorflow import _first_step, _parts, _snapshot, _variables
+from horovod.tensorflow import _first_step, _generators, _parts, _snapshot, _variables
 from horovod.tensorflow._description import IncompatibleFormError
 from horovod.tensorflow._parts import AttributeRef, Parts
 from horovod.tensorflow._unfinished_steps import UnfinishedSteps
 
-__all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
+__all__ = ["PerRank", "TensorFlowKerasState", "TensorFlowState", "run"]
 
 _S = TypeVar("_S", bound=State)
 _P = ParamSpec("_P")
@@ -85,8 +86,8 @@ class _VariablesState(ObjectState):
         for name, model in models.items():
             within = _parts.optimizers_within(model.get())
             optimizers |= {f"{name}.{attribute}": place for attribute, place in within.items()}
+        self._session, self._models = session, models
         super().__init__(broadcast_object, rank, **values)
-        self._session = session
         self._parts = Parts(models, optimizers, self._loose_variables)
         self._unfinished = UnfinishedSteps(self._parts, session)
         self._save_variables()
@@ -106,6 +107,12 @@ class _VariablesState(ObjectState):
 
     def _share_local_work(self) -> None:
         self._unfinished.share()
+
+    def _generators(self) -> dict[str, Generator]:
+        if not tf.executing_eagerly():
+            return super()._generators()
+        models = {name: place.get() for name, place in self._models.items()}
+        return super()._generators() | _generators.generators(models)
 
     def _take_snapshot(self) -> None:
         self._save_variables()

@@ -50,9 +50,9 @@ def test_a_commit_reuses_its_buffers():
     step(state)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         state.commit()
-    assert profile.function_events and not any(
-        event.cpu_memory_usage > 0 for event in profile.function_events
-    )
+    allocated = {event.cpu_memory_usage for event in profile.function_events if event.cpu_memory_usage > 0}
+    # PyTorch hands its generator's state out in a new tensor.
+    assert profile.function_events and allocated <= {torch.get_rng_state().numel()}
 
 
 def test_run_syncs_from_rank_0_and_returns_the_result():

@@ -7,5 +7,13 @@ from horovod._keras.elastic import (
     UpdateEpochStateCallback,
     run,
 )
+from horovod.common._per_rank import PerRank
 
-__all__ = ["CommitStateCallback", "KerasState", "UpdateBatchStateCallback", "UpdateEpochStateCallback", "run"]
+__all__ = [
+    "CommitStateCallback",
+    "KerasState",
+    "PerRank",
+    "UpdateBatchStateCallback",
+    "UpdateEpochStateCallback",
+    "run",
+]

@@ -29,6 +29,8 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         self.epoch = 0
         self.processed_num = 0
         self._order: tuple[object, list[int]] = None, []
+        # The state of PyTorch's generator when training was resumed within an epoch.
+        self._generator_at_resume: torch.Tensor | None = None
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
@@ -59,6 +61,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
             state_dict: What `state_dict` returned there.
         """
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self._generator_at_resume = None
         self.reset()
 
     def reset(self) -> None:
@@ -77,13 +80,29 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
                 random.Random(self.seed + self.epoch).shuffle(self._order[1])
         return self._order[1]
 
+    def _expect_new_iterator(self) -> None:
+        self._generator_at_resume = torch.get_rng_state() if self.processed_num else None
+
+    def _undo_loaders_draw(self) -> Iterator[int]:
+        """Each iterator of a `DataLoader` draws a seed, and an undisturbed run makes none within an epoch.
+
+        This yields nothing. It is a generator so that it runs at the first read, which follows the draw.
+        """
+        before, self._generator_at_resume = self._generator_at_resume, None
+        if before is not None:
+            replay = torch.Generator()
+            replay.set_state(before)
+            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=replay)
+            if replay.get_state().equal(torch.get_rng_state()):
+                torch.set_rng_state(before)
+        yield from ()
+
     def __iter__(self) -> Iterator[int]:
         padded = itertools.chain.from_iterable(itertools.repeat(self.remaining_indices))
-        return (
-            itertools.islice(padded, self.rank, self.total_size, self.num_replicas)
-            if self.total_size
-            else iter(())
+        own = (
+            itertools.islice(padded, self.rank, self.total_size, self.num_replicas) if self.total_size else ()
         )
+        return itertools.chain(self._undo_loaders_draw(), own)
 
     def __len__(self) -> int:
         return self.num_samples

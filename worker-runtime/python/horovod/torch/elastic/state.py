@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from horovod.common import _in_place, _loaders
 from horovod.common._basics import rank
+from horovod.common._generators import Generator, TorchGpus
+from horovod.common._per_rank import PerRank
 from horovod.common._state import ObjectState, missing_export
-from horovod.torch._objects import broadcast_with_tensors
+from horovod.torch._objects import broadcast_with_tensors, own_gpu
 from horovod.torch.elastic import _snapshot
 from horovod.torch.elastic._handlers import (
     ModelStateHandler,
@@ -70,7 +73,16 @@ def _handler_kind(value: object) -> type[StateHandler] | None:
     return next((handler for kind, handler in candidates if isinstance(value, kind)), None)
 
 
+def _is_left_to_each_rank(value: object) -> bool:
+    """A loader is, unless the script has a handler for it."""
+    kinds = tuple(kind for kind, _ in _registry)
+    members = _in_place.members(value).values()
+    return any(_loaders.is_loader(each) and not isinstance(each, kinds) for each in members)
+
+
 def _handler_for(value: object) -> StateHandler | None:
+    if _is_left_to_each_rank(value):
+        return None
     if (kind := _handler_kind(value)) is not None:
         return kind(value)
     if not isinstance(value, list | tuple | dict) or not value:
@@ -145,8 +157,9 @@ def _leaves(handlers: dict[Any, StateHandler], prefix: str = "") -> Iterator[tup
 class TorchState(ObjectState):
     """The state of PyTorch training.
 
-    Modules, optimizers, parameters, samplers and whatever else has a `state_dict` are restored in
-    place, also in a list or dict of such values. Other values are deep-copied.
+    Modules, optimizers, parameters, samplers, generators and whatever else has a `state_dict` are
+    restored in place, also in a list or dict of such values. Other values are deep-copied. Each rank
+    keeps its own `PerRank` values, loaders that have a `state_dict`, and global random generators.
 
     Args:
         model: The module that is trained.
@@ -183,7 +196,7 @@ class TorchState(ObjectState):
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._handlers:
+        if name in self._handlers and not isinstance(value, PerRank):
             # The other values are still those of the last commit.
             self._commit_record.tear(lambda: self._replace_value(name, value))
         super().__setattr__(name, value)
@@ -197,6 +210,22 @@ class TorchState(ObjectState):
         for optimizer in self._structure.value.wrapped().values():
             if optimizer._reducer is not None:
                 optimizer._reducer.send_deferred()
+
+    def _gpu(self) -> torch.device:
+        """That of the first model, since a script need not make its GPU the current one."""
+        modules = (each.value for each in self._handlers.values() if isinstance(each.value, torch.nn.Module))
+        first = (next(each.parameters(), None) for each in modules)
+        return own_gpu(each for each in first if each is not None and each.is_cuda)
+
+    def _generators(self) -> dict[str, Generator]:
+        if not torch.cuda.is_initialized():
+            return super()._generators()
+        return super()._generators() | {"cuda": TorchGpus(self._gpu().index)}
+
+    def _expect_training(self) -> None:
+        for _, handler in _leaves(self._handlers):
+            if isinstance(handler.value, ElasticSampler):
+                handler.value._expect_new_iterator()
 
     def _take_snapshot(self) -> None:
         for handler in (*self._handlers.values(), self._structure):

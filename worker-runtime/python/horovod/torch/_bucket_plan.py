@@ -1,5 +1,6 @@
 """How the ranks agree on which gradients share a bucket."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -38,16 +39,24 @@ class _Proposal(NamedTuple):
 class BucketPlan:
     """Numbers the gradients alike on every rank, and assigns them to buckets.
 
-    A gradient enters the plan when some rank first has a share of it.
+    A gradient enters the plan when some rank first has a share of it, and joins those that came with it.
+    But its place in a bucket decides the order in which the ranks' shares are added. So where the bits must
+    not depend on when the membership began, `layout` lists each optimizer's gradients in advance.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Sequence[Sequence[Gradient]] = ()) -> None:
         self.gradients: dict[int, Gradient] = {}
         self.numbers: dict[Gradient, int] = {}
         self.buckets: dict[int, Bucket] = {}
         self._next_number = 0
         # Ranks that have called `join` know nothing of the numbers from this one on.
         self._first_provisional: int | None = None
+        owners = {gradient: owner for owner, gradients in enumerate(layout) for gradient in gradients}
+        self.layout_checksum = zlib.crc32(" ".join(each.name for each in owners).encode())
+        # Until a gradient has a number, its bucket sends zeros in its place.
+        self._reserved: dict[Gradient, Bucket] = {}
+        for index, run in enumerate(_runs(filter(_is_small, owners), owners)):
+            self._reserved |= dict.fromkeys(run, _dense_bucket(run, f"bucket {index}"))
 
     def bucket_of(self, gradient: Gradient) -> Bucket | None:
         return self.buckets.get(self.numbers.get(gradient, -1))
@@ -114,33 +123,56 @@ class BucketPlan:
         return keys, owners
 
     def _add_buckets(self, is_sparse: dict[Gradient, bool], owners: dict[Gradient, int]) -> None:
-        # A pass may reach one optimizer and not another, so they share no bucket.
-        runs: dict[object, list[list[Gradient]]] = {}
-        room: dict[object, int] = {}
+        small = []
         for gradient, sparse in is_sparse.items():
-            parameter = gradient.parameter
-            factor = 1 if parameter.is_cpu else _GPU_FACTOR
+            reserved = self._reserved.get(gradient)
             if sparse:
-                self._add(SparseBucket, [gradient])
-            elif (
-                gradient.config.compression in _BUCKETABLE_COMPRESSORS
-                and parameter.nbytes < _MIN_SINGLE_TENSOR_BYTES * factor
-            ):
-                kind = owners[gradient], parameter.dtype, parameter.device
-                if room.get(kind, -1) < parameter.nbytes:
-                    runs.setdefault(kind, []).append([])
-                    room[kind] = _MAX_BUCKET_BYTES * factor
-                runs[kind][-1].append(gradient)
-                room[kind] -= parameter.nbytes
+                self._add(SparseBucket(f"{gradient.name} ({self._label()})", [gradient]), [gradient])
+            elif reserved is not None and reserved.config == gradient.config:
+                self._add(reserved, [gradient])
+            elif _is_small(gradient):
+                small.append(gradient)
             else:
-                self._add(SingleTensorBucket, [gradient])
-        for run in (run for kind in runs.values() for run in kind):
-            self._add(FlatBucket if len(run) > 1 else SingleTensorBucket, run)
+                self._add(_dense_bucket([gradient], self._label()), [gradient])
+        for run in _runs(small, owners):
+            self._add(_dense_bucket(run, self._label()), run)
 
-    def _add(self, kind: type[Bucket], gradients: list[Gradient]) -> None:
-        more = f" and {len(gradients) - 1} more" if len(gradients) > 1 else ""
-        bucket = kind(f"{gradients[0].name}{more} (gradient {self._next_number})", gradients)
+    def _label(self) -> str:
+        return f"gradient {self._next_number}"
+
+    def _add(self, bucket: Bucket, gradients: list[Gradient]) -> None:
         for gradient in gradients:
             self.gradients[self._next_number], self.buckets[self._next_number] = gradient, bucket
             self.numbers[gradient] = self._next_number
             self._next_number += 1
+
+
+def _limit(cpu_bytes: int, gradient: Gradient) -> int:
+    return cpu_bytes if gradient.parameter.is_cpu else cpu_bytes * _GPU_FACTOR
+
+
+def _is_small(gradient: Gradient) -> bool:
+    """Whether it is to share a bucket."""
+    limit = _limit(_MIN_SINGLE_TENSOR_BYTES, gradient)
+    return gradient.config.compression in _BUCKETABLE_COMPRESSORS and gradient.parameter.nbytes < limit
+
+
+def _runs(small: Iterable[Gradient], owners: dict[Gradient, int]) -> list[list[Gradient]]:
+    """Fill buckets in order. A pass may reach one optimizer and not another, so they share none."""
+    runs: dict[object, list[list[Gradient]]] = {}
+    room: dict[object, int] = {}
+    for gradient in small:
+        parameter = gradient.parameter
+        kind = owners[gradient], parameter.dtype, parameter.device
+        if room.get(kind, -1) < parameter.nbytes:
+            runs.setdefault(kind, []).append([])
+            room[kind] = _limit(_MAX_BUCKET_BYTES, gradient)
+        runs[kind][-1].append(gradient)
+        room[kind] -= parameter.nbytes
+    return [run for kind in runs.values() for run in kind]
+
+
+def _dense_bucket(gradients: list[Gradient], label: str) -> Bucket:
+    if len(gradients) == 1:
+        return SingleTensorBucket(f"{gradients[0].name} ({label})", gradients)
+    return FlatBucket(f"{gradients[0].name} and {len(gradients) - 1} more ({label})", gradients)

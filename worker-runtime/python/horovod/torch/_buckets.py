@@ -23,7 +23,15 @@ class Bucket:
         """Send this rank's shares of those in `sent`, and zeros for the others."""
         shares = [each.send() if each in sent else None for each in self.gradients]
         _streams.wait_for((each.stream for each in self.gradients), self.gradients[0].parameter)
+        self._weigh(shares)
         return self._start(shares, config)
+
+    def _weigh(self, shares: list[torch.Tensor | None]) -> None:
+        pairs = zip(self.gradients, shares, strict=True)
+        if weighed := {each: share for each, share in pairs if share is not None and each.weight != 1}:
+            torch._foreach_mul_([*weighed.values()], [each.weight for each in weighed])
+            for gradient in weighed:
+                gradient.stamp()
 
     def _start(self, shares: list[torch.Tensor | None], config: ReduceConfig) -> Wait:
         raise NotImplementedError

@@ -15,7 +15,7 @@ from horovod.torch._buckets import Bucket, Wait
 from horovod.torch._gradient import Gradient, Stage
 from horovod.torch._model_check import require_same_model
 from horovod.torch._norms import as_numbers, norms, tolerance
-from horovod.torch._status import Activity, History, Status, Statuses
+from horovod.torch._status import Activity, History, Status, Statuses, Tally
 from horovod.torch._wrapping import Wrapping, scales_of
 
 
@@ -29,12 +29,23 @@ class Exchanges:
     def __init__(self, process_set: ProcessSet, wrappings: Callable[[], list[Wrapping]]) -> None:
         self.engine = current_engine()
         self.plan = BucketPlan()
+        self._laid_out: list[list[Gradient]] = []
         self.in_flight: dict[Bucket, Wait] = {}
         self._process_set, self._wrappings = process_set, wrappings
         self._sent_early: list[Gradient] = []
         # The gradients of the last pass of any rank, until a step, and what has become of them here.
         self._last_pass: list[Gradient] = []
         self._history = History.NONE
+
+    def lay_out(self, wrappings: Sequence[Wrapping]) -> None:
+        """Make the buckets of these optimizers depend only on which of their parameters are trained."""
+        trained = [
+            [each for each in wrapping.gradients.values() if each.parameter.requires_grad]
+            for wrapping in wrappings
+        ]
+        if trained != self._laid_out:
+            self._laid_out = trained
+            self.plan = BucketPlan([*map(Wrapping.by_likely_arrival, wrappings, trained)])
 
     def send_early(self, bucket: Bucket) -> None:
         """Start a full bucket while the pass goes on. The exchange that ends the pass waits for it."""
@@ -68,6 +79,10 @@ class Exchanges:
         activity = Activity.WAITING if other_set is None else Activity.ELSEWHERE
         self._run(self._status(activity, self.history(), [])._replace(other_set=other_set), [])
 
+    def refuse_in_micro_batch(self) -> None:
+        """Take part in an exchange only to have all ranks raise: this one's share has no weight yet."""
+        self._run(self._status(Activity.STUCK_IN_MICRO_BATCH, History.NONE, []), [])
+
     def synchronize(self, wrapping: Wrapping, activity: Activity, serve_set: Callable[[int], None]) -> None:
         """Take part in the other ranks' passes, in any process set, until they have come here too."""
         while True:
@@ -92,16 +107,27 @@ class Exchanges:
                 break
         wrapping.is_awaited_in_step = is_awaited
 
+    def end_micro_batches(self, wrappings: Sequence[Wrapping], tally: Tally) -> list[Tally]:
+        """Take part in the other ranks' last passes until they have come here too. Returns their tallies."""
+        while True:
+            shares = [*{each: None for wrapping in wrappings for each in wrapping.shares()}]
+            mine = self._status(Activity.ACCUMULATED, self.history(), shares)._replace(tally=tally)
+            statuses = self._run(mine, shares)
+            if _status.rank_in(statuses, Activity.BACKWARD) is None:
+                return [status.tally for status in statuses.values() if status.tally]
+
     def _status(self, activity: Activity, history: History, shares: Sequence[Gradient]) -> Status:
         numbers, early = self.plan.numbers, self._sent_early
         planned = {numbers[each] for each in (*shares, *early) if each in numbers}
         again = [numbers[each] for each in shares if self.plan.bucket_of(each) in self.in_flight]
+        has_unplanned = not all(each in numbers for each in shares)
         return Status(
-            activity, history, sorted(planned), sorted(again), not all(each in numbers for each in shares)
+            activity, history, sorted(planned), sorted(again), has_unplanned, self.plan.layout_checksum
         )
 
     def _run(self, mine: Status, shares: Sequence[Gradient], stepping: Wrapping | None = None) -> Statuses:
         statuses = _status.exchange(mine, self._process_set)
+        _status.require_same_global_step(statuses)
         reduced = self._reduce(statuses, shares)
         activities = {status.activity for status in statuses.values()}
         earlier = self._last_pass
@@ -127,7 +153,9 @@ class Exchanges:
             self._replace_with_weighted_sum(own, 1 / len(statuses))
         if Activity.BACKWARD in activities:
             self._last_pass = reduced
-            self._history = History.KEPT if mine.activity is Activity.BACKWARD else History.MISSED
+            # No script changes gradients before the end of the micro-batches, so there is nothing to miss.
+            was_there = mine.activity in (Activity.BACKWARD, Activity.ACCUMULATED)
+            self._history = History.KEPT if was_there else History.MISSED
         return statuses
 
     def _reduce(

@@ -37,6 +37,8 @@ class Gradient:
         # How often the last pass reached the parameter. A bucket that is sent sooner must be sent twice.
         self.expected_arrivals = 1
         self.times_reduced = 0
+        # The factor that the share gets when it is sent.
+        self.weight = 1.0
         self.stream: torch.cuda.Stream | None = None
         # The share's norm when a backward pass last left it local.
         self.local_norm: torch.Tensor | None = None
@@ -188,6 +190,11 @@ class Gradient:
             if total is not value:
                 self.parameter.grad = total
             self.take_as_reduced()
+
+    def add_reduced(self, earlier: torch.Tensor) -> None:
+        """Add to a final `.grad` what had been taken out of it."""
+        self.parameter.grad = _added(earlier, self.parameter.grad)
+        self.take_as_reduced()
 
     def take_as_reduced(self) -> None:
         self.stage, self._earlier = Stage.REDUCED, None

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,8 +16,9 @@ from horovod.torch._buckets import Bucket
 from horovod.torch._dynamo import dynamo_disable
 from horovod.torch._exchange import Exchanges
 from horovod.torch._gradient import Gradient, Stage
-from horovod.torch._status import NO_SYNC_ADVICE, Activity, History
-from horovod.torch._wrapping import Wrapping, record_norms
+from horovod.torch._status import NO_SYNC_ADVICE, Activity, History, Tally
+from horovod.torch._stopwatch import Stopwatch
+from horovod.torch._wrapping import MicroBatchKind, Wrapping, record_norms
 
 _NO_GRAPH = (
     "backward(create_graph=True) cannot reach the parameters of a DistributedOptimizer: the graph of a "
@@ -27,6 +28,10 @@ _NO_GRAPH = (
 _COLLECTIVE_IN_BACKWARD = (
     "Only some ranks are making a backward pass through SyncBatchNorm or another collective, which needs "
     "them all. On a rank that has nothing to learn from its batch, call (loss * 0).backward()."
+)
+CHANGED_IN_INNER_LOOP = (
+    "Gradients were cleared or changed in the inner loop of GlobalBatches, where they hold only this rank's "
+    "micro-batches so far. Call zero_grad() before that loop, and clip after it."
 )
 _ONE_THREAD = "Two threads are training at once. Let one thread at a time use wrapped optimizers."
 
@@ -77,6 +82,8 @@ class Reducer:
         self._pending_errors: list[BaseException] = []
         self._busy = threading.RLock()
         self._training_thread = threading.current_thread()
+        # It is set during a step's micro-batches, and paused while a pass waits for other ranks.
+        self.stopwatch: Stopwatch | None = None
 
     def add(self, wrapping: Wrapping) -> None:
         self._wrappings = [*self._wrappings, wrapping]
@@ -130,6 +137,8 @@ class Reducer:
             self.finish_pass()
         if torch.is_grad_enabled() and _backward.is_accumulating() and not self._is_paused(gradient):
             raise NotImplementedError(_NO_GRAPH)
+        if gradient.stage is Stage.LOCAL and gradient.parameter.grad is None and self._is_in_micro_batch():
+            raise RuntimeError(CHANGED_IN_INNER_LOOP)
         if gradient.holds_earlier_work() and _backward.is_accumulating():
             self._open_pass().set_aside.setdefault(gradient, gradient.stage)
             gradient.set_aside(in_place=_backward.is_compiled())
@@ -147,13 +156,13 @@ class Reducer:
         return any(owner.no_sync_depth for owner in self._owners.get(gradient, ()))
 
     def _is_due(self, gradient: Gradient, current: _Pass) -> bool:
-        """Whether this pass should send `gradient`, by `no_sync` and `backward_passes_per_step`.
+        """Whether this pass should send `gradient`, by `no_sync`, micro-batch and number of passes.
 
         An optimizer that some passes have left out goes by the count of the optimizers that they reached.
         """
         is_due = False
         for owner in self._owners.get(gradient, ()):
-            if owner.no_sync_depth:
+            if owner.no_sync_depth or owner.micro_batch is MicroBatchKind.EARLIER:
                 return False
             is_due = is_due or current.number >= owner.passes_per_step
         return is_due
@@ -174,12 +183,15 @@ class Reducer:
             or not self._is_due(gradient, current)
         ):
             return
-        bucket = current.exchanges.plan.bucket_of(gradient)
+        plan = current.exchanges.plan
+        bucket = plan.bucket_of(gradient)
         if bucket is None or bucket in current.exchanges.in_flight:
             return
         if (awaited := current.awaited.get(bucket)) is None:
             awaited = current.awaited[bucket] = {
-                each for each in bucket.gradients if each.parameter.requires_grad
+                each
+                for each in bucket.gradients
+                if each.parameter.requires_grad and plan.bucket_of(each) is bucket
             }
         awaited.discard(gradient)
         if not awaited:
@@ -200,7 +212,8 @@ class Reducer:
             try:
                 shares = self._split_shares(current, is_connected=exchanges is not None)
                 if exchanges is not None and (shares or exchanges.in_flight):
-                    exchanges.end_pass(shares, current.history)
+                    with nullcontext() if self.stopwatch is None else self.stopwatch.paused():
+                        exchanges.end_pass(shares, current.history)
             except BaseException as error:
                 self._pass = current
                 self.abandon_pass()
@@ -220,7 +233,9 @@ class Reducer:
         added_to = [each for each in self._deferred if each in current.arrivals]
         for gradient in added_to:
             gradient.keep_local()
-        record_norms(added_to)
+        # Between micro-batches every edit is refused, so none needs measuring.
+        if not self._is_in_micro_batch():
+            record_norms(added_to)
         return [each for each in shares if each not in self._deferred]
 
     def abandon_pass(self) -> None:
@@ -244,6 +259,20 @@ class Reducer:
             with self._exchanging():
                 exchanges.synchronize(wrapping, activity, _serve_set)
 
+    def begin_micro_batches(self, wrappings: Sequence[Wrapping]) -> None:
+        self.finish_pass()
+        self.send_deferred()
+        if (exchanges := self._current_exchanges()) is not None:
+            exchanges.lay_out(wrappings)
+
+    def end_micro_batches(self, wrappings: Sequence[Wrapping], tally: Tally) -> list[Tally]:
+        """Make the gradients final, also on a rank that had no micro-batch. Returns all ranks' tallies."""
+        self.finish_pass()
+        if (exchanges := self._current_exchanges()) is None:
+            return [tally]
+        with self._exchanging():
+            return exchanges.end_micro_batches(wrappings, tally)
+
     def send_deferred(self) -> None:
         """Reduce what passes have left local, as if a pass had ended. A rank with nothing need not call."""
         shares = [each for each in self._deferred if each.has_share()]
@@ -259,7 +288,13 @@ class Reducer:
         elif (exchanges := self._current_exchanges()) is not None:
             other_set = _thread.exchanging if _thread.ends_pass else None
             with self._exchanging():
-                exchanges.serve(other_set)
+                if self._is_in_micro_batch():
+                    exchanges.refuse_in_micro_batch()
+                else:
+                    exchanges.serve(other_set)
+
+    def _is_in_micro_batch(self) -> bool:
+        return self.stopwatch is not None
 
     def is_trained_on_this_thread(self) -> bool:
         return threading.current_thread() is self._training_thread

@@ -26,6 +26,10 @@ class Activity(enum.IntEnum):
     WAITING = enum.auto()
     # The same, where that ends its pass in another process set. A step can wait for it to end.
     ELSEWHERE = enum.auto()
+    # The rank has been through its micro-batches of a step of `GlobalBatches`.
+    ACCUMULATED = enum.auto()
+    # It is in one of them, and waits for another collective.
+    STUCK_IN_MICRO_BATCH = enum.auto()
 
 
 class History(enum.IntEnum):
@@ -46,6 +50,14 @@ class Scale(NamedTuple):
     tolerance: float
 
 
+class Tally(NamedTuple):
+    """What a rank tells the others once it has been through its micro-batches."""
+
+    step: int
+    # What the script has recorded: for each name, a value and a number of samples for each micro-batch.
+    records: dict[str, dict[int, tuple[float, int]]]
+
+
 class Status(NamedTuple):
     """What one rank tells the others at the start of an exchange."""
 
@@ -56,6 +68,10 @@ class Status(NamedTuple):
     # Those that its pass reached again after they were sent.
     again: list[int]
     has_unplanned: bool
+    # A checksum of the buckets that were laid out in advance.
+    layout: int
+    # For `ACCUMULATED`.
+    tally: Tally | None = None
     # For `ELSEWHERE`, the id of that set.
     other_set: int | None = None
     # The rest is for a step. `optimizer` and `values` are checksums, of numbers and of reduced gradients.
@@ -67,8 +83,8 @@ class Status(NamedTuple):
     def digest(self) -> int:
         """A hash that is equal in every process. Texts and None hash differently, so they get a CRC."""
         rare = (
-            zlib.crc32(repr((self.other_set, self.scales)).encode())
-            if self.scales or self.other_set is not None
+            zlib.crc32(repr((self.other_set, self.scales, self.tally)).encode())
+            if self.scales or self.tally or self.other_set is not None
             else 0
         )
         step = self.optimizer, self.values, self.is_new_model
@@ -80,6 +96,7 @@ class Status(NamedTuple):
                     tuple(self.shares),
                     tuple(self.again),
                     self.has_unplanned,
+                    self.layout,
                     step,
                     rare,
                 )
@@ -103,6 +120,40 @@ def exchange(mine: Status, process_set: ProcessSet) -> Statuses:
 
 def rank_in(statuses: Statuses, activity: Activity) -> int | None:
     return next((rank for rank, status in statuses.items() if status.activity is activity), None)
+
+
+def require_same_global_step(statuses: Statuses) -> None:
+    """Raises if the ranks are not in one inner loop of `GlobalBatches`. Their shares may then not match."""
+    if len(statuses) == 1:
+        return
+    if (stuck := rank_in(statuses, Activity.STUCK_IN_MICRO_BATCH)) is not None:
+        raise _MismatchError(
+            f"Rank {stuck} waits for a collective in the inner loop of GlobalBatches, while others have gone "
+            "on to the step's gradients. Ranks get different numbers of micro-batches, so call collectives "
+            "and state.commit() after that loop. To average a value, use step.record and step.mean."
+        )
+    first = next(iter(statuses))
+    for other, status in statuses.items():
+        if status.layout != statuses[first].layout:
+            raise _MismatchError(
+                f"Ranks {first} and {other} have not begun the inner loop of GlobalBatches with the same "
+                "parameters to train. Run that loop on every rank, and freeze the same layers on all."
+            )
+    tallies = {rank: status.tally.step for rank, status in statuses.items() if status.tally}
+    if not tallies or rank_in(statuses, Activity.BACKWARD) is not None:
+        return
+    done, step = next(iter(tallies.items()))
+    for other in statuses:
+        if other not in tallies:
+            raise _MismatchError(
+                f"Rank {done} is at the end of the inner loop of GlobalBatches, and rank {other} waits for "
+                "it outside that loop. Run the loop to its end on every rank, or skip it on all."
+            )
+        if tallies[other] != step:
+            raise _MismatchError(
+                f"GlobalBatches is at step {step} on rank {done}, and at step {tallies[other]} on rank "
+                f"{other}. Skip a step on all ranks or on none."
+            )
 
 
 def require_consistent(statuses: Statuses) -> None:

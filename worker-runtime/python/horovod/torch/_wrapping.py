@@ -1,10 +1,12 @@
 """What Roundel keeps for one wrapped optimizer."""
 
 import ctypes
+import enum
 import math
+import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from horovod._roundel import Engine
@@ -14,6 +16,26 @@ from horovod.torch._reduce_config import ReduceConfig
 from horovod.torch._status import Scale
 
 _SAMPLE_BYTES = 256
+
+
+class MicroBatchKind(enum.Enum):
+    """Which of a step's micro-batches this rank is in."""
+
+    # Its passes send nothing.
+    EARLIER = enum.auto()
+    LAST = enum.auto()
+
+
+class Watcher(Protocol):
+    """Hears of the script's calls, and may refuse them."""
+
+    def on_step(self) -> None: ...
+    def on_stepped(self) -> None: ...
+    def on_synchronize(self) -> None: ...
+    def on_zero_grad(self) -> None: ...
+
+
+all_wrappings: "weakref.WeakSet[Wrapping]" = weakref.WeakSet()
 
 
 class Wrapping:
@@ -31,6 +53,10 @@ class Wrapping:
         self.compared_in: Engine | None = None
         # This rank's `synchronize` found others in their step, so its own must meet them, skipping or not.
         self.is_awaited_in_step = False
+        # `GlobalBatches` sets these two.
+        self.micro_batch: MicroBatchKind | None = None
+        self.watcher: Watcher | None = None
+        all_wrappings.add(self)
 
     def follow(
         self,
@@ -49,6 +75,11 @@ class Wrapping:
                     new[id(parameter)] = old.get(id(parameter)) or make(parameter, name, self.config)
         self.gradients, self._members, self.compared_in = new, members, None
         return [new[key] for key in new if key not in old], [old[key] for key in old if key not in new]
+
+    def by_likely_arrival(self, gradients: Sequence[Gradient]) -> list[Gradient]:
+        """A backward pass mostly goes through the model in reverse. Groups may list it in another order."""
+        places = {id(parameter): place for place, parameter in enumerate(self.names)}
+        return sorted(gradients, key=lambda each: places.get(id(each.parameter), len(places)))[::-1]
 
     def begin_step(self) -> None:
         """Start counting passes anew, after a step or `zero_grad`."""

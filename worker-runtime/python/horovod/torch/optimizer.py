@@ -67,6 +67,8 @@ class _Distributed(torch.optim.Optimizer):
     @dynamo_disable
     def synchronize(self) -> None:
         """Reduce the gradients that no backward pass has reduced, and wait for the other ranks' passes."""
+        if watcher := self._wrapping.watcher:
+            watcher.on_synchronize()
         self._synchronize_gradients(Activity.SYNCHRONIZE)
 
     @contextmanager
@@ -80,6 +82,8 @@ class _Distributed(torch.optim.Optimizer):
 
     @dynamo_disable
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        if watcher := self._wrapping.watcher:
+            watcher.on_step()
         is_alone = self._is_skipping or self._reducer is None
         if not is_alone or self._wrapping.is_awaited_in_step:
             self._synchronize_gradients(Activity.STEP)
@@ -91,6 +95,8 @@ class _Distributed(torch.optim.Optimizer):
             loss = reducing.as_on_this_rank(self._plain_step(reducing, *args, **kwargs))
         self._follow_groups()
         self._wrapping.begin_step()
+        if watcher := self._wrapping.watcher:
+            watcher.on_stepped()
         runtime.count_update(self)
         return loss
 
@@ -111,6 +117,8 @@ class _Distributed(torch.optim.Optimizer):
 
     @dynamo_disable
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if watcher := self._wrapping.watcher:
+            watcher.on_zero_grad()
         self._follow_groups()
         try:
             if self._reducer is not None:

@@ -7,6 +7,7 @@ import torch.fx
 from horovod.common._basics import is_initialized, size
 from horovod.common._calls import Request
 from horovod.common._reduce_ops import Sum, reduce_spec
+from horovod.torch import _accumulation
 from horovod.torch._autograd import differentiable, for_backward
 from horovod.torch._dynamo import dynamo_disable
 from horovod.torch.mpi_ops import allreduce_
@@ -108,7 +109,8 @@ def _batch_statistics_norm(
         batches.add_(1)
     if momentum is None:
         momentum = 0.0 if batches is None else 1 / float(batches)
-    has_peers = is_initialized() and size() > 1
+    # Which micro-batches of `GlobalBatches` run at one time depends on the size, so each stands alone.
+    has_peers = is_initialized() and size() > 1 and not _accumulation.is_open
     if has_peers and training and _is_exporting():
         raise RuntimeError(_EXPORTED_IN_TRAINING)
     if has_peers and not _is_exporting():

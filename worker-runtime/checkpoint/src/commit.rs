@@ -1,6 +1,7 @@
 //! A state's last commit, as the script's thread and the checkpoint thread share it.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
@@ -16,12 +17,33 @@ pub struct Progress {
     pub training_time: Duration,
 }
 
+/// Whether the other ranks hold the same weights as a commit does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Assurance {
+    /// The ranks have been found to differ, and this one may be wrong. Such a commit is never stored.
+    InDoubt,
+    /// The ranks have not compared them.
+    #[default]
+    Uncompared,
+    /// The ranks have compared them, or have nothing to compare.
+    Agreed,
+}
+
 /// A commit that was completed.
 #[derive(Clone, Copy)]
 pub(crate) struct Commit {
     /// Counts the state's commits from 1. Two commits may have the same step.
     pub(crate) number: u64,
     pub(crate) progress: Progress,
+    pub(crate) assurance: Assurance,
+}
+
+/// Decides which commits become checkpoints. Its methods run under the commit's lock.
+pub(crate) trait Watcher: Send + Sync {
+    fn committed(&self, commit: Commit);
+
+    /// Whether `commit` may be stored now. If so, it is taken to be on its way.
+    fn admits(&self, commit: Commit) -> bool;
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -38,18 +60,23 @@ pub(crate) struct Record {
     integrity: Cell<Integrity>,
     /// How many calls of `replace` are under way, one within the other.
     depth: Cell<u32>,
-    on_commit: RefCell<Option<Box<dyn Fn() + Send>>>,
+    watcher: RefCell<Option<Arc<dyn Watcher>>>,
 }
 
 impl Record {
-    /// The commit that the saved copy holds, unless that is torn.
-    pub(crate) fn whole_commit(&self) -> Option<Commit> {
+    fn untorn_commit(&self) -> Option<Commit> {
         self.latest.get().filter(|_| self.integrity.get() == Integrity::Whole)
     }
 
-    /// Has `notify` called after each commit from now on, under the lock.
-    pub(crate) fn on_commit(&self, notify: impl Fn() + Send + 'static) {
-        self.on_commit.replace(Some(Box::new(notify)));
+    /// The commit to store: that of the saved copy, unless it is torn or in doubt, or the watcher waits
+    /// for a compared one. Call this once for each attempt to save.
+    pub(crate) fn whole_commit(&self) -> Option<Commit> {
+        let commit = self.untorn_commit().filter(|commit| commit.assurance != Assurance::InDoubt)?;
+        self.watcher.borrow().as_ref().is_none_or(|watcher| watcher.admits(commit)).then_some(commit)
+    }
+
+    pub(crate) fn set_watcher(&self, watcher: Arc<dyn Watcher>) {
+        self.watcher.replace(Some(watcher));
     }
 }
 
@@ -76,12 +103,27 @@ impl LastCommit {
         Ok(self.lock()?.latest.get().map(|commit| commit.progress))
     }
 
+    /// What is known of the last commit's weights, unless it is torn.
+    pub fn assurance(&self) -> Result<Option<Assurance>> {
+        Ok(self.lock()?.untorn_commit().map(|commit| commit.assurance))
+    }
+
+    /// Says that the ranks differ now. Unless they agreed at the last commit, they may have differed then.
+    pub fn cast_doubt(&self) -> Result<()> {
+        let record = self.lock()?;
+        if let Some(commit) = record.latest.get().filter(|commit| commit.assurance != Assurance::Agreed) {
+            record.latest.set(Some(Commit { assurance: Assurance::InDoubt, ..commit }));
+        }
+        Ok(())
+    }
+
     /// Calls `save`, which replaces the saved copy. If it fails, the commit is torn until the next one.
     ///
     /// A subclass saves around its parent's save, so calls may nest. Only the outermost completes the commit.
     pub fn replace<E: From<crate::Error>>(
         &self,
         progress: Progress,
+        assurance: Assurance,
         save: impl FnOnce() -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         let record = self.lock()?;
@@ -93,10 +135,11 @@ impl LastCommit {
         saved?;
         if depth == 0 {
             let number = record.latest.get().map_or(1, |commit| commit.number + 1);
-            record.latest.set(Some(Commit { number, progress }));
+            let commit = Commit { number, progress, assurance };
+            record.latest.set(Some(commit));
             record.integrity.set(Integrity::Whole);
-            if let Some(notify) = &*record.on_commit.borrow() {
-                notify();
+            if let Some(watcher) = &*record.watcher.borrow() {
+                watcher.committed(commit);
             }
         }
         Ok(())
@@ -130,16 +173,27 @@ mod tests {
     #[test]
     fn a_save_that_fails_after_its_parents_save_leaves_the_commit_torn() {
         let last = LastCommit::new(InterruptCheck::default());
-        let parent_save = |step| last.replace(at(step), || Ok::<_, Error>(()));
-        last.replace(at(1), || parent_save(1)).unwrap();
+        let parent_save = |step| last.replace(at(step), Assurance::Agreed, || Ok::<_, Error>(()));
+        last.replace(at(1), Assurance::Agreed, || parent_save(1)).unwrap();
         assert_eq!(whole_step(&last), Some(1));
 
-        last.replace(at(2), || parent_save(2).and(Err(Error::Interrupted))).unwrap_err();
+        last.replace(at(2), Assurance::Agreed, || parent_save(2).and(Err(Error::Interrupted))).unwrap_err();
         assert_eq!((whole_step(&last), last.progress().unwrap()), (None, Some(at(1))));
 
         parent_save(3).unwrap();
         assert_eq!(whole_step(&last), Some(3));
         last.tear(|| Ok::<_, Error>(())).unwrap();
         assert_eq!(whole_step(&last), None);
+    }
+
+    #[test]
+    fn doubt_keeps_a_commit_from_the_store_unless_the_ranks_agreed_on_it() {
+        let last = LastCommit::new(InterruptCheck::default());
+        for (assurance, stored) in [(Assurance::Uncompared, None), (Assurance::Agreed, Some(1))] {
+            last.replace(at(1), assurance, || Ok::<_, Error>(())).unwrap();
+            assert_eq!(whole_step(&last), Some(1));
+            last.cast_doubt().unwrap();
+            assert_eq!(whole_step(&last), stored);
+        }
     }
 }

@@ -21,8 +21,8 @@ mod store;
 mod upload;
 mod writer;
 
-pub use checkpointer::{Checkpointer, Event, LastSave, Launcher, Role};
-pub use commit::{LastCommit, Progress};
+pub use checkpointer::{Checkpointer, Demand, Event, LastSave, Launcher, Role};
+pub use commit::{Assurance, LastCommit, Progress};
 pub use error::{CallbackError, Error, Result};
 pub use format::Header;
 pub use interrupt::InterruptCheck;

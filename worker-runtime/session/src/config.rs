@@ -6,6 +6,8 @@ use roundel_checkpoint::LaunchContext;
 use roundel_config::{Environment, InvalidVariable, logging};
 use roundel_rendezvous::local::TOKEN_VARIABLE;
 
+pub(crate) const COMPARE_REPLICAS: &str = "ROUNDEL_COMPARE_REPLICAS";
+
 /// The settings that hold from `init` to `shutdown`, in every membership.
 ///
 /// Those of checkpoints are not among them, since a script may set them after `init`. See
@@ -13,6 +15,7 @@ use roundel_rendezvous::local::TOKEN_VARIABLE;
 pub(crate) struct Config {
     pub(crate) engine: roundel_engine::Settings,
     pub(crate) monitor: roundel_monitor::Options,
+    pub(crate) compares_replicas: bool,
     /// Set if an agent has started the process.
     pub(crate) agent_token: Option<String>,
 }
@@ -27,6 +30,7 @@ impl Config {
         Ok(Self {
             engine: roundel_engine::Settings { frameworks, ..roundel_engine::Settings::parse(environment)? },
             monitor: roundel_monitor::Options::parse(environment)?,
+            compares_replicas: environment.flag(COMPARE_REPLICAS)?.unwrap_or(true),
             agent_token: environment.text(TOKEN_VARIABLE),
         })
     }

@@ -14,12 +14,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use roundel_checkpoint::{Checkpointer, LastSave, Progress, Serializer, Settings};
-use roundel_engine::SetId;
+use roundel_checkpoint::{Assurance, Checkpointer, LastSave, Progress, Serializer, Settings};
+use roundel_engine::{ErrorKind, SetId};
 use roundel_membership::Activity;
 
 use crate::membership_view::SyncStatus;
-use crate::{AfterSync, Decision, Error, Result, Runtime, Session, State};
+use crate::replica_checker::Occasion;
+use crate::{AfterSync, Decision, Error, Result, Runtime, Session, State, Version};
 
 const SECOND_STATE: &str =
     "a run has one state, and elastic.run was given a second. Put all values into the first";
@@ -75,7 +76,7 @@ pub struct Checkpointing {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Mode {
-    /// The job has a fixed size and no checkpoints, so the state is only synced once.
+    /// The job has a fixed size and no checkpoints, so the state is only synced once, and compared.
     SyncOnly,
     /// The job has a fixed size, and its last commit is saved when it is stopped.
     Checkpointed,
@@ -188,11 +189,12 @@ impl ElasticLoop {
 
     /// Saves the last commit in a checkpoint, however the loop has ended.
     pub fn close(&self, last_save: LastSave) -> Result<()> {
+        self.runtime.replicas.unwatch(&*self.state);
         Ok(self.checkpointer().map_or(Ok(()), |checkpointer| checkpointer.stop(last_save))?)
     }
 
     fn checkpointer(&self) -> Option<&Checkpointer> {
-        self.runtime.checkpointer.get().filter(|checkpointer| checkpointer.saves(self.state.last_commit()))
+        self.runtime.checkpointer_of(&*self.state)
     }
 
     fn enter(&mut self, phase: Phase) {
@@ -213,7 +215,11 @@ impl ElasticLoop {
     fn sync(&mut self, request: SyncRequest) -> Result<()> {
         let runtime = &self.runtime;
         let session = runtime.session()?;
-        let mut own = SyncPlan { needs_sync: request == SyncRequest::Needed, ..SyncPlan::default() };
+        let mut own = SyncPlan {
+            needs_sync: request == SyncRequest::Needed || runtime.replicas.is_changed_by_script(),
+            skips_comparisons: !session.compares_replicas() || self.state.replicas(Version::Live)?.is_none(),
+            ..SyncPlan::default()
+        };
         if session.topology().rank == 0 {
             own.needs_reset = self.resume()?.is_some_and(|ranks| ranks != session.topology().size as u64);
             own.launch_id = runtime.launch_id();
@@ -221,6 +227,9 @@ impl ElasticLoop {
         }
         let plan = own.agree(&session)?;
         runtime.adopt_launch_id(plan.launch_id);
+        if !plan.skips_comparisons {
+            runtime.replicas.compare_before_sync(&session, &*self.state, self.checkpointer())?;
+        }
         if plan.needs_reset {
             self.state.reset()?;
         }
@@ -232,8 +241,13 @@ impl ElasticLoop {
             })?;
         }
         runtime.steps.lock().start_from(plan.progress, Instant::now());
+        // All ranks now hold the same, so this commit needs no comparison.
+        runtime.replicas.unwatch(&*self.state);
         if self.mode != Mode::SyncOnly {
             runtime.commit_locally(&*self.state)?;
+        }
+        if !plan.skips_comparisons && session.topology().size > 1 {
+            runtime.replicas.watch(&*self.state, session.membership_id());
         }
         self.status = SyncStatus::Synced;
         // The operator restarts no job for an edit while its ranks have the only copy of the state.
@@ -256,8 +270,10 @@ impl ElasticLoop {
     }
 
     fn finish(&mut self) -> Result<()> {
-        if self.mode != Mode::SyncOnly {
-            self.runtime.commit_with_all_ranks(&*self.state)?;
+        if self.mode == Mode::SyncOnly {
+            self.compare_unless_peers_are_gone()?;
+        } else {
+            self.runtime.commit_with_all_ranks(&*self.state, Occasion::End)?;
         }
         // A rank that failed in the last step, or has just been admitted, must still find the others.
         if self.mode == Mode::Elastic && self.runtime.check_membership(&*self.state)? != Decision::Continue {
@@ -269,9 +285,21 @@ impl ElasticLoop {
         Ok(())
     }
 
+    /// Where nothing is committed at the end, a rank is free to exit or shut down in the training function.
+    fn compare_unless_peers_are_gone(&self) -> Result<()> {
+        match self.runtime.compare_replicas(&*self.state, Occasion::End) {
+            Err(Error::NotInitialized) => Ok(()),
+            Err(Error::Engine(error)) if error.kind() == ErrorKind::Recoverable => Ok(()),
+            compared => compared,
+        }
+    }
+
     /// Ranks hear of a stop at different times, so one may meet it as the failure of a collective.
     fn stop_if_requested(&mut self, interruption: &Interruption) -> Result<Recovery> {
-        if !self.runtime.session()?.agent().is_stop_requested() {
+        // Ranks that have parted give their last commit up, which must not pass for a clean stop.
+        let has_parted = *interruption == Interruption::NonRetryableFailure
+            && self.runtime.assurance(&*self.state) == Assurance::InDoubt;
+        if has_parted || !self.runtime.session()?.agent().is_stop_requested() {
             return Ok(Recovery::Propagate);
         }
         if let Interruption::MembershipChanged { .. } = interruption {
@@ -354,10 +382,11 @@ fn set_up_checkpointer(
     Ok(())
 }
 
-/// What the ranks agree on at the start of each membership. Only rank 0 knows all but the first.
+/// What the ranks agree on at the start of each membership. Only rank 0 knows all but the first two.
 #[derive(Default)]
 struct SyncPlan {
     needs_sync: bool,
+    skips_comparisons: bool,
     /// The state comes from a checkpoint that another number of ranks has saved.
     needs_reset: bool,
     launch_id: u64,
@@ -369,16 +398,18 @@ impl SyncPlan {
     fn agree(self, session: &Session) -> Result<Self> {
         let own = [
             self.needs_sync.into(),
+            self.skips_comparisons.into(),
             self.needs_reset.into(),
             self.launch_id as i64,
             self.progress.step as i64,
             self.progress.training_time.as_millis() as i64,
         ];
         let agreed = session.allreduce_max(SetId::GLOBAL, "elastic.sync", &own)?;
-        let [needs_sync, needs_reset, launch_id, step, milliseconds] =
+        let [needs_sync, skips_comparisons, needs_reset, launch_id, step, milliseconds] =
             std::array::from_fn(|index| agreed[index] as u64);
         Ok(Self {
             needs_sync: needs_sync != 0,
+            skips_comparisons: skips_comparisons != 0,
             needs_reset: needs_reset != 0,
             launch_id,
             progress: Progress { step, training_time: Duration::from_millis(milliseconds) },

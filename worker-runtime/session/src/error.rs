@@ -28,6 +28,9 @@ pub enum Error {
     /// A checkpoint could not be saved or resumed from.
     #[error(transparent)]
     Checkpoint(#[from] roundel_checkpoint::Error),
+    /// The ranks' weights or settings differ, and training must not go on with this rank.
+    #[error("{0}")]
+    Parted(String),
     /// A callback into the script has failed.
     #[error("{0}")]
     Callback(CallbackError),

@@ -2,7 +2,8 @@
 //!
 //! A process has one [`Runtime`]. From `init` to `shutdown` that holds a [`Session`], which joins the
 //! engine and the monitor of one membership to the process's agent. An [`ElasticLoop`] carries a
-//! [`State`] from one session to the next, and into checkpoints.
+//! [`State`] from one session to the next, and into checkpoints. On the way the ranks compare its
+//! [`Replicas`].
 //!
 //! This crate knows no framework and no Python. It reaches the script only through callbacks.
 
@@ -13,6 +14,8 @@ mod error;
 pub mod launcher;
 mod membership_view;
 mod nccl_failures;
+mod replica_checker;
+mod replicas;
 mod runtime;
 mod session;
 mod state;
@@ -21,6 +24,7 @@ mod step_counter;
 pub use config::launch_context;
 pub use elastic_loop::{Action, Checkpointing, ElasticLoop, Interruption, Recovery};
 pub use error::{Error, Result};
+pub use replicas::{Distance, Replica, ReplicaKind, Replicas, checksum};
 pub use runtime::{Decision, ExitCause, Runtime};
 pub use session::Session;
-pub use state::{AfterSync, State};
+pub use state::{AfterSync, State, Version};

@@ -1,11 +1,13 @@
 //! What a process has once, whichever membership it is in.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use roundel_checkpoint::{Checkpointer, InterruptCheck, LastCommit, LaunchContext, Progress};
+use roundel_checkpoint::{
+    Assurance, Checkpointer, Demand, InterruptCheck, LastCommit, LaunchContext, Progress,
+};
 use roundel_checkpoint::{Settings, SettingsError};
 use roundel_config::Environment;
 use roundel_engine::SetId;
@@ -14,6 +16,7 @@ use roundel_membership::{ProcessEvent, Throughput};
 use crate::config::Config;
 use crate::launcher::{self, Group, OpenStore};
 use crate::membership_view::SyncStatus;
+use crate::replica_checker::{Occasion, ReplicaChecker};
 use crate::step_counter::StepCounter;
 use crate::{Error, Result, Session, State};
 
@@ -53,6 +56,9 @@ pub struct Runtime {
     pub(crate) steps: Mutex<StepCounter>,
     /// A run has one state, so a process has at most one checkpointer.
     pub(crate) checkpointer: OnceLock<Checkpointer>,
+    pub(crate) replicas: ReplicaChecker,
+    /// The ranks have just made a commit without a comparison, so a request to stop waits for the next.
+    defers_exit: AtomicBool,
 }
 
 impl Runtime {
@@ -70,6 +76,8 @@ impl Runtime {
             session: Mutex::default(),
             steps: Mutex::default(),
             checkpointer: OnceLock::new(),
+            replicas: ReplicaChecker::default(),
+            defers_exit: AtomicBool::new(false),
         }
     }
 
@@ -172,19 +180,60 @@ impl Runtime {
         }
         let report = self.steps.lock().count_commit(Instant::now());
         self.report_throughput(report);
-        self.commit_with_all_ranks(state)
+        self.commit_with_all_ranks(state, Occasion::Training)?;
+        self.replicas.require_reliable()
     }
 
     /// A rank whose GPU collective was aborted passes wrong values on, and can join no collective after
     /// that. So once all ranks have joined this one, the state is valid and may replace the last commit.
-    pub(crate) fn commit_with_all_ranks(&self, state: &dyn State) -> Result<()> {
+    pub(crate) fn commit_with_all_ranks(&self, state: &dyn State, occasion: Occasion) -> Result<()> {
         state.share_local_work()?;
         let session = self.session()?;
         session.synchronize()?;
-        if session.is_admitted() {
-            session.allreduce_max(SetId::GLOBAL, "elastic.commit", &[0])?;
+        let demand = self.agree_on_demand(&session, state, occasion)?;
+        if demand == Demand::Nothing {
+            self.replicas.skip(state);
+        } else {
+            self.compare_replicas(state, occasion)?;
         }
-        self.commit_locally(state)
+        self.commit_locally(state)?;
+        self.replicas.count_commit(state);
+        let is_uncompared = demand == Demand::Nothing && self.assurance(state) != Assurance::Agreed;
+        self.defers_exit.store(is_uncompared, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// A collective. Gives the most that any rank asks of this commit, so that no rank goes by its own clock.
+    fn agree_on_demand(&self, session: &Session, state: &dyn State, occasion: Occasion) -> Result<Demand> {
+        if !session.is_admitted() {
+            return Ok(Demand::Nothing);
+        }
+        let wants_comparison = occasion == Occasion::End
+            || session.agent().is_stop_requested()
+            || (session.topology().rank == 0 && self.replicas.is_due(state, Instant::now()));
+        let own = self
+            .checkpointer_of(state)
+            .map_or(Demand::Nothing, Checkpointer::demand)
+            .max(if wants_comparison { Demand::Comparison } else { Demand::Nothing });
+        let agreed = session.allreduce_max(SetId::GLOBAL, "elastic.commit", &[own as i64])?[0];
+        let demands = [Demand::Checkpoint, Demand::Comparison];
+        Ok(demands.into_iter().find(|demand| *demand as i64 == agreed).unwrap_or_default())
+    }
+
+    pub(crate) fn checkpointer_of(&self, state: &dyn State) -> Option<&Checkpointer> {
+        self.checkpointer.get().filter(|checkpointer| checkpointer.saves(state.last_commit()))
+    }
+
+    /// A collective, if an elastic loop has synced `state` and it has replicas. Heals the ranks that have
+    /// parted, or fails.
+    pub(crate) fn compare_replicas(&self, state: &dyn State, occasion: Occasion) -> Result<()> {
+        let (session, checkpointer) = (self.session()?, self.checkpointer_of(state));
+        self.replicas.compare(&session, state, checkpointer, self.progress().step, occasion)
+    }
+
+    /// What is known of the live state's replicas.
+    pub(crate) fn assurance(&self, state: &dyn State) -> Assurance {
+        self.replicas.assurance(state.last_commit(), self.progress().step)
     }
 
     pub(crate) fn commit_locally(&self, state: &dyn State) -> Result<()> {
@@ -196,7 +245,8 @@ impl Runtime {
     /// Calls `save`, and records the present progress as that of the new commit. It asks nothing of other
     /// ranks, so it also serves a script that saves its state by itself.
     pub fn replace_commit(&self, last_commit: &LastCommit, save: impl FnOnce() -> Result<()>) -> Result<()> {
-        last_commit.replace(self.progress(), save)
+        let progress = self.progress();
+        last_commit.replace(progress, self.replicas.assurance(last_commit, progress.step), save)
     }
 
     /// A collective. Finds out whether any rank has heard of a new membership, or has been told to stop.
@@ -205,16 +255,25 @@ impl Runtime {
         session.synchronize()?;
         let mut must_leave = session.agent().is_stop_requested();
         if !session.is_elastic() {
-            return Ok(if must_leave { Decision::Exit } else { Decision::Continue });
+            let defers_exit = self.defers_exit.swap(false, Ordering::Relaxed);
+            return Ok(if must_leave && !defers_exit { Decision::Exit } else { Decision::Continue });
         }
+        let mut must_compare = false;
         if session.is_admitted() {
-            let own = must_leave || session.is_outdated();
-            must_leave = session.allreduce_max(SetId::GLOBAL, "elastic.check", &[own.into()])? != [0];
+            let own = [must_leave || session.is_outdated(), self.assurance(state) != Assurance::Agreed]
+                .map(i64::from);
+            let agreed = session.allreduce_max(SetId::GLOBAL, "elastic.check", &own)?;
+            must_leave = agreed[0] != 0;
+            must_compare = agreed[1] != 0;
         }
         if !must_leave {
             return Ok(Decision::Continue);
         }
         state.share_local_work()?;
+        // Ranks that are about to leave still count towards a majority, and the state may be saved next.
+        if must_compare {
+            self.compare_replicas(state, Occasion::Training)?;
+        }
         Ok(Decision::Reconfigure)
     }
 }

@@ -8,11 +8,13 @@ use parking_lot::Mutex;
 use roundel_checkpoint::InterruptCheck;
 use roundel_collectives::{AbortSignal, DataType, MeshConfig, Peer, Rank, ReduceOp};
 use roundel_engine::{Buffer, Layout, Operation, SetId, Settings, SmallAllreduce, Tensor};
-use roundel_engine::{DeadlockHandler, Engine, Error, ErrorKind, Handle, Outcome, Request, Result};
+use roundel_engine::{DeadlockHandler, Engine, Error, ErrorKind, Handle, Outcome, Output, Request, Result};
 use roundel_membership::{
     Activity, ElasticStatus, MembershipId, ProcessEvent, RankAssignment, Role, Topology,
 };
 use roundel_monitor::{Monitor, MonitorContext, Timeline};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::agent::{AgentClient, RankSource};
 use crate::config::Config;
@@ -25,6 +27,7 @@ struct Context {
     config: Config,
     timeline: Arc<Mutex<Timeline>>,
     interrupt: InterruptCheck,
+    has_called_join: AtomicBool,
 }
 
 /// Sees every error of a session's collectives on its way to the caller.
@@ -139,7 +142,7 @@ impl Session {
     pub(crate) fn start(source: RankSource, config: Config, interrupt: InterruptCheck) -> Result<Self> {
         let agent = AgentClient::connect(source, config.agent_token.as_deref())?;
         let timeline = Arc::new(Mutex::new(Timeline::new(&config.monitor)));
-        let context = Arc::new(Context { agent, config, timeline, interrupt });
+        let context = Arc::new(Context { agent, config, timeline, interrupt, has_called_join: false.into() });
         let assignment = context.agent.assignment();
         if assignment.membership.elastic.is_some_and(|elastic| elastic.role != Role::Member) {
             return Ok(Self::new(&context, &assignment, None));
@@ -194,6 +197,15 @@ impl Session {
     /// Whether this process has heard of a later membership.
     pub(crate) fn is_outdated(&self) -> bool {
         self.agent().assignment().membership.membership_id > self.membership_id
+    }
+
+    pub(crate) fn compares_replicas(&self) -> bool {
+        self.context.config.compares_replicas
+    }
+
+    /// Whether the script has called `join`, in which a rank misses the others' steps.
+    pub(crate) fn has_called_join(&self) -> bool {
+        self.context.has_called_join.load(Ordering::Relaxed)
     }
 
     /// Whether the job can change its membership.
@@ -258,9 +270,16 @@ impl Session {
         })
     }
 
+    fn noting_join(&self, request: Request) -> Request {
+        if matches!(request.operation, Operation::Join) {
+            self.context.has_called_join.store(true, Ordering::Relaxed);
+        }
+        request
+    }
+
     /// See [`Engine::submit`].
     pub fn submit(&self, request: Request) -> Result<Handle> {
-        self.on_engine(|engine| engine.submit(request))
+        self.on_engine(|engine| engine.submit(self.noting_join(request)))
     }
 
     /// See [`Engine::submit_then`].
@@ -269,7 +288,7 @@ impl Session {
         request: Request,
         then: impl FnOnce(Result<Outcome>) + Send + 'static,
     ) -> Result<()> {
-        let failures = self.failures.clone();
+        let (failures, request) = (self.failures.clone(), self.noting_join(request));
         self.on_engine(|engine| engine.submit_then(request, move |outcome| then(failures.observe(outcome))))
     }
 
@@ -280,7 +299,7 @@ impl Session {
 
     /// See [`Engine::run`].
     pub fn run(&self, request: Request) -> Result<Outcome> {
-        self.on_engine(|engine| engine.run(request))
+        self.on_engine(|engine| engine.run(self.noting_join(request)))
     }
 
     /// See [`Engine::wait`].
@@ -314,6 +333,26 @@ impl Session {
         let mut outcome =
             self.run(Request { allocator: None, set, name: Some(name.into()), operation, tensors })?;
         Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
+    }
+
+    /// A collective in host memory: every rank's `value`, in rank order.
+    pub(crate) fn allgather<T: Serialize + DeserializeOwned>(&self, name: &str, value: &T) -> Result<Vec<T>> {
+        let codec_error = |error| Error::Codec(format!("{name} cannot be exchanged: {error}"));
+        let bytes = serde_json::to_vec(value).map_err(codec_error)?;
+        let layout = Layout { dtype: DataType::Uint8, shape: vec![bytes.len()] };
+        let outcome = self.run(Request {
+            allocator: None,
+            set: SetId::GLOBAL,
+            name: Some(name.into()),
+            operation: Operation::Allgather,
+            tensors: vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }],
+        })?;
+        let Output::Gathered(gathered) = outcome.output else {
+            unreachable!("the engine answers an allgather with rows")
+        };
+        let mut rest = &gathered[0].bytes[..];
+        let values = gathered[0].rows.iter().map(|length| rest.split_off(..*length).unwrap_or_default());
+        values.map(|bytes| serde_json::from_slice(bytes).map_err(codec_error)).collect()
     }
 }
 

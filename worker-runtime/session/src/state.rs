@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use roundel_checkpoint::LastCommit;
 
-use crate::Result;
+use crate::{Replicas, Result};
 
 /// What comes right after a sync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +13,15 @@ pub enum AfterSync {
     Commit,
     /// Training, with no commit before it.
     Train,
+}
+
+/// One of a state's two sets of values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    /// Those that the script trains.
+    Live,
+    /// The saved copy.
+    Committed,
 }
 
 /// All that a script needs to go on after workers have come or gone.
@@ -37,4 +46,9 @@ pub trait State: Send + Sync {
 
     /// A collective. Takes over the state of rank 0.
     fn sync(&self, after: AfterSync) -> Result<()>;
+
+    /// What all ranks must hold alike, if this kind of state can tell.
+    fn replicas(&self, _version: Version) -> Result<Option<Box<dyn Replicas>>> {
+        Ok(None)
+    }
 }

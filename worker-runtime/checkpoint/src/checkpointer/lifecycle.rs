@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::background::{self, Shared, Thread};
 use super::reporter::{Event, Launcher, Reporter};
 use super::saver::{Outcome, Saver};
-use super::schedule::{Phase, Signals};
+use super::schedule::{Demand, Phase, Signals};
 use crate::lease::{LEASE_TIMEOUT, Lease};
 use crate::resume::{self, SearchResult};
 use crate::{Error, InterruptCheck, LastCommit, PartBuffers, Progress, Result, Serializer, Settings};
@@ -58,8 +58,7 @@ impl Checkpointer {
     ) -> Result<Self> {
         let saver = Saver::new(settings, serializer, last_commit, Reporter::new(launcher.clone()))?;
         let signals = Arc::new(Signals::default());
-        let notified = signals.clone();
-        saver.last_commit.lock()?.on_commit(move || notified.mark_unsaved_commit());
+        saver.last_commit.lock()?.set_watcher(signals.clone());
         let checkpointer = Self {
             shared: Arc::new(Shared { saver, signals, failure: OnceLock::new() }),
             interrupt,
@@ -86,6 +85,21 @@ impl Checkpointer {
     /// Fails if background saving has ended for good, so that the script does not train on unsaved.
     pub fn check_health(&self) -> Result<()> {
         self.shared.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// What this rank asks of the next commit. The ranks must agree on the greatest demand, and meet it.
+    pub fn demand(&self) -> Demand {
+        self.shared.signals.demand()
+    }
+
+    /// Makes a save due now, whatever the interval. Any thread may call this, and it does not wait.
+    pub fn save_next_commit(&self) {
+        self.shared.signals.request_save();
+    }
+
+    /// The step of the last commit that went to the store uncompared, if the ranks have agreed on none since.
+    pub fn uncompared_step(&self) -> Option<u64> {
+        self.shared.signals.uncompared_step()
     }
 
     /// For rank 0: loads the state from the run's latest valid checkpoint, and has `commit` keep it.

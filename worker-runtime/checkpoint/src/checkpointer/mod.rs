@@ -8,4 +8,4 @@ mod schedule;
 
 pub use lifecycle::{Checkpointer, LastSave};
 pub use reporter::{Event, Launcher};
-pub use schedule::Role;
+pub use schedule::{Demand, Role};

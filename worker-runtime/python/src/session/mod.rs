@@ -1,6 +1,7 @@
 //! A process's part in its job: joining, commits, changes of membership, and leaving.
 
 mod elastic_loop;
+mod replicas;
 mod runtime;
 mod state;
 
@@ -12,6 +13,8 @@ pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<state::CommitRecord>()?;
     module.add_class::<elastic_loop::ElasticLoop>()?;
     module.add_class::<elastic_loop::Action>()?;
+    module.add_class::<replicas::ReplicaKind>()?;
+    module.add_function(wrap_pyfunction!(replicas::checksum, module)?)?;
     crate::checkpoint::add_to(module)?;
     crate::launch::add_to(module)
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 use roundel_checkpoint::LastCommit;
-use roundel_session::{AfterSync, Error, Result};
+use roundel_session::{AfterSync, Error, Replicas, Result, Version};
 
+use super::replicas::PythonReplicas;
 use crate::errors::{INTERRUPT_CHECK, call_back, session_exception};
 
 /// What is known of a state's saved copy, and the lock that keeps a checkpoint from reading it as it changes.
@@ -80,5 +81,14 @@ impl roundel_session::State for PythonState {
             AfterSync::Commit => "_sync_before_commit",
             AfterSync::Train => "sync",
         })
+    }
+
+    /// Only the frameworks' states have the method, since the rest cannot tell weights from other values.
+    fn replicas(&self, version: Version) -> Result<Option<Box<dyn Replicas>>> {
+        let replicas = call_back(|py| match self.object.bind(py).getattr_opt("_replicas")? {
+            Some(method) => Ok(method.call1((version == Version::Committed,))?.extract()?),
+            None => Ok(None),
+        });
+        Ok(replicas.map_err(Error::Callback)?.map(|object| Box::new(PythonReplicas(object)) as _))
     }
 }

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from horovod._roundel import Engine, Runtime, use_in_kernels
@@ -36,6 +36,8 @@ _last_topology: _Topology | None = None
 _engines_ended = 0
 _launcher_ranks: list[int] = []
 _starting = threading.Lock()
+# Each is called as a membership begins, before any callback of a state. None may call a collective.
+membership_listeners: list[Callable[[], object]] = []
 
 
 def _use_membership(engine: Engine, topology: "Topology") -> None:
@@ -44,6 +46,8 @@ def _use_membership(engine: Engine, topology: "Topology") -> None:
     _topology = _last_topology = _Topology(**topology)
     engine.on_deadlock(_deadlocks.NAMES, _deadlocks.resolve)
     use_in_kernels(engine)
+    for listener in membership_listeners:
+        listener()
 
 
 # It is made on import, because it notes the folder and the variables before the script can change them.

@@ -10,6 +10,12 @@ from horovod.runner import _mpi
 
 __all__ = ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]
 
+# The engine has at most one set of the same ranks. These are the ids of those that the script has added, and
+# of those that `torch.distributed` uses, by their ranks.
+_added: dict[tuple[int, ...], int] = {}
+_shared: dict[tuple[int, ...], int] = {}
+_basics.membership_listeners.extend([_added.clear, _shared.clear])
+
 
 class ProcessSet:
     """Some of the job's ranks. Register it with `init` or `add_process_set` before using it.
@@ -66,7 +72,7 @@ class ProcessSet:
         if _basics.is_elastic():
             raise ValueError("An elastic job has no process sets, because its ranks change.")
         for index, ranks in enumerate([self.ranks] if self.mpi_comm is None else self._parts()):
-            number = _basics.engine().add_process_set(ranks)
+            number = _add(tuple(ranks))
             if index == 0 or _basics.rank() in ranks:
                 self._ranks, self._registration = ranks, (number, _basics.engine_number())
         _registered.add(self)
@@ -146,9 +152,24 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """
     if not process_set.process_set_id:
         return False
-    _basics.engine().remove_process_set(process_set.process_set_id)
+    ranks = tuple(process_set.ranks)
+    if ranks not in _shared:
+        _basics.engine().remove_process_set(process_set.process_set_id)
+    _added.pop(ranks, None)
     process_set._registration = None, 0
     return True
+
+
+def _add(ranks: tuple[int, ...]) -> int:
+    is_free = ranks in _shared and ranks not in _added
+    _added[ranks] = _shared[ranks] if is_free else _basics.engine().add_process_set(ranks)
+    return _added[ranks]
+
+
+def _share(ranks: tuple[int, ...]) -> None:
+    """Have a set of these ranks for as long as the membership lasts. Every rank must call this."""
+    if ranks not in _shared:
+        _shared[ranks] = _added.get(ranks) or _basics.engine().add_process_set(ranks)
 
 
 def _registered_as(process_set_id: int | None) -> ProcessSet | None:

@@ -1,5 +1,6 @@
 """Horovod for PyTorch."""
 
+from horovod.torch import distributed as distributed
 from horovod.torch import elastic as elastic
 from horovod.torch.compression import Compression as Compression
 from horovod.torch.functions import *

@@ -120,6 +120,7 @@ CONTENDERS = {
     "Roundel, flat ring": roundel("HOROVOD_HIERARCHICAL_ALLREDUCE=0", "ROUNDEL_ALGORITHM=ring"),
     "Roundel, timeline on": roundel("HOROVOD_TIMELINE={folder}/timeline.json"),
     "DDP": Contender("Gloo"),
+    "DDP on Roundel": Contender("RoundelBackend"),
     "alone": Contender("Alone"),
     "alone, Horovod's PyTorch": Contender("Alone", python=str(HOROVOD / "bin/python")),
 }

@@ -65,6 +65,25 @@ def roundel(ballast_mebibytes: int) -> None:
     time.sleep(1)
 
 
+def ddp() -> None:
+    import horovod.torch as hvd
+    import torch.distributed as dist
+
+    dist.init_process_group("roundel")
+    model = torch.nn.parallel.DistributedDataParallel(small_model())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    @hvd.elastic.run
+    def train(state: hvd.elastic.TorchState) -> None:
+        log("entered", rank=dist.get_rank())
+        while True:
+            take_step(model, optimizer)
+            log("step", size=dist.get_world_size(), rank=dist.get_rank())
+            state.commit()
+
+    train(hvd.elastic.TorchState(model, optimizer))
+
+
 def torchrun() -> None:
     import torch.distributed as dist
 
@@ -83,4 +102,4 @@ def torchrun() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    torchrun() if sys.argv[1] == "torchrun" else roundel(int(sys.argv[1]))
+    roundel(int(sys.argv[1])) if sys.argv[1].isdigit() else {"ddp": ddp, "torchrun": torchrun}[sys.argv[1]]()

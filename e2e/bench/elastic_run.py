@@ -80,11 +80,17 @@ def _started(launcher: list[str], mode: str, hosts: int, environment: Mapping[st
                 run.launcher.terminate()
 
 
-def roundel(hosts: int, mebibytes: int = 0, **environment: str) -> AbstractContextManager[Run]:
+def _horovodrun(hosts: int) -> list[str]:
     discovery = ["--host-discovery-script", "cat hosts", "--blacklist-cooldown-range", "1", "1"]
-    return _started(
-        ["horovodrun", "-np", str(hosts), "--min-np", "1", *discovery], str(mebibytes), hosts, environment
-    )
+    return ["horovodrun", "-np", str(hosts), "--min-np", "1", *discovery]
+
+
+def roundel(hosts: int, mebibytes: int = 0, **environment: str) -> AbstractContextManager[Run]:
+    return _started(_horovodrun(hosts), str(mebibytes), hosts, environment)
+
+
+def ddp(hosts: int) -> AbstractContextManager[Run]:
+    return _started(_horovodrun(hosts), "ddp", hosts, {})
 
 
 def torchrun(ranks: int) -> AbstractContextManager[Run]:

@@ -62,6 +62,16 @@ class Gloo:
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), sgd(model)
 
 
+class RoundelBackend(Gloo):
+    """The same calls of torch.distributed, on Roundel's back end."""
+
+    def __init__(self, folder: Path) -> None:
+        import horovod.torch as hvd
+
+        torch.distributed.init_process_group("roundel")
+        self.rank, self.size = hvd.rank(), hvd.size()
+
+
 class Alone(Gloo):
     """The same step with no communication, with the cores as busy."""
 

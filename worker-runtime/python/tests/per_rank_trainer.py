@@ -1,6 +1,7 @@
 """Logs what each rank draws and reads, and brings about the faults in $PLAN itself.
 
 The plan's `kills` gives the rank to die in a step, and `sizes` the size that the job has from a step on.
+With `stop_at` the script commits only once, and is stopped after that step.
 """
 
 import copy
@@ -38,13 +39,11 @@ def end_step(state, row):
         killed.touch()
         os.kill(os.getpid(), signal.SIGKILL)
     state.step += 1
-    if "stop_at" not in PLAN:
+    if "stop_at" not in PLAN or state.step == 1:
         state.commit()
         return
     if state.step > PLAN["stop_at"]:
-        hvd.barrier()
-        if hvd.rank() == 0:
-            os.kill(os.getppid(), signal.SIGTERM)
+        os.kill(os.getppid(), signal.SIGTERM)
         while True:
             state.check_host_updates()
             time.sleep(0.02)
@@ -108,13 +107,13 @@ def with_torch():
 
     class Stream(IterableDataset):
         def __iter__(self):
-            return iter(range(hvd.rank(), 24, hvd.size()))
+            return iter(data[hvd.rank() :: hvd.size()])
 
     def rebuild():
-        state.rebuilt = StatefulDataLoader(range(hvd.rank(), 24, hvd.size()), 2, shuffle=True)
+        state.rebuilt = StatefulDataLoader(data[hvd.rank() :: hvd.size()], 2, shuffle=True)
 
     torch.manual_seed(SEED)
-    data, place = range(24), (hvd.size(), hvd.rank())
+    data, place = range(8 * hvd.size()), (hvd.size(), hvd.rank())
     model = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
     optimizer = horovod.torch.DistributedOptimizer(torch.optim.Adam(model.parameters()))
     samplers = DistributedSampler(data, *place), StatefulDistributedSampler(data, *place)
@@ -122,7 +121,9 @@ def with_torch():
     loaders = {
         "distributed": StatefulDataLoader(data, 2, sampler=samplers[0], num_workers=2),
         "stateful": StatefulDataLoader(data, 2, sampler=samplers[1]),
-        "shuffled": StatefulDataLoader(data, 6, shuffle=True, num_workers=1, persistent_workers=True),
+        "shuffled": StatefulDataLoader(
+            data, 2 * hvd.size(), shuffle=True, num_workers=1, persistent_workers=True
+        ),
         "streamed": StatefulDataLoader(Stream(), 2),
     }
     noise = torch.Generator().manual_seed(7)
@@ -130,7 +131,7 @@ def with_torch():
         model,
         optimizer,
         **loaders,
-        rebuilt=StatefulDataLoader(range(hvd.rank(), 24, hvd.size()), 2, shuffle=True),
+        rebuilt=StatefulDataLoader(data[hvd.rank() :: hvd.size()], 2, shuffle=True),
         elastic=elastic,
         noise=noise,
         error=PerRank(torch.zeros(2)),

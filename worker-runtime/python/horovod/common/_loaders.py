@@ -64,14 +64,14 @@ def position(loader: Any) -> Any:
     return loader._get_iterator.position
 
 
-def can_divide_anew(loader: Any) -> bool:
+def _can_divide_anew(loader: Any) -> bool:
     """Whether it is known which samples of its epoch all ranks together have read."""
     is_batched = is_torchdata(loader) and loader.batch_size is not None
     return is_batched and _distributed_sampler.has_known_order(sampler_of(loader))
 
 
 def _with_counts(loader: Any, position: dict[str, Any]) -> dict[str, Any]:
-    if not can_divide_anew(loader):
+    if not _can_divide_anew(loader):
         return position
     # A loader with persistent workers keeps its iterator for the next epoch, with a new `_sampler_iter`.
     epoch, skipped = getattr(loader._iterator, "_roundel_skipped", (None, 0))
@@ -92,8 +92,10 @@ def is_between_epochs(loader: Any, position: Any) -> bool:
     return bool(position.get("_iterator_finished")) or not (_batches_read(position) or position.get(_READ))
 
 
-def at_another_size(positions: Sequence[Any]) -> Any:
-    """The position that goes on from those of all ranks at any size, or None if there is none."""
+def at_another_size(loader: Any, positions: Sequence[Any]) -> Any:
+    """The position that goes on within the epoch from those of all ranks, or None if there is none."""
+    if not _can_divide_anew(loader) or all(is_between_epochs(loader, each) for each in positions):
+        return None
     read, *others = {each.get(_READ) for each in positions}
     return None if others or read is None else {_SKIPPED: read, _READ: read}
 

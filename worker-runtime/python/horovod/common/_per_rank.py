@@ -6,7 +6,7 @@ It belongs to a rank's number and not to its process, since survivors are renumb
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NoReturn, Protocol
 
@@ -14,7 +14,7 @@ from horovod.common import _entries, _in_place, _loader_handover, _loaders
 from horovod.common._basics import current_engine, is_initialized, rank, size
 from horovod.common._entries import Chunks, Entry, Exchange, Table
 from horovod.common._generators import Generator
-from horovod.common._loader_handover import Origin, Place
+from horovod.common._loader_handover import Origin, Place, Provenance
 from horovod.common._objects import broadcast_object
 
 # Its key in a checkpoint. No keyword can have this name.
@@ -80,6 +80,8 @@ class _Value:
     # None if the state was made before `hvd.init()`.
     built_for: Place | None
     origin: Origin
+    # By their keys among the value's members, from their first hand-over on.
+    loaders: dict[Any, Provenance] = field(default_factory=dict)
 
 
 class RankState:
@@ -191,8 +193,7 @@ class RankState:
     def _hand_over(self, state: Owner, table: Table) -> None:
         own = table.entry(rank())
         for name, value in self.values.items():
-            value.built_for = value.built_for or Place.current()
-            if value.is_in_place and name in table.entry(0) and _loaders_in(state, name):
+            if value.is_in_place and _loaders_in(state, name):
                 self._hand_over_loaders(state, name, table)
             elif name in own:
                 self._write_value(state, name, own[name])
@@ -201,21 +202,21 @@ class RankState:
             _hand_over_generator(name, generator, sharing, table)
         self._exchange = Exchange(table)
         self.share(state)
-        for value in self.values.values():
-            value.origin = Origin.ELSEWHERE
         self._stage = _Stage.HANDED_OVER
 
     def _hand_over_loaders(self, state: Owner, name: str, table: Table) -> None:
         value = self.values[name]
-        built_for, places = value.built_for or Place.current(), []
-        saved = [_entries.decode(entry[name]) for entry in table.entries[: table.size]]
-        for key, loader in _in_place.members(getattr(state, name)).items():
+        saved = [_entries.decode(entry[name]) for entry in table.entries[: table.size] if name in entry]
+        for key, member in _in_place.members(getattr(state, name)).items():
             positions = [_in_place.member_state(each, key) for each in saved]
-            if _loaders.is_loader(loader):
-                places.append(_loader_handover.hand_over(name, loader, built_for, value.origin, positions))
-            elif rank() < table.size:
-                _in_place.load_into(name, loader, positions[rank()])
-        value.built_for = built_for if built_for in places else Place.current()
+            if _loaders.is_loader(member):
+                provenance = Provenance(value.built_for or Place.current(), value.origin)
+                label = name if key is None else f"{name}.{key}"
+                _loader_handover.hand_over(
+                    label, member, value.loaders.setdefault(key, provenance), positions
+                )
+            elif rank() < len(positions):
+                _in_place.load_into(name, member, positions[rank()])
 
     def _in_step(self, table: Table) -> frozenset[str]:
         if table.size < 2:

@@ -132,6 +132,18 @@ pub struct Throughput {
     pub steps_per_hour: u64,
     /// The steps that were undone on the way into this membership.
     pub rolled_back: u64,
+    /// The last rollback before that. A short membership's own message may be replaced before it is read.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub earlier_rollback: Option<Rollback>,
+}
+
+/// Steps that were undone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rollback {
+    /// The membership that made the next step.
+    pub membership_id: MembershipId,
+    /// How many they were.
+    pub steps: u64,
 }
 
 /// What a process has saved and resumed, and whether its store works.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use roundel_checkpoint::Progress;
-use roundel_membership::{MembershipId, Throughput};
+use roundel_membership::{MembershipId, Rollback, Throughput};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -23,6 +23,7 @@ pub(crate) struct StepCounter {
     undone: u64,
     /// Steps undone on the way into this membership.
     rolled_back: u64,
+    earlier_rollback: Option<Rollback>,
 }
 
 impl StepCounter {
@@ -32,6 +33,10 @@ impl StepCounter {
 
     /// The first step of a membership is reported at once, since it ends a recovery.
     pub(crate) fn enter(&mut self, membership_id: MembershipId) {
+        if self.rolled_back > 0 {
+            let steps = std::mem::take(&mut self.rolled_back);
+            self.earlier_rollback = Some(Rollback { membership_id: self.membership_id, steps });
+        }
         self.membership_id = membership_id;
         self.reported = None;
     }
@@ -89,6 +94,7 @@ impl StepCounter {
             training_milliseconds: self.progress.training_time.as_millis() as u64,
             steps_per_hour: if hours > 0.0 { (steps / hours).round() as u64 } else { 0 },
             rolled_back: self.rolled_back,
+            earlier_rollback: self.earlier_rollback,
         })
     }
 }
@@ -125,8 +131,14 @@ mod tests {
             training_milliseconds: 3000,
             steps_per_hour: 1800,
             rolled_back: 2,
+            earlier_rollback: None,
         };
         assert_eq!(counter.count_commit(at(62)), Some(expected));
         assert_eq!(counter.take_report(), None);
+
+        counter.enter(MembershipId(3));
+        let next = counter.count_commit(at(63)).unwrap();
+        let earlier = Rollback { membership_id: MembershipId(2), steps: 2 };
+        assert_eq!((next.rolled_back, next.earlier_rollback), (0, Some(earlier)));
     }
 }

@@ -32,10 +32,11 @@ pub fn update(state: &mut State, before: &MembershipState, observed: &Observed, 
     let progress = state.observations.progress.get_or_insert_default();
     if let Some(throughput) = new_throughput(progress, after, observed) {
         let lost = count_steps(progress, throughput, now);
+        progress.lost_since_notice = progress.lost_since_notice.saturating_add(lost);
         let is_stopping = matches!(before.stage(), Stage::Stopping { .. });
         if throughput.membership_id >= before.membership_id() && !before.members().is_empty() && !is_stopping
         {
-            end_recovery(progress, lost, now, actions);
+            end_recovery(progress, now, actions);
         }
     }
     follow_membership(progress, before, after, now);
@@ -95,7 +96,9 @@ fn count_steps(progress: &mut Progress, throughput: Throughput, now: Timestamp) 
         // A membership's first report spans one step, or a part of one. The mean of all steps stands in for it.
         let mean =
             if kept_seconds < MIN_SECONDS_FOR_RATE { 0.0 } else { throughput.step as f64 / kept_seconds };
-        (throughput.rolled_back.max(went_back), mean)
+        let unseen = throughput.earlier_rollback.filter(|each| each.membership_id > progress.membership_id);
+        let rolled_back = throughput.rolled_back.saturating_add(unseen.map_or(0, |each| each.steps));
+        (rolled_back.max(went_back), mean)
     } else {
         (0, throughput.steps_per_hour as f64 / 3600.0)
     };
@@ -109,11 +112,12 @@ fn count_steps(progress: &mut Progress, throughput: Throughput, now: Timestamp) 
     lost
 }
 
-/// The current membership has made a step, after `lost` were undone.
-fn end_recovery(progress: &mut Progress, lost: u64, now: Timestamp, actions: &mut Actions) {
+/// The current membership has made a step.
+fn end_recovery(progress: &mut Progress, now: Timestamp, actions: &mut Actions) {
     if let Some(fault_at) = progress.fault_at.take() {
         progress.last_recovery_seconds = Some(rounded(fault_at.until(now).as_secs_f64()));
     }
+    let lost = std::mem::take(&mut progress.lost_since_notice);
     if let Some(pod) = progress.leaving_pod.take().filter(|_| lost > 0) {
         let note = format!(
             "Pod {pod} was gone before the next commit, which lost {}. Commit more often, or raise terminationGracePeriodSeconds.",
@@ -147,6 +151,7 @@ fn follow_membership(
             progress.leaving_pod = None;
         } else if let Some(leaver) = after.leavers().last().filter(|last| !before.leavers().contains(last)) {
             progress.leaving_pod = Some(leaver.worker.0.clone());
+            progress.lost_since_notice = 0;
         }
     }
 }

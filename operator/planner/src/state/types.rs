@@ -195,6 +195,8 @@ pub struct Progress {
     pub fault_at: Option<Timestamp>,
     /// The pod that was last given notice, until it is known whether a commit came in time.
     pub leaving_pod: Option<String>,
+    /// The steps that have been lost since that notice.
+    pub lost_since_notice: u64,
 }
 
 /// Each name is public.

@@ -8,6 +8,7 @@ mod gangs;
 mod gpu_fallback;
 mod kueue;
 mod lifecycle;
+mod lost_steps;
 mod network_policies;
 mod newcomers;
 mod rollouts;
@@ -251,7 +252,7 @@ fn report_throughput(world: &mut World, after_seconds: u64, step: u64, training_
         step,
         training_milliseconds: 1000 * training_seconds,
         steps_per_hour: 7200,
-        rolled_back: 0,
+        ..Throughput::default()
     };
     world.report(&name).processes[0].throughput = Some(throughput);
     world.turn();

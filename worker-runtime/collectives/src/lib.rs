@@ -30,4 +30,4 @@ pub use kernels::Reducer;
 pub use mesh::{ConnectProblem, Mesh, MeshConfig, WaitPolicy};
 pub use roundel_net::Waker;
 pub use transport::Peer;
-pub use tuner::Tuner;
+pub use tuner::{Tuner, Tuning};

@@ -6,7 +6,8 @@ use bytemuck::cast_slice_mut;
 
 use crate::algorithms::{self, Levels};
 use crate::{
-    Algorithm, CostModel, DataType, Group, LinkCost, Mesh, Overrides, Plan, ReduceOp, Reduction, Result,
+    Algorithm, CostModel, DataType, Group, LinkCost, Mesh, Overrides, Placement, Plan, ReduceOp, Reduction,
+    Result,
 };
 
 /// The time of a smaller tensor says more of latency and buffers than of bandwidth.
@@ -15,12 +16,21 @@ const MIN_TIMED_BYTES: usize = 1 << 20;
 const CORRECTION_BASE: u64 = 4;
 const LATENCY_SAMPLES: usize = 8;
 
+/// Whether timing may decide the order in which floats are added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tuning {
+    /// It may, for the sake of speed.
+    Adaptive,
+    /// The same inputs on the same layout of ranks give the same bits on every run.
+    Repeatable,
+}
+
 /// Chooses each allreduce's algorithm. The tuners of all ranks must see the same allreduces, so that they
 /// choose alike.
 pub struct Tuner {
     model: CostModel,
     overrides: Overrides,
-    is_learning: bool,
+    tuning: Tuning,
     all_ranks: Levels,
     timed: u64,
     /// The lowest cost measured since the last correction.
@@ -28,13 +38,13 @@ pub struct Tuner {
 }
 
 impl Tuner {
-    /// Without `is_learning` it makes the same choices, and so the same bits, on every run.
-    pub fn new(mesh: &Mesh, overrides: Overrides, is_learning: bool) -> Self {
+    /// Only with [`Tuning::Adaptive`] does it correct its model.
+    pub fn new(mesh: &Mesh, overrides: Overrides, tuning: Tuning) -> Self {
         let all_ranks = Levels::of(mesh, &(0..mesh.size()).map(crate::Rank).collect::<Vec<_>>());
         Self {
             model: CostModel::default(),
             overrides,
-            is_learning,
+            tuning,
             all_ranks,
             timed: 0,
             seconds_per_byte: f64::INFINITY,
@@ -74,7 +84,7 @@ impl Tuner {
         } else {
             flat(mesh, group, reduction, data)?;
         }
-        if self.is_learning
+        if self.tuning == Tuning::Adaptive
             && subset.is_none()
             && wire.is_none()
             && group.size() > 1
@@ -83,6 +93,28 @@ impl Tuner {
             self.learn(mesh, group, plan, data.len(), started.elapsed().as_secs_f64())?;
         }
         Ok(())
+    }
+
+    /// An allreduce whose result for an element does not depend on the element's place in `data`, or on the
+    /// length. Both butterflies add the ranks in one tree, where a ring begins each part at another rank.
+    pub fn allreduce_by_butterfly(
+        &self,
+        mesh: &mut Mesh,
+        group: Group<'_>,
+        dtype: DataType,
+        reduction: Reduction,
+        data: &mut [u8],
+    ) -> Result<()> {
+        let seconds = |algorithm| {
+            let placement = Placement { ranks: group.size(), ..self.all_ranks.placement };
+            self.model.seconds(Plan { algorithm, hierarchical: false }, placement, data.len())
+        };
+        let algorithm = if seconds(Algorithm::HalvingDoubling) < seconds(Algorithm::RecursiveDoubling) {
+            Algorithm::HalvingDoubling
+        } else {
+            Algorithm::RecursiveDoubling
+        };
+        algorithms::allreduce(mesh, group, algorithm, dtype, reduction, data)
     }
 
     fn learn(

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Once};
 
-use roundel_collectives::{BruckAllgather, Mesh, Overrides, Rank};
+use roundel_collectives::{BruckAllgather, Mesh, Overrides, Rank, Tuning};
 use roundel_gpu::Device;
 use roundel_gpu::nccl::{self, Version};
 use roundel_mpi::Mpi;
@@ -25,6 +25,7 @@ const MIN_VERSION_FOR_SHARED_GPUS: Version = Version(23_000);
 pub(crate) struct Capabilities {
     pub(crate) fusion_bytes: usize,
     pub(crate) overrides: Overrides,
+    must_repeat: bool,
     pub(crate) frameworks: Vec<(String, String)>,
     pub(crate) nccl: NcclCapabilities,
     /// `None` unless an MPI launcher started the process.
@@ -41,6 +42,7 @@ impl Capabilities {
         let own = Self {
             fusion_bytes: settings.fusion_bytes,
             overrides: settings.overrides,
+            must_repeat: settings.must_repeat(),
             frameworks: settings.frameworks.clone(),
             nccl: NcclCapabilities::detect(settings, None),
             mpi: MpiCapabilities::detect(settings)?,
@@ -48,6 +50,15 @@ impl Capabilities {
         rounds.start(&codec::encode(&own)?);
         rounds.advance(mesh, None)?;
         rounds.messages().map(|(_, message)| codec::decode(message)).collect()
+    }
+}
+
+/// Two ranks have only one order in which to add, so they lose nothing by adapting.
+pub(crate) fn tuning(all: &[Capabilities]) -> Tuning {
+    if all.len() > 2 && all.iter().any(|rank| rank.must_repeat) {
+        Tuning::Repeatable
+    } else {
+        Tuning::Adaptive
     }
 }
 

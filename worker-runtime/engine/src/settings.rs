@@ -15,8 +15,7 @@ const ALGORITHMS: [(&str, Algorithm); 3] = [
 /// How the engine works.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Small allreduces that are ready together are fused up to this size. Which are ready
-    /// together depends on timing, so 0 gives the same bits on every run. Equal on all ranks.
+    /// Small allreduces that are ready together are fused up to this size. Equal on all ranks.
     pub fusion_bytes: usize,
     /// Whether the ranks of a worker may share memory.
     pub share_memory: bool,
@@ -26,6 +25,8 @@ pub struct Settings {
     pub slots: Option<usize>,
     /// Whether the job can change its membership.
     pub is_elastic: bool,
+    /// Whether the job keeps checkpoints.
+    pub has_checkpoints: bool,
     /// Whether tensors in host memory go through MPI. `None` leaves that to the hardware.
     pub mpi_for_host_memory: Option<bool>,
     /// Whether GPU tensors go through a CUDA-aware MPI even where there is NCCL.
@@ -52,6 +53,7 @@ impl Default for Settings {
             overrides: Overrides::default(),
             slots: None,
             is_elastic: false,
+            has_checkpoints: false,
             mpi_for_host_memory: None,
             mpi_for_gpu_memory: false,
             nccl_host_id: None,
@@ -65,6 +67,11 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// A job that may do steps again must get the bits of a calm run. Turning fusion off asks for that too.
+    pub(crate) fn must_repeat(&self) -> bool {
+        self.is_elastic || self.has_checkpoints || self.fusion_bytes == 0
+    }
+
     /// The settings that variables give, with defaults for the rest.
     pub fn parse(environment: &Environment) -> Result<Self, InvalidVariable> {
         let defaults = Self::default();
@@ -82,6 +89,7 @@ impl Settings {
                 algorithm: environment.choice("ROUNDEL_ALGORITHM", &ALGORITHMS)?,
                 hierarchical: environment.flag("HOROVOD_HIERARCHICAL_ALLREDUCE")?,
             },
+            has_checkpoints: environment.text("ROUNDEL_CHECKPOINT").is_some(),
             mpi_for_host_memory: names_mpi("HOROVOD_CPU_OPERATIONS"),
             mpi_for_gpu_memory: names_mpi("HOROVOD_GPU_OPERATIONS") == Some(true),
             nccl_host_id: environment.text("NCCL_HOSTID"),

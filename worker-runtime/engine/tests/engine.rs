@@ -21,6 +21,15 @@ fn on_ranks<T: Send>(size: usize, work: impl Fn(&Engine, usize) -> T + Sync) -> 
 }
 
 fn on_hosts<T: Send>(size: usize, per_host: usize, work: impl Fn(&Engine, usize) -> T + Sync) -> Vec<T> {
+    with_settings(size, per_host, &Settings::default(), work)
+}
+
+fn with_settings<T: Send>(
+    size: usize,
+    per_host: usize,
+    settings: &Settings,
+    work: impl Fn(&Engine, usize) -> T + Sync,
+) -> Vec<T> {
     let listeners: Vec<_> = (0..size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
     let peers: Vec<_> = (0..size)
         .map(|rank| Peer { address: listeners[rank].local_addr().unwrap(), host: rank / per_host })
@@ -38,7 +47,7 @@ fn on_hosts<T: Send>(size: usize, per_host: usize, work: impl Fn(&Engine, usize)
             abort_signal,
             on_connect_problem,
         };
-        let engine = Engine::start(config, Settings::default(), Some(|| INTERRUPTED.take())).unwrap();
+        let engine = Engine::start(config, settings.clone(), Some(|| INTERRUPTED.take())).unwrap();
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&engine, rank)));
         let result = result.inspect_err(|_| engine.shut_down());
         all_done.wait();
@@ -112,6 +121,30 @@ proptest! {
                     assert_eq!(values(engine.wait(&handle)), [expected]);
                 }
             }
+        });
+    }
+}
+
+#[test]
+fn an_elastic_jobs_sums_have_the_same_bits_whichever_tensors_are_ready_together() {
+    let settings = Settings { is_elastic: true, ..Settings::default() };
+    for (size, per_host) in [(3, 1), (4, 4), (6, 2)] {
+        with_settings(size, per_host, &settings, |engine, rank| {
+            let tensors = || {
+                [3_001, 9_000, 32_000, 20_000, 300_000, 30_001].map(|length| {
+                    let inexact = |index: usize| ((index * 7 + rank * 1_000_003) as f32).sin().to_ne_bytes();
+                    Tensor {
+                        layout: Layout { dtype: DataType::Float32, shape: [length][..].into() },
+                        buffer: Buffer::Host(Box::new((0..length).flat_map(inexact).collect::<Vec<_>>())),
+                    }
+                })
+            };
+            let reduce = |tensors| {
+                let outcome = engine.run(request("", Operation::Allreduce(ReduceOp::Sum.into()), tensors));
+                outcome.unwrap().tensors.iter_mut().map(|each| each.host_bytes().to_vec()).collect::<Vec<_>>()
+            };
+            let apart: Vec<_> = tensors().into_iter().flat_map(|tensor| reduce(vec![tensor])).collect();
+            assert!(reduce(tensors().into()) == apart, "on {size} ranks");
         });
     }
 }

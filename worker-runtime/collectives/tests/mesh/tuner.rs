@@ -1,6 +1,6 @@
 use bytemuck::cast_slice_mut;
 use half::{bf16, f16};
-use roundel_collectives::{Algorithm, CostModel, DataType, Overrides, ReduceOp, Reduction, Tuner};
+use roundel_collectives::{Algorithm, CostModel, DataType, Overrides, ReduceOp, Reduction, Tuner, Tuning};
 
 use crate::{configs, noise, run};
 
@@ -17,7 +17,7 @@ fn two_levels_give_the_results_of_one_however_ranks_lie_on_hosts() {
         }
         run(configs, |mesh, group| {
             let overrides = Overrides { algorithm: Some(algorithm), hierarchical: Some(true) };
-            let mut tuner = Tuner::new(mesh, overrides, false);
+            let mut tuner = Tuner::new(mesh, overrides, Tuning::Repeatable);
             for (length, op) in
                 [(1, ReduceOp::Average), (7, ReduceOp::Min), (200_001, ReduceOp::Average), (5, ReduceOp::Sum)]
             {
@@ -57,7 +57,7 @@ fn compressed_inputs_are_rounded_then_summed_in_float32_and_rounded_once_more() 
             let input = |rank, index| 30_000.0 + (noise(2, rank, index) % 1000) as f32;
             let mut data: Vec<_> = (0..300_001).map(|index| input(group.position(), index)).collect();
             let (mut tuner, average) =
-                (Tuner::new(mesh, Overrides::default(), true), ReduceOp::Average.into());
+                (Tuner::new(mesh, Overrides::default(), Tuning::Adaptive), ReduceOp::Average.into());
             tuner
                 .allreduce(mesh, group, (DataType::Float32, Some(wire)), average, cast_slice_mut(&mut data))
                 .unwrap();
@@ -70,10 +70,9 @@ fn compressed_inputs_are_rounded_then_summed_in_float32_and_rounded_once_more() 
 
 #[test]
 fn all_ranks_learn_the_same_model_unless_runs_must_repeat() {
-    for is_learning in [true, false] {
+    for tuning in [Tuning::Adaptive, Tuning::Repeatable] {
         let models = run(configs(3, 1), |mesh, group| {
-            let (mut tuner, mut data) =
-                (Tuner::new(mesh, Overrides::default(), is_learning), vec![0; 1 << 20]);
+            let (mut tuner, mut data) = (Tuner::new(mesh, Overrides::default(), tuning), vec![0; 1 << 20]);
             for _ in 0..4 {
                 tuner
                     .allreduce(mesh, group, (DataType::Float32, None), ReduceOp::Sum.into(), &mut data)
@@ -82,6 +81,6 @@ fn all_ranks_learn_the_same_model_unless_runs_must_repeat() {
             tuner.model()
         });
         assert!(models.iter().all(|model| *model == models[0] && model.network.seconds_per_byte.is_normal()));
-        assert_eq!(models[0] == CostModel::default(), !is_learning);
+        assert_eq!(models[0] == CostModel::default(), tuning == Tuning::Repeatable);
     }
 }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::settings::Settings;
 
 /// Copying a larger tensor in and out costs more than a collective of its own.
-const MAX_FUSED_TENSOR_BYTES: usize = 128 << 10;
+pub(super) const MAX_FUSED_TENSOR_BYTES: usize = 128 << 10;
 const MAX_FUSION_BYTES: usize = 2 << 20;
 
 /// The buffer into which small neighbours of one type are copied.

@@ -1,9 +1,10 @@
 //! The back end for host memory, over Roundel's own links.
 
-use roundel_collectives::{self as collectives, Group, Mesh, ReduceOp, Tuner};
+use roundel_collectives::{self as collectives, DataType, Group, Mesh, Overrides, ReduceOp, Reduction};
+use roundel_collectives::{Tuner, Tuning};
 
-use super::collective::{Collective, CollectiveKind, Results};
-use super::fusion::FusionBuffer;
+use super::collective::{Collective, CollectiveKind, Operand, Results};
+use super::fusion::{FusionBuffer, MAX_FUSED_TENSOR_BYTES};
 use super::interface::{Backend, Context, Execution, Support};
 use crate::error::Result;
 use crate::settings::Settings;
@@ -11,15 +12,53 @@ use crate::settings::Settings;
 /// Supports every collective in host memory, so it comes last.
 pub(super) struct Host {
     tuner: Tuner,
+    tuning: Tuning,
+    overrides: Overrides,
     fusion: FusionBuffer,
 }
 
 impl Host {
-    pub(super) fn new(mesh: &Mesh, settings: &Settings) -> Self {
+    pub(super) fn new(mesh: &Mesh, settings: &Settings, tuning: Tuning) -> Self {
+        let overrides = settings.overrides;
         Self {
-            tuner: Tuner::new(mesh, settings.overrides, settings.fusion_bytes > 0),
+            tuner: Tuner::new(mesh, overrides, tuning),
+            tuning,
+            overrides,
             fusion: FusionBuffer::new(settings),
         }
+    }
+
+    /// Timing decides which tensors are ready together. So a tensor is fused only if a butterfly may reduce
+    /// it, which gives the same bits whatever its neighbours are.
+    fn allreduce_repeatably(
+        &mut self,
+        mesh: &mut Mesh,
+        group: Group<'_>,
+        reduction: Reduction,
+        wire: Option<DataType>,
+        operands: &mut [Operand<'_>],
+    ) -> Result<()> {
+        let allows_butterfly = wire.is_none() && self.overrides == Overrides::default();
+        let is_fusable = |operand: &Operand<'_>| {
+            allows_butterfly && operand.bytes <= MAX_FUSED_TENSOR_BYTES && !operand.dtype.is_half_precision()
+        };
+        for neighbours in operands.chunk_by_mut(|one, next| is_fusable(one) && is_fusable(next)) {
+            match neighbours {
+                [alone] if !is_fusable(alone) => {
+                    self.tuner.allreduce(
+                        mesh,
+                        group,
+                        (alone.dtype, wire),
+                        reduction,
+                        alone.buffer.host_bytes(),
+                    )?;
+                }
+                _ => self.fusion.reduce(neighbours, |dtype, data| {
+                    Ok(self.tuner.allreduce_by_butterfly(mesh, group, dtype, reduction, data)?)
+                })?,
+            }
+        }
+        Ok(())
     }
 }
 
@@ -38,6 +77,9 @@ impl Backend for Host {
         let operands = &mut *collective.operands;
         let mut results = Results::default();
         match collective.kind {
+            CollectiveKind::Allreduce { reduction, wire } if self.tuning == Tuning::Repeatable => {
+                self.allreduce_repeatably(mesh, group, reduction, wire, operands)?;
+            }
             CollectiveKind::Allreduce { reduction, wire } => {
                 self.fusion.reduce(operands, |dtype, data| {
                     Ok(self.tuner.allreduce(mesh, group, (dtype, wire), reduction, data)?)

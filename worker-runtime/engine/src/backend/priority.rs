@@ -10,7 +10,7 @@ use super::interface::Backend;
 use super::mpi::{CudaAwareMpi, HostMpi};
 use super::nccl::Nccl;
 use super::staged::Staged;
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, tuning};
 use crate::error::Result;
 use crate::settings::Settings;
 use crate::tracker::OpTracker;
@@ -25,11 +25,12 @@ pub(crate) fn priority_list(
     tracker: Arc<OpTracker>,
 ) -> Result<Vec<Box<dyn Backend>>> {
     let wait = HostWait { abort_signal: abort_signal.clone(), abort_timeout: settings.gpu_abort_timeout };
+    let host = Host::new(mesh, settings, tuning(&capabilities));
     Ok(vec![
         Box::new(CudaAwareMpi::new(mesh, capabilities.clone(), wait.clone())?),
         Box::new(Nccl::new(settings.clone(), abort_signal, tracker)),
         Box::new(Staged::new(wait)),
         Box::new(HostMpi::new(mesh, capabilities, settings)?),
-        Box::new(Host::new(mesh, settings)),
+        Box::new(host),
     ])
 }

@@ -154,7 +154,9 @@ impl Pass<'_> {
             actions.create = unseen.take(pod_group::room(state, observed)).cloned().collect();
         }
         actions.pod_template = template.map(|template| {
-            let template = template.avoiding(&avoided.nodes).gated(gang.gates_new_pods());
+            let template = template
+                .avoiding(&avoided.nodes, avoided.affinity(state, observed))
+                .gated(gang.gates_new_pods());
             pod_group::enrol(template, job, state)
         });
         actions.ungate = gang.into_ungated();

@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use roundel_api::{HorovodJob, JOB_LABEL};
 use serde_json::{Value, json};
 
-use super::edit::{append, default};
+use super::edit::{append, default, take_list};
 
 /// Holds a pod back until its gang is admitted.
 pub const GANG_GATE: &str = "roundel.dev/gang";
@@ -13,6 +13,17 @@ pub const GANG_GATE: &str = "roundel.dev/gang";
 const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 /// Marks an elastic worker whose `DO_NOT_DISRUPT` is Roundel's default, and not its owner's wish to stay.
 const HANDS_OVER_ON_DRAIN: &str = "roundel.dev/hands-over-on-drain";
+/// Marks a pod whose affinity rules the avoided nodes out.
+const EXCLUDES_NODES: &str = "roundel.dev/excludes-nodes";
+
+/// How a pod is kept off some nodes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NodeAffinity {
+    /// The scheduler's other scores, such as that for spreading pods, may outweigh this.
+    Preferred,
+    /// Karpenter starts no node for such a pod, because of its `matchFields`.
+    Required,
+}
 
 pub(super) fn gate(pod: &mut Value) {
     append(&mut pod["spec"]["schedulingGates"], [json!({"name": GANG_GATE})]);
@@ -25,18 +36,37 @@ pub(super) fn pack(spec: &mut Value, job: &HorovodJob, topology_key: &str) {
     append(&mut spec["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"], [term]);
 }
 
-/// Steers a pod away from `nodes`. It is only a preference,
-/// because Karpenter starts no node for a pod with `matchFields` in a required term.
-pub(super) fn prefer_other_nodes(pod: &mut Value, nodes: &[String]) {
+pub(super) fn avoid_nodes(pod: &mut Value, nodes: &[String], affinity: NodeAffinity) {
     if nodes.is_empty() {
         return;
     }
     let elsewhere = |node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]});
     let fields: Vec<_> = nodes.iter().map(elsewhere).collect();
-    append(
-        &mut pod["spec"]["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"],
-        [json!({"weight": 100, "preference": {"matchFields": fields}})],
-    );
+    let of_nodes = &mut pod["spec"]["affinity"]["nodeAffinity"];
+    match affinity {
+        NodeAffinity::Preferred => append(
+            &mut of_nodes["preferredDuringSchedulingIgnoredDuringExecution"],
+            [json!({"weight": 100, "preference": {"matchFields": fields}})],
+        ),
+        NodeAffinity::Required => {
+            // A node need only meet one of the terms, so each must rule the avoided ones out.
+            let list = &mut of_nodes["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
+            let mut terms = take_list(list);
+            if terms.is_empty() {
+                terms.push(json!({}));
+            }
+            for term in &mut terms {
+                append(&mut term["matchFields"], fields.clone());
+            }
+            *list = json!(terms);
+            pod["metadata"]["annotations"][EXCLUDES_NODES] = json!("true");
+        }
+    }
+}
+
+/// Whether the pod was made with [`NodeAffinity::Required`].
+pub fn excludes_nodes(pod: &Pod) -> bool {
+    pod.annotations().contains_key(EXCLUDES_NODES)
 }
 
 /// To repack a fixed-size job restarts it. An elastic one can move, but only checkpoints make that safe

@@ -97,8 +97,8 @@ impl PodTemplate {
         pod.annotations().get(TEMPLATE_HASH_ANNOTATION) != Some(&self.hash)
     }
 
-    pub(crate) fn avoiding(mut self, nodes: &[String]) -> Self {
-        placement::prefer_other_nodes(&mut self.pod, nodes);
+    pub(crate) fn avoiding(mut self, nodes: &[String], affinity: placement::NodeAffinity) -> Self {
+        placement::avoid_nodes(&mut self.pod, nodes, affinity);
         self
     }
 

@@ -11,6 +11,7 @@ use roundel_membership::machine::WorkerHealth;
 
 use crate::actions::Actions;
 use crate::event::EventReason;
+use crate::objects::{self, NodeAffinity};
 use crate::observed::Observed;
 use crate::state::State;
 use crate::{clock, pod_status};
@@ -18,7 +19,8 @@ use crate::{clock, pod_status};
 /// A node with this many failures is avoided.
 const MAX_NODE_FAILURES: usize = 3;
 const FAILURES_EXPIRE_AFTER: Duration = Duration::from_secs(3600);
-/// A pod on a barred node is replaced at this age. Sooner would be a busy loop while only that node has room.
+/// A pod on a barred node, or one that finds no other, is replaced at this age. Sooner would be a busy loop
+/// while only that node has room.
 const REPLACE_AFTER: Duration = Duration::from_secs(60);
 
 /// The nodes to avoid. They follow from the job's incidents, so the avoidance ends as those age.
@@ -44,6 +46,11 @@ fn expiry(incident: &Incident) -> Timestamp {
 
 fn replace_at(pod: &Pod) -> Timestamp {
     pod.creation_timestamp().map_or(Timestamp(0), |time| clock::from_kubernetes(time.0)) + REPLACE_AFTER
+}
+
+/// Whether the pod has no node, perhaps only because it may not have an avoided one.
+fn is_shut_out(pod: &Pod) -> bool {
+    objects::excludes_nodes(pod) && pod_status::node(pod).is_none()
 }
 
 impl Avoidance {
@@ -83,9 +90,18 @@ impl Avoidance {
         self.is_strict && pod_status::node(pod).is_some_and(|node| self.nodes.contains(node))
     }
 
+    /// A preference comes first, so that an autoscaler can add a node. Where a pod has landed on a barred
+    /// node all the same, the next would too, so its replacement rules those nodes out.
+    pub fn affinity(&self, state: &State, observed: &Observed) -> NodeAffinity {
+        let is_barred = |pod: &Pod| {
+            self.bars(pod) && !pod_status::has_ended(pod) && !state.membership.includes(&pod.name_any())
+        };
+        if observed.pods.values().any(is_barred) { NodeAffinity::Required } else { NodeAffinity::Preferred }
+    }
+
     /// A sentence on the first of the job's new pods that is barred, if any is.
     pub fn describe_barred_pod(&self, state: &State, observed: &Observed) -> Option<String> {
-        let is_new = |pod: &&Pod| state.membership.everyone().all(|known| known.worker.0 != pod.name_any());
+        let is_new = |pod: &&Pod| !state.membership.includes(&pod.name_any());
         let pod = observed.existing(&state.pods).filter(|pod| self.bars(pod)).find(is_new)?;
         Some(format!(
             "Pod {} does not join, because workers keep failing on its node {}. Cordon that node.",
@@ -96,7 +112,8 @@ impl Avoidance {
 
     /// Whether a pod that is not a member should give way to a new one.
     pub fn rejects(&self, pod: &Pod, now: Timestamp) -> bool {
-        self.failed_pods.contains(&pod.name_any()) || (self.bars(pod) && replace_at(pod) <= now)
+        let is_misplaced = self.bars(pod) || is_shut_out(pod);
+        self.failed_pods.contains(&pod.name_any()) || (is_misplaced && replace_at(pod) <= now)
     }
 }
 
@@ -118,7 +135,7 @@ pub fn update(
         actions.emit(EventReason::NodeAvoided, &note);
     }
     actions.wake_by(avoidance.changes_at, observed.now);
-    for pod in observed.pods.values().filter(|pod| avoidance.bars(pod)) {
+    for pod in observed.pods.values().filter(|pod| avoidance.bars(pod) || is_shut_out(pod)) {
         actions.wake_by(replace_at(pod), observed.now);
     }
     avoidance

@@ -128,7 +128,7 @@ impl Assessor<'_> {
         let id = WorkerId(name.into());
         // The report of a new pod on a barred node is withheld, so that the pod is never admitted.
         let is_barred = self.observed.pods.get(name).is_some_and(|pod| self.avoidance.bars(pod))
-            && self.membership.everyone().all(|known| known.worker != id);
+            && !self.membership.includes(name);
         let last_report = self.observed.last_report.get(&id).filter(|_| !is_barred).cloned();
         let mut worker = Worker { id, health, last_report };
         // A newcomer that is still taking over the state has nothing to hand on.

@@ -16,7 +16,7 @@ pub fn free_dead_zone(job: &HorovodJob, state: &State, observed: &Observed, acti
     }
     for (name, pod) in observed.pods.iter().filter(|(_, pod)| !pod_status::has_ended(pod)) {
         if let Some(stuck_at) = pod_status::stuck_at(pod)
-            && state.membership.everyone().all(|member| member.worker.0 != *name)
+            && !state.membership.includes(name)
             && actions.is_due(stuck_at, observed.now)
         {
             actions.unlabel.push(name.clone());

@@ -194,7 +194,7 @@ fn a_drain_taint_waits_for_the_successor_and_can_be_called_off() {
 }
 
 #[test]
-fn a_successor_that_lands_on_an_avoided_node_is_named() {
+fn a_successor_that_lands_on_an_avoided_node_is_named_and_its_replacement_rules_the_node_out() {
     let mut pool = Pool::new(2, 1, 4);
     let time = clock::time(pool.world.observed.now);
     let failure = json!({"time": time, "reason": "WorkerFailed", "message": "", "pod": "gone", "node": "node2", "exitCode": 1});
@@ -216,6 +216,27 @@ fn a_successor_that_lands_on_an_avoided_node_is_named() {
         &format!("Pod {second} does not join, because workers keep failing on its node node2"),
     );
     assert_eq!(pool.images().len(), 2);
+
+    let mut affinity_after_a_minute = || {
+        pool.world.observed.now = pool.world.observed.now + Duration::from_secs(60);
+        let before = pool.world.name(1);
+        pool.world.turn();
+        let (name, created) = (pool.world.name(1), clock::time(pool.world.observed.now));
+        assert_ne!(name, before);
+        pool.world.edit_named(&name, |pod| pod["metadata"]["creationTimestamp"] = json!(created));
+        json!(pool.world.observed.pods[&name])["spec"]["affinity"]["nodeAffinity"].clone()
+    };
+    let elsewhere =
+        json!({"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["node2"]}]});
+    let required =
+        json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [elsewhere]}});
+    assert_eq!(affinity_after_a_minute(), required);
+    // That pod has found no node, so the next is one for which an autoscaler can add one.
+    let preferred = json!([{"weight": 100, "preference": elsewhere}]);
+    assert_eq!(
+        affinity_after_a_minute(),
+        json!({"preferredDuringSchedulingIgnoredDuringExecution": preferred})
+    );
 }
 
 #[test]

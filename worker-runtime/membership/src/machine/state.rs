@@ -255,6 +255,11 @@ impl MembershipState {
         self.members.iter().chain(self.joiners()).chain(self.leavers())
     }
 
+    /// Whether the worker of this name is a member, a joiner or a leaver.
+    pub fn includes(&self, worker: &str) -> bool {
+        self.everyone().any(|known| known.worker.0 == worker)
+    }
+
     /// The workers of [`everyone`](Self::everyone), each with the rank of its first slot. Only a
     /// member's rank is real.
     pub fn ranked(&self) -> impl Iterator<Item = (Rank, &Member)> {

@@ -1,6 +1,8 @@
 //! `kubectl horovod`: runs a script as a `HorovodJob`, explains a job, shows its logs and its timeline,
-//! and converts `MPIJob`s. It needs only the API server, and knows the operator only by the status that it writes.
+//! has it save, and converts `MPIJob`s. It needs only the API server, and knows the operator only by the
+//! status that it writes.
 
+mod checkpoint;
 mod cluster;
 mod convert;
 mod error;
@@ -9,6 +11,7 @@ mod kubeconfig;
 mod logs;
 mod members;
 mod names;
+mod rank_zero;
 mod run;
 mod schema;
 mod status;
@@ -47,6 +50,8 @@ enum Command {
     Logs(logs::Logs),
     /// Record a few seconds of a running job's collectives, as a trace that Perfetto opens
     Timeline(timeline::Timeline),
+    /// Make a running job save a checkpoint now, and wait until it is stored
+    Checkpoint(checkpoint::Checkpoint),
     /// Turn Kubeflow MPIJobs into HorovodJobs, or say what stands in the way
     Convert(convert::Convert),
 }
@@ -57,6 +62,7 @@ async fn execute(Arguments { command, connection }: Arguments) -> Result<()> {
         Command::Status(status) => status.execute(&connection.open().await?).await,
         Command::Logs(logs) => logs.execute(&connection.open().await?).await,
         Command::Timeline(timeline) => timeline.execute(&connection).await,
+        Command::Checkpoint(checkpoint) => checkpoint.execute(&connection).await,
         Command::Convert(_) if connection.namespace.is_some() => {
             refuse!("convert keeps each object's own namespace. Give --namespace to `kubectl apply` instead.")
         }

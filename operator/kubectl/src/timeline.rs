@@ -6,16 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use clap::Args;
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use roundel_api::{Member, Phase};
 use serde::Deserialize;
 
-use crate::cluster::{Cluster, Connection, ask};
+use crate::cluster::Connection;
 use crate::error::{Result, refuse};
-use crate::{members, status, terminal};
-
-const TRAINER_ANNOTATION: &str = "roundel.dev/trainer";
+use crate::{rank_zero, terminal};
 
 #[derive(Args)]
 pub struct Timeline {
@@ -36,7 +31,11 @@ struct Event {
 
 impl Timeline {
     pub async fn execute(self, connection: &Connection) -> Result<()> {
-        let mut recorder = self.recorder(connection, &connection.open().await?).await?;
+        let cluster = connection.open().await?;
+        let job = cluster.job(&self.job).await?;
+        let mut recorder =
+            rank_zero::agent_command(connection, &cluster, &job, "timeline", "has a timeline").await?;
+        recorder.arg(format!("--seconds={}", self.seconds));
         let name = self.job.rsplit('/').next().unwrap_or_default();
         let output = self.output.unwrap_or_else(|| format!("{name}-timeline.json").into());
         if output.exists() && !output.is_file() {
@@ -57,37 +56,6 @@ impl Timeline {
         }
         terminal::say(&format!("Wrote {}. Open it at https://ui.perfetto.dev.", output.display()));
         Ok(())
-    }
-
-    async fn recorder(&self, connection: &Connection, cluster: &Cluster) -> Result<Command> {
-        let job = cluster.job(&self.job).await?;
-        let running = job.status.as_ref().filter(|status| status.phase == Phase::Running);
-        let members = running.map(members::of).unwrap_or_default();
-        let Some(Member { pod: name, port, .. }) = members.first() else {
-            let (phase, message) = status::headline(&job);
-            refuse!("only a running job has a timeline, and {} is {phase}: {message}", job.name_any());
-        };
-        let pod: Pod = ask(format!("read rank 0's pod {name}"), cluster.api().get(name)).await?;
-        let mut containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-        let trainer = containers.find(|each| Some(&each.name) == pod.annotations().get(TRAINER_ANNOTATION));
-        let Some((container, agent)) =
-            trainer.and_then(|trainer| Some((&trainer.name, trainer.command.as_ref()?.first()?)))
-        else {
-            refuse!("the pod {name} has no container that runs Roundel's agent.");
-        };
-        let mut command = connection.kubectl();
-        command.args([
-            "exec",
-            "--namespace",
-            cluster.namespace(),
-            name,
-            "--container",
-            container,
-            "--",
-            agent,
-        ]);
-        command.args(["timeline", &format!("--port={port}"), &format!("--seconds={}", self.seconds)]);
-        Ok(command)
     }
 }
 

@@ -56,6 +56,8 @@ pub enum EventReason {
     EarlierRunFound,
     /// A worker that got notice was gone before the next commit.
     NoticeMissed,
+    /// Ranks whose weights had parted have taken over those of the majority.
+    ReplicasHealed,
     /// New pods keep off a node.
     NodeAvoided,
     /// The job's owner has stopped it with unsaved work.

@@ -1,10 +1,12 @@
 //! The command line of `roundel-agent`. Under other names the same program is `horovodrun` or `python`.
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Parser;
 use roundel_config::Environment;
+use roundel_rendezvous::checkpoint_request;
 
 use crate::command::{block_on, exit_code, init_logging, print_to_stderr, print_usage};
 use crate::horovodrun::{self, ssh};
@@ -27,6 +29,12 @@ enum Command {
         /// How long to record
         #[arg(long)]
         seconds: u32,
+    },
+    /// Have the rank 0 that runs in this pod save its next commit, and print the step that it has reached
+    Checkpoint {
+        /// The port on which rank 0 accepts its peers
+        #[arg(long)]
+        port: u16,
     },
     /// Be a worker of the horovodrun at the other end of the standard streams
     #[command(hide = true)]
@@ -52,6 +60,10 @@ pub fn agent(arguments: Vec<OsString>) -> u8 {
         Ok(Command::Install { folder }) => exit_code("roundel", install::install(&folder).map(|()| 0)),
         Ok(Command::Timeline { port, seconds }) => {
             exit_code("roundel", timeline::print(port, seconds).map(|()| 0))
+        }
+        Ok(Command::Checkpoint { port }) => {
+            let printed = checkpoint_request::send(port).and_then(|step| writeln!(io::stdout(), "{step}"));
+            exit_code("roundel", printed.map(|()| 0))
         }
         Ok(Command::Run(settings)) => {
             init_logging(&environment);

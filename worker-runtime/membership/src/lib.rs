@@ -17,6 +17,6 @@ pub use diagnosis::{Counters, Diagnosis, MissingRank, Stall, timeline_socket};
 pub use ids::{Attempt, MembershipId, MembershipKey, Rank, Slot, Timestamp, WorkerId};
 pub use process_protocol::{AgentEvent, ProcessEvent, RankAssignment, Topology};
 pub use protocol::{
-    Activity, CheckpointReport, ConnectProblem, Directive, ElasticRole, ElasticStatus, Exit, ExitCause, Host,
-    LastReport, Membership, Order, Process, Report, Role, Rollback, Silence, Throughput,
+    Activity, CheckpointReport, ConnectProblem, Directive, ElasticRole, ElasticStatus, Exit, ExitCause,
+    Healing, Host, LastReport, Membership, Order, Process, Report, Role, Rollback, Silence, Throughput,
 };

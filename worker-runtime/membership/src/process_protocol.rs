@@ -118,6 +118,8 @@ pub enum ProcessEvent {
     EarlierRun(String),
     /// Why it cannot use the store, or `None` if it can.
     StoreProblem(Option<String>),
+    /// Replicas had parted and have been healed, as this describes.
+    Healed(String),
     /// What it has found out about all ranks. The default value withdraws the last diagnosis.
     Diagnosis(Diagnosis),
 }

@@ -116,6 +116,18 @@ pub struct Process {
     /// The job's stalls and stragglers. Rank 0 reports them, and other ranks only that rank 0 is silent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub diagnosis: Option<Arc<Diagnosis>>,
+    /// The last time that ranks whose replicas had parted took over the majority's. Only rank 0 reports this.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub healing: Option<Healing>,
+}
+
+/// Replicas that had parted were made equal again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Healing {
+    /// When, by the worker's clock.
+    pub at: Timestamp,
+    /// Which ranks differed, and in what.
+    pub description: String,
 }
 
 /// How far and how fast a job trains. It is sent at a membership's first step, and then every few seconds.

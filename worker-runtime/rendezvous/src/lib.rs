@@ -6,6 +6,7 @@
 
 mod announcement;
 pub mod bootstrap;
+pub mod checkpoint_request;
 mod client;
 mod clock;
 mod hello;

@@ -5,6 +5,7 @@ pub mod deferral;
 pub mod gang;
 pub mod goodput;
 pub mod gpu_fallback;
+pub mod healing;
 pub mod incidents;
 pub mod lifetime;
 pub mod membership;

@@ -39,6 +39,8 @@ pub struct State {
     pub(crate) incidents: Vec<Incident>,
     pub(crate) checkpoints: Option<Checkpoints>,
     pub(crate) has_warned_of_gpu_fallback: bool,
+    /// The time of the last healing of replicas that has had its Event.
+    pub(crate) last_healing_at: Option<Timestamp>,
     pub(crate) observations: Observations,
 }
 

@@ -98,3 +98,16 @@ fn an_earlier_run_gets_one_event_and_the_saved_step_reaches_the_workers() {
     let told = world.events.iter().filter(|event| *event == "EarlierRunFound: It has saved step 643.");
     assert_eq!((told.count(), world.membership().saved_step()), (1, Some(12)));
 }
+
+#[test]
+fn each_healing_of_replicas_gets_one_event() {
+    let mut world = World::running(3, 0);
+    for (at, description) in [(Timestamp(1), "Rank 1 differed."), (Timestamp(2), "Rank 2 differed.")] {
+        let healing = roundel_membership::Healing { at, description: description.into() };
+        world.report(&world.name(0)).processes[0].healing = Some(healing);
+        world.settle();
+        world.settle();
+    }
+    let told: Vec<_> = world.events.iter().filter(|event| event.starts_with("ReplicasHealed")).collect();
+    assert_eq!(told, ["ReplicasHealed: Rank 1 differed.", "ReplicasHealed: Rank 2 differed."]);
+}

@@ -9,7 +9,7 @@ use super::interface::{
 use super::last_save::SaveRequest;
 use crate::{
     Activity, AgentEvent, CheckpointReport, ConnectProblem, Diagnosis, ElasticStatus, Exit, ExitCause,
-    Membership, Process, ProcessEvent, Rank, RankAssignment, Silence, Slot, Throughput, Timestamp,
+    Healing, Membership, Process, ProcessEvent, Rank, RankAssignment, Silence, Slot, Throughput, Timestamp,
 };
 
 /// From a signal to SIGKILL.
@@ -99,6 +99,7 @@ pub(super) struct SupervisedProcess {
     announced_cause: ExitCause,
     progress: Option<ElasticStatus>,
     throughput: Option<Throughput>,
+    healing: Option<Healing>,
     checkpoints: CheckpointReport,
 }
 
@@ -117,6 +118,7 @@ impl SupervisedProcess {
             announced_cause: ExitCause::Own,
             progress: None,
             throughput: None,
+            healing: None,
             checkpoints: CheckpointReport::default(),
         }
     }
@@ -172,6 +174,7 @@ impl SupervisedProcess {
                 self.announced_cause = ExitCause::Own;
             }
             ProcessEvent::Throughput(throughput) => self.throughput = Some(throughput),
+            ProcessEvent::Healed(description) => self.healing = Some(Healing { at: now.wall, description }),
             ProcessEvent::Saved(step) => {
                 checkpoints.saved = Some((step, now.wall));
                 checkpoints.problem = None;
@@ -360,6 +363,7 @@ impl SupervisedProcess {
             exit: self.exit().cloned(),
             progress: self.progress,
             throughput: self.throughput,
+            healing: self.healing.clone(),
             checkpoints: self.checkpoints.clone(),
             saves_on_stop: self.saves_on_stop(),
             diagnosis: connection.and_then(|connection| connection.diagnosis.clone()),

@@ -52,7 +52,8 @@ impl DataType {
         self.is_half_precision() || matches!(self, Self::Float32 | Self::Float64)
     }
 
-    pub(crate) fn is_half_precision(self) -> bool {
+    /// Whether it is float16 or bfloat16.
+    pub fn is_half_precision(self) -> bool {
         matches!(self, Self::Float16 | Self::Bfloat16)
     }
 }

@@ -209,6 +209,7 @@ mod tests {
         };
         change(&mut mpi);
         Capabilities {
+            must_repeat: false,
             fusion_bytes: 0,
             overrides: Overrides::default(),
             frameworks: Vec::new(),

@@ -293,7 +293,7 @@ mod tests {
         change(&mut job["spec"]["template"]["spec"]);
         let worker = WorkerPod { index: 2, name: "net-2-abcde-1".into() };
         Ok(PodTemplate::new(&serde_json::from_value(job).unwrap(), "runtime", &Installation::default())?
-            .avoiding(&["bad".into()])
+            .avoiding(&["bad".into()], placement::NodeAffinity::Preferred)
             .pod(&worker)["spec"]
             .take())
     }

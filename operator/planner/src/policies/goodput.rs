@@ -1,6 +1,7 @@
 //! Measures the job's progress, from what its rank 0 reports and what its membership goes through.
 
 use std::collections::HashSet;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use roundel_api::Phase;
@@ -32,7 +33,8 @@ pub fn update(state: &mut State, before: &MembershipState, observed: &Observed, 
     let progress = state.observations.progress.get_or_insert_default();
     if let Some(throughput) = new_throughput(progress, after, observed) {
         let lost = count_steps(progress, throughput, now);
-        progress.lost_since_notice = progress.lost_since_notice.saturating_add(lost);
+        progress.lost_since_notice =
+            NonZeroU64::new(lost.saturating_add(progress.lost_since_notice.map_or(0, u64::from)));
         let is_stopping = matches!(before.stage(), Stage::Stopping { .. });
         if throughput.membership_id >= before.membership_id() && !before.members().is_empty() && !is_stopping
         {
@@ -117,11 +119,10 @@ fn end_recovery(progress: &mut Progress, now: Timestamp, actions: &mut Actions) 
     if let Some(fault_at) = progress.fault_at.take() {
         progress.last_recovery_seconds = Some(rounded(fault_at.until(now).as_secs_f64()));
     }
-    let lost = std::mem::take(&mut progress.lost_since_notice);
-    if let Some(pod) = progress.leaving_pod.take().filter(|_| lost > 0) {
+    if let (Some(pod), Some(lost)) = (progress.leaving_pod.take(), progress.lost_since_notice.take()) {
         let note = format!(
             "Pod {pod} was gone before the next commit, which lost {}. Commit more often, or raise terminationGracePeriodSeconds.",
-            counted(lost as usize, "step")
+            counted(lost.get() as usize, "step")
         );
         actions.emit(EventReason::NoticeMissed, &note);
     }
@@ -151,7 +152,7 @@ fn follow_membership(
             progress.leaving_pod = None;
         } else if let Some(leaver) = after.leavers().last().filter(|last| !before.leavers().contains(last)) {
             progress.leaving_pod = Some(leaver.worker.0.clone());
-            progress.lost_since_notice = 0;
+            progress.lost_since_notice = None;
         }
     }
 }

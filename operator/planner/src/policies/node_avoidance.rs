@@ -93,10 +93,10 @@ impl Avoidance {
     /// A preference comes first, so that an autoscaler can add a node. Where a pod has landed on a barred
     /// node all the same, the next would too, so its replacement rules those nodes out.
     pub fn affinity(&self, state: &State, observed: &Observed) -> NodeAffinity {
-        let is_barred = |pod: &Pod| {
+        let has_barred_pod = observed.pods.values().any(|pod| {
             self.bars(pod) && !pod_status::has_ended(pod) && !state.membership.includes(&pod.name_any())
-        };
-        if observed.pods.values().any(is_barred) { NodeAffinity::Required } else { NodeAffinity::Preferred }
+        });
+        if has_barred_pod { NodeAffinity::Required } else { NodeAffinity::Preferred }
     }
 
     /// A sentence on the first of the job's new pods that is barred, if any is.

@@ -2,6 +2,7 @@
 //! other change needs a new version in `encoding.rs` with a migration.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU64;
 
 use roundel_api::{CheckpointStatus, Holdup, Incident, Phase, Scheduler, WorkerPod};
 use roundel_membership::machine::MembershipState;
@@ -40,6 +41,7 @@ pub struct State {
     pub(crate) checkpoints: Option<Checkpoints>,
     pub(crate) has_warned_of_gpu_fallback: bool,
     /// The time of the last healing of replicas that has had its Event.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) last_healing_at: Option<Timestamp>,
     pub(crate) observations: Observations,
 }
@@ -197,8 +199,9 @@ pub struct Progress {
     pub fault_at: Option<Timestamp>,
     /// The pod that was last given notice, until it is known whether a commit came in time.
     pub leaving_pod: Option<String>,
-    /// The steps that have been lost since that notice.
-    pub lost_since_notice: u64,
+    /// The steps that have been lost since that notice, if any have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost_since_notice: Option<NonZeroU64>,
 }
 
 /// Each name is public.

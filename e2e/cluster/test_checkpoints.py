@@ -58,9 +58,9 @@ def test_a_job_is_saved_when_suspended_below_its_minimum_or_given_notice_and_res
     eventually("a checkpoint of the hold", lambda: saved_step(job.status()) == job.steps(0)[-1][0])
     folder = status["checkpoint"]["location"]
     # The notice may have had a step saved before the hold's.
-    *_, sound, held = map(int, re.findall(r"(?m)^step-(\d+)\.ckpt$", job.shell(0, f"ls -1 {folder}")))
+    *_, sound, held = map(int, re.findall(r"(?m)^step-(\d+)\.json$", job.shell(0, f"ls -1 {folder}")))
     assert last <= sound < held == job.steps(0)[-1][0]
-    job.shell(0, f"echo damage >>{folder}/step-{held:012}.ckpt")
+    job.shell(0, f"echo damage >>{folder}/step-{held:012}.json")
     # Frozen, it cannot save again. Frozen for long, it would be killed and count as a failure.
     holder = job.pod_name(0)
     job.signal(0, "STOP")
@@ -141,6 +141,6 @@ def test_a_named_run_is_resumed_by_a_new_job_which_waits_while_its_files_are_awa
     job.shell(0, f"mv {folder} {folder}.away")
     job.signal(0, "KILL")
     job.until_reason("CheckpointFailed", f"step {saved} was saved, but")
-    job.shell(0, f"mkdir -p {folder} && mv {folder}.away/*.ckpt {folder}")
+    job.shell(0, f"mkdir -p {folder} && mv {folder}.away/*.safetensors {folder}.away/*.json {folder}")
     job.until_reason("Saved")
     job.finish(0, restarts=1)

@@ -14,7 +14,7 @@ pub(crate) fn is_horovodrun(command: &[OsString]) -> bool {
     command.first().and_then(|program| Path::new(program).file_name()).is_some_and(|name| name == HOROVODRUN)
 }
 
-/// The folder with `horovodrun` and nothing else, if this program has been installed by [`install`].
+/// The folder with only `horovodrun` and `horovod-checkpoint`, if this program has been installed by [`install`].
 pub(crate) fn commands_folder() -> Option<PathBuf> {
     Some(std::env::current_exe().ok()?.with_file_name(COMMANDS_FOLDER))
         .filter(|folder| folder.join(HOROVODRUN).is_symlink())

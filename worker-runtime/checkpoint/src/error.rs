@@ -11,7 +11,7 @@ pub enum Error {
     Unavailable(String),
     /// The file is not what was written.
     #[error("{0}")]
-    Damaged(&'static str),
+    Damaged(String),
     /// The file is valid, but of a later release.
     #[error("Cannot read a checkpoint: it has format version {0}, which needs a newer release of Roundel.")]
     Newer(u32),
@@ -39,6 +39,12 @@ pub enum Error {
     /// The caller's interrupt check has ended a wait.
     #[error("interrupted")]
     Interrupted,
+}
+
+impl Error {
+    pub(crate) fn missing(file: impl std::fmt::Display) -> Self {
+        Self::Damaged(format!("{file} is missing"))
+    }
 }
 
 /// The result of a call.

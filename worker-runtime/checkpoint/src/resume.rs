@@ -1,49 +1,21 @@
 //! Finds the checkpoint to go on from. A run starts from the top only if nothing is known to have been saved.
 
-use crate::{Entry, Error, Header, PartBuffers, Result, Settings, Store};
+pub(crate) use crate::reader::SearchResult;
+use crate::{Entry, Error, Header, PartBuffers, Pickles, Result, Settings, Store, reader};
 
 const HOW_TO_GO_ON: &str = "Put the files back. Or give that work up by starting a new run, which can name this one in \
     resumeFrom (ROUNDEL_RESUME_FROM) to go on from what is left.";
 /// How much of a job's UID ends the id of a run that has no `runName`.
 const UID_PREFIX_LENGTH: usize = 8;
 
-/// What a search for a valid checkpoint has found.
-#[derive(Debug, Default)]
-pub struct SearchResult {
-    /// The header of the checkpoint whose parts are in the buffers, if any was valid.
-    pub header: Option<Header>,
-    /// A sentence on each damaged checkpoint that came before it.
-    pub damage: Vec<String>,
-}
-
-/// Reads the first of a run's `entries` that is valid into `buffers`.
-pub fn read_first_valid(
+fn read_first_valid(
     store: &Store,
     run: &str,
-    entries: &[Entry],
+    pickles: Pickles,
     buffers: &mut dyn PartBuffers,
 ) -> Result<SearchResult> {
-    let mut damage = Vec::new();
-    for Entry { step, .. } in entries {
-        match read(store, run, *step, buffers) {
-            Ok(header) => return Ok(SearchResult { header: Some(header), damage }),
-            Err(Error::Damaged(cause)) => {
-                damage.push(format!("The checkpoint of step {step} is damaged: {cause}."))
-            }
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(SearchResult { header: None, damage })
-}
-
-fn read(store: &Store, run: &str, step: u64, buffers: &mut dyn PartBuffers) -> Result<Header> {
-    buffers.clear();
-    let mut reader = store.read(run, step)?;
-    let header = reader.header.clone();
-    for length in &header.parts {
-        reader.read(buffers.push(*length as usize)?)?;
-    }
-    reader.finish().map(|()| header)
+    let folder = store.root.child(run);
+    reader::first_valid(&folder, || store.list(run), |opened| opened.read(&folder, pickles, buffers))
 }
 
 /// Fails if the store ends before `saved_step`, which is what the operator has recorded.
@@ -64,14 +36,13 @@ pub(crate) fn find_start(
     saved_step: Option<u64>,
     buffers: &mut dyn PartBuffers,
 ) -> Result<SearchResult> {
-    let entries = store.list(&settings.run)?;
-    if entries.is_empty() {
+    if store.list(&settings.run)?.is_empty() {
         return match &settings.resume_from {
             Some(name) => read_other_run(store, settings, name, buffers).map(without_training_time),
             None => Ok(SearchResult::default()),
         };
     }
-    let found = read_first_valid(store, &settings.run, &entries, buffers)?;
+    let found = read_first_valid(store, &settings.run, Pickles::Allowed, buffers)?;
     if found.header.is_none() {
         return Err(Error::LostWork(format!(
             "no checkpoint in {} is sound. {HOW_TO_GO_ON} {}",
@@ -95,7 +66,7 @@ fn read_other_run(
     buffers: &mut dyn PartBuffers,
 ) -> Result<SearchResult> {
     let found = match last_run_to_save(store, name, &settings.run)? {
-        Some((run, entries)) => read_first_valid(store, &run, &entries, buffers)?,
+        Some((run, _)) => read_first_valid(store, &run, settings.pickles_of_other_runs, buffers)?,
         None => SearchResult::default(),
     };
     if found.header.is_none() {

@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use roundel_config::{Environment, InvalidVariable};
 
+use crate::Pickles;
+
 const RUN_ID: &str = "ROUNDEL_RUN_ID";
+const ALLOW_PICKLE: &str = "ROUNDEL_ALLOW_PICKLE";
 /// Begins a run id that was drawn at random, by `horovodrun` or here.
 const DRAWN_RUN_PREFIX: &str = "local.";
 const RESTART_COUNTS: [&str; 2] = ["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"];
@@ -54,6 +57,8 @@ pub struct Settings {
     pub keep: usize,
     /// The run to start from while this one has no checkpoint.
     pub resume_from: Option<String>,
+    /// Whether that run's checkpoint may hold more than ordinary data.
+    pub pickles_of_other_runs: Pickles,
     /// The UID of the `HorovodJob`, if the operator has started this process.
     pub job_uid: Option<String>,
     /// How often a start or a last save that waits for the store tries again.
@@ -95,6 +100,10 @@ impl Settings {
             interval: Duration::from_secs(interval),
             keep: positive("ROUNDEL_CHECKPOINT_KEEP")?.unwrap_or(DEFAULT_KEEP) as usize,
             resume_from: text("ROUNDEL_RESUME_FROM"),
+            pickles_of_other_runs: match source(ALLOW_PICKLE).flag(ALLOW_PICKLE)? {
+                Some(true) => Pickles::Allowed,
+                Some(false) | None => Pickles::Refused,
+            },
             job_uid: text("ROUNDEL_JOB_UID"),
             store_retry_interval: STORE_RETRY_INTERVAL,
         }))

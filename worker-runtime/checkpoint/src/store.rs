@@ -1,6 +1,5 @@
-//! Where checkpoints lie: `<location>/<run>/step-<number>.ckpt`.
+//! Where checkpoints lie: a folder for each run, on a volume or in an object store.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,47 +7,23 @@ use object_store::aws::AmazonS3Builder;
 use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
-use object_store::path::Path;
-use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, ObjectStoreScheme, RetryConfig};
-use tokio::runtime::Runtime;
+use object_store::{ObjectStore, ObjectStoreScheme, RetryConfig};
 use url::Url;
 
-use crate::upload::{Bucket, MarkedUpload};
-use crate::{Error, Header, Reader, Result, Writer};
+use crate::folder::{Folder, Leftovers};
+use crate::upload::Bucket;
+use crate::{Entry, Error, Result, reader};
 
 /// The caller tries again later, and should hear of a failure soon.
 const MAX_RETRIES: usize = 3;
 const RETRY_TIMEOUT: Duration = Duration::from_secs(40);
 const LEASE_FILE: &str = "lease";
-const MARKER_SUFFIX: &str = ".upload";
-
-/// A checkpoint, as a listing shows it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    /// Its step.
-    pub step: u64,
-    /// When it was written, in milliseconds since 1970.
-    pub written: i64,
-}
+const PROBE_FILE: &str = "access-check";
 
 /// A folder of runs.
 #[derive(Clone)]
 pub struct Store {
-    objects: Arc<dyn ObjectStore>,
-    runtime: Arc<Runtime>,
-    root: Path,
-    leftovers: Leftovers,
-}
-
-/// What a writer that is killed leaves behind.
-#[derive(Clone)]
-enum Leftovers {
-    /// A file `<name>#<number>` under this folder, which no listing shows.
-    Files(PathBuf),
-    /// The parts of an upload, and its marker.
-    Uploads(Arc<dyn Bucket>),
-    /// Blocks that the store deletes by itself.
-    Expiring,
+    pub(crate) root: Folder,
 }
 
 impl Store {
@@ -91,131 +66,36 @@ impl Store {
             _ => return Err(unusable(&"use a path, or an s3://, gs:// or az:// URL")),
         };
         let runtime = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
-        Ok(Self { objects, runtime, root, leftovers })
-    }
-
-    fn run_path(&self, run: &str) -> Path {
-        self.root.clone().join(run)
-    }
-
-    fn path(&self, run: &str, step: u64) -> Path {
-        self.run_path(run).join(file_name(step))
+        Ok(Self { root: Folder { objects, runtime, path: root, leftovers } })
     }
 
     /// Writes and deletes a small file, as saving will.
     pub fn check_access(&self, run: &str) -> Result<()> {
-        let probe = self.run_path(run).join("access-check");
-        self.runtime.block_on(async {
-            self.objects.put(&probe, "roundel".into()).await?;
-            Ok(self.objects.delete(&probe).await?)
-        })
+        let folder = self.root.child(run);
+        folder.write(PROBE_FILE, "roundel".into())?;
+        folder.delete([PROBE_FILE])
     }
 
     /// The text by which a run's writer holds it, if there is one.
     pub fn read_lease(&self, run: &str) -> Result<Option<String>> {
-        let path = self.run_path(run).join(LEASE_FILE);
-        match self.runtime.block_on(async { self.objects.get(&path).await?.bytes().await }) {
-            Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).into_owned())),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+        Ok(self.root.child(run).read(LEASE_FILE)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     /// Replaces that text, or with `None` removes it.
     pub fn write_lease(&self, run: &str, text: Option<String>) -> Result<()> {
-        let path = self.run_path(run).join(LEASE_FILE);
         match text {
-            Some(text) => self.runtime.block_on(self.objects.put(&path, text.into())).map(drop)?,
-            None => self.runtime.block_on(self.objects.delete(&path))?,
+            Some(text) => self.root.child(run).write(LEASE_FILE, text.into()),
+            None => self.root.child(run).delete([LEASE_FILE]),
         }
-        Ok(())
     }
 
     /// The names of all runs.
     pub fn runs(&self) -> Result<Vec<String>> {
-        let listing = self.runtime.block_on(self.objects.list_with_delimiter(Some(&self.root)))?;
-        Ok(listing.common_prefixes.iter().filter_map(|run| run.filename().map(String::from)).collect())
+        self.root.subfolders()
     }
 
-    /// A run's checkpoints, the latest first. The order is by step and not by time, so that a
-    /// dropped worker which goes on saving cannot set the job back.
+    /// A run's checkpoints, the latest first.
     pub fn list(&self, run: &str) -> Result<Vec<Entry>> {
-        let listing = self.runtime.block_on(self.objects.list_with_delimiter(Some(&self.run_path(run))))?;
-        let entries = listing.objects.iter().filter_map(|object| {
-            let step = step_of(object.location.filename()?)?;
-            Some(Entry { step, written: object.last_modified.timestamp_millis() })
-        });
-        let mut entries: Vec<_> = entries.collect();
-        entries.sort_by_key(|entry| std::cmp::Reverse(entry.step));
-        Ok(entries)
+        reader::list(&self.root.child(run))
     }
-
-    /// Begins a checkpoint, which replaces any of the same step once it is finished.
-    pub fn write(&self, run: &str, header: &Header) -> Result<Writer> {
-        let path = self.path(run, header.step);
-        let upload: Box<dyn MultipartUpload> = match &self.leftovers {
-            Leftovers::Files(folder) => {
-                remove_unfinished_files(&folder.join(run), header.step);
-                self.runtime.block_on(self.objects.put_multipart(&path))?
-            }
-            Leftovers::Uploads(bucket) => self.runtime.block_on(async {
-                self.abort_unfinished_uploads(&**bucket, run, header.step).await?;
-                let marker = self.run_path(run).join(file_name(header.step) + MARKER_SUFFIX);
-                MarkedUpload::start(bucket.clone(), path, marker).await.map(Box::new)
-            })?,
-            Leftovers::Expiring => self.runtime.block_on(self.objects.put_multipart(&path))?,
-        };
-        Writer::start(self.runtime.clone(), upload, header)
-    }
-
-    /// Opens a checkpoint.
-    pub fn read(&self, run: &str, step: u64) -> Result<Reader> {
-        Reader::open(self.runtime.clone(), self.objects.clone(), self.path(run, step))
-    }
-
-    /// Keeps `keep` checkpoints up to `step`. Later ones may be damaged, so they do not count.
-    pub fn prune(&self, run: &str, step: u64, keep: usize) -> Result<()> {
-        for entry in self.list(run)?.iter().filter(|entry| entry.step <= step).skip(keep) {
-            match self.runtime.block_on(self.objects.delete(&self.path(run, entry.step))) {
-                Err(object_store::Error::NotFound { .. }) => {}
-                outcome => outcome?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Uploads of later steps are left alone, since this writer may be a dropped worker that goes on saving.
-    async fn abort_unfinished_uploads(
-        &self,
-        bucket: &dyn Bucket,
-        run: &str,
-        up_to_step: u64,
-    ) -> object_store::Result<()> {
-        for object in bucket.list_with_delimiter(Some(&self.run_path(run))).await?.objects {
-            let step = object.location.filename().and_then(|name| step_of(name.strip_suffix(MARKER_SUFFIX)?));
-            if let Some(step) = step.filter(|step| *step <= up_to_step) {
-                // Rights to abort may be missing, which must not stop a checkpoint.
-                let _ = MarkedUpload::abort_marked(bucket, &self.path(run, step), &object.location).await;
-            }
-        }
-        Ok(())
-    }
-}
-
-fn remove_unfinished_files(run_folder: &std::path::Path, before_step: u64) {
-    for file in run_folder.read_dir().into_iter().flatten().flatten() {
-        let step = file.file_name().to_str().and_then(|name| step_of(name.split_once('#')?.0));
-        if step.is_some_and(|step| step < before_step) {
-            let _ = std::fs::remove_file(file.path());
-        }
-    }
-}
-
-fn file_name(step: u64) -> String {
-    format!("step-{step:012}.ckpt")
-}
-
-fn step_of(name: &str) -> Option<u64> {
-    let step = name.strip_prefix("step-")?.strip_suffix(".ckpt")?.parse().ok()?;
-    (name == file_name(step)).then_some(step)
 }

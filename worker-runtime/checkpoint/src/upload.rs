@@ -69,7 +69,7 @@ impl MultipartUpload for MarkedUpload {
         let parts: Option<Vec<_>> = self.parts.lock().iter().cloned().collect();
         let parts = parts.ok_or(Error::Generic { store: "upload", source: "a part is missing".into() })?;
         let result = self.bucket.complete_multipart(&self.path, &self.id, parts).await?;
-        // The checkpoint is stored by now, and the next one removes a marker that stays.
+        // The file is stored by now, and pruning removes a marker that stays.
         let _ = self.bucket.delete(&self.marker).await;
         Ok(result)
     }

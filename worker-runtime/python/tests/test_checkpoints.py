@@ -2,8 +2,8 @@
 
 import itertools
 import os
-import pickle
 import re
+import shutil
 import signal
 import textwrap
 import time
@@ -12,8 +12,6 @@ from pathlib import Path
 import horovod.torch as hvd
 import pytest
 import torch
-from horovod.common._serialization import TensorCodec, deserialize
-from horovod.torch.elastic._snapshot import OffloadedTensor
 
 from harness.s3 import BUCKET, S3
 
@@ -82,16 +80,18 @@ def test_a_run_in_two_parts_ends_exactly_like_one_in_a_piece(run, settings, tmp_
     assert values["step"] == 6 and str(values["model"]["0.weight"].tolist()) in whole
     assert values["model"]["0.weight"].is_contiguous(memory_format=torch.channels_last)
     assert hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one", step=3)["step"] == 3
+    assert hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one/step-000000000003.json")["step"] == 3
 
 
 def test_the_last_few_are_kept_and_a_damaged_one_is_passed_over(run, settings, tmp_path):
     run(1, TRAINER, **settings(5, PAUSE=1.1, ROUNDEL_CHECKPOINT_INTERVAL=1, ROUNDEL_CHECKPOINT_KEEP=2))
-    older, newer = sorted((tmp_path / "saved 100%/one").iterdir())
-    newer.write_bytes(newer.read_bytes()[:-9] + bytes(9))
+    older, _ = sorted((tmp_path / "saved 100%/one").glob("*.json"))
+    newer = max(older.parent.glob("*.rank-0.safetensors"))
+    newer.write_bytes(newer.read_bytes()[:-9] + b"123456789")
     with pytest.warns(UserWarning, match="step 5 is damaged"):
         step = hvd.elastic.load_checkpoint(older.parent)["step"]
     _, output = run(1, TRAINER, **settings(6))
-    assert "step 5 is damaged: its checksum is wrong" in output and f"from step {step}\n" in output
+    assert "step 5 is damaged: the checksum of" in output and f"from step {step}\n" in output
 
 
 def test_another_run_is_resumed_only_by_name(run, settings):
@@ -150,7 +150,8 @@ def test_the_next_checkpoint_aborts_the_upload_of_a_killed_writer(launch, settin
         assert s3.unfinished_parts()
         assert launch(1, TRAINER, **stored).wait() == 0
         assert not s3.unfinished_parts()
-        assert not list((tmp_path / "s3" / BUCKET).glob("one/*.upload"))
+        left = sorted(each.suffix for each in (tmp_path / "s3" / BUCKET).glob("one/step-*"))
+        assert left == [".json", ".safetensors"]
 
 
 def test_a_state_of_ones_own_is_saved_whole_or_not_at_all(run, settings, tmp_path):
@@ -179,22 +180,20 @@ def test_a_state_of_ones_own_is_saved_whole_or_not_at_all(run, settings, tmp_pat
     assert hvd.elastic.load_checkpoint(tmp_path / "saved 100%/one")["secret"] == 7
 
 
-def test_format_1_opens_whole(run, settings, tmp_path):
-    values = hvd.elastic.load_checkpoint(STORED / "format-1")
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_stored_checkpoint_of_each_format_opens_whole(run, settings, tmp_path, name):
+    values = hvd.elastic.load_checkpoint(STORED / name)
     assert values.keys() == {"model", "optimizer", "schedule", "step", "extra"}
     assert values["extra"]["half"].shape == (2, 0, 3) and values["extra"]["large"].tolist() == [0, 1, 2]
     assert values["optimizer"]["state"][0]["step"] == values["schedule"]["last_epoch"] == 3
-    (tmp_path / "saved 100%").mkdir()
-    (tmp_path / "saved 100%/old").symlink_to(STORED / "format-1")
+    assert values["model"]["0.weight"].is_contiguous(memory_format=torch.channels_last)
+    shutil.copytree(STORED / name, old := tmp_path / "saved 100%/old")
     _, output = run(1, TRAINER, **settings(3, ROUNDEL_RESUME_FROM="old"))
     assert "from step 3" in output and str(values["model"]["0.weight"].tolist()) in output
-
-
-def test_a_tensor_that_the_first_release_pickled_in_host_memory_opens():
-    """That release had another name for the class, and pickled it for tensors that it could not stream."""
-    pickled = pickle.dumps({"value": OffloadedTensor(torch.ones(1), torch.device("cpu"))}, protocol=2)
-    parts = [bytearray(pickled.replace(b"OffloadedTensor", b"Parked"))]
-    assert deserialize(parts, TensorCodec())["value"].data.tolist() == [1]
+    shutil.rmtree(old)
+    assert hvd.elastic.load_checkpoint(old.with_name("one"))["model"]["0.weight"].equal(
+        values["model"]["0.weight"]
+    )
 
 
 def test_a_wrong_place_or_setting_is_named(run, settings, tmp_path):

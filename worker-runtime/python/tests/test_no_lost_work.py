@@ -52,7 +52,7 @@ def read_until(process, words):
 
 
 def steps_in(folder):
-    return sorted(int(each.stem.removeprefix("step-")) for each in folder.glob("*.ckpt"))
+    return sorted(int(each.stem.removeprefix("step-")) for each in folder.glob("*.json"))
 
 
 def test_names_that_do_not_fit_are_an_error_that_gives_both(run):
@@ -64,7 +64,7 @@ def test_names_that_do_not_fit_are_an_error_that_gives_both(run):
 
 def test_a_run_waits_while_no_checkpoint_is_sound(run, launch, folder):
     run(1, TRAINER, **given())
-    (file,) = folder.iterdir()
+    (file,) = folder.glob("*.safetensors")
     intact = file.read_bytes()
     file.write_bytes(intact[:-1])
     process = launch(1, TRAINER, **given(STEPS=4))

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use roundel_checkpoint as checkpoint;
+use roundel_checkpoint::{Contents, Dtype, PartBuffers, Pickles, Region, Selection, Serializer, Settings};
 use roundel_checkpoint::{Export, Import, InterruptCheck, LastCommit, LastSave, LaunchContext};
-use roundel_checkpoint::{PartBuffers, Serializer, Settings, Store};
+use roundel_checkpoint::{Store, Tensor, TensorSource};
 use roundel_session::launcher::Group;
 use roundel_session::{
     Action, AfterSync, Checkpointing, ElasticLoop, Error, ExitCause, Result, Runtime, State,
@@ -133,7 +134,7 @@ impl Serializer for Script {
     }
 }
 
-/// The only part of a checkpoint, on its way in either direction.
+/// The only tensor of a checkpoint, on its way in either direction.
 struct Transfer<'a> {
     script: &'a Script,
     bytes: Vec<u8>,
@@ -149,23 +150,31 @@ impl Export for Transfer<'_> {
         })
     }
 
-    fn serialize(&mut self) -> checkpoint::Result<Vec<u64>> {
-        Ok(vec![self.bytes.len() as u64])
+    fn serialize(&mut self) -> checkpoint::Result<Contents> {
+        let values = Tensor { name: "values".into(), dtype: Dtype::F64, shape: vec![3], shard: None };
+        Ok(Contents { state: "{}".into(), tensors: vec![values] })
     }
+}
 
-    fn part(&mut self, _: usize) -> checkpoint::Result<&[u8]> {
+impl TensorSource for Transfer<'_> {
+    fn bytes(&mut self, _: usize) -> checkpoint::Result<&[u8]> {
         Ok(&self.bytes)
     }
 }
 
 impl PartBuffers for Transfer<'_> {
-    fn push(&mut self, length: usize) -> checkpoint::Result<&mut [u8]> {
-        self.bytes.resize(length, 0);
-        Ok(&mut self.bytes)
+    fn prepare(
+        &mut self,
+        _: Option<&str>,
+        _: &[Tensor],
+        _: Pickles,
+    ) -> checkpoint::Result<Vec<Option<Region>>> {
+        Ok(vec![None])
     }
 
-    fn clear(&mut self) {
-        self.bytes.clear();
+    fn buffer(&mut self, _: usize, length: usize) -> checkpoint::Result<&mut [u8]> {
+        self.bytes.resize(length, 0);
+        Ok(&mut self.bytes)
     }
 }
 
@@ -215,6 +224,11 @@ impl Run {
         choices[(self.random >> 33) as usize % choices.len()]
     }
 
+    fn script(&self) -> Script {
+        let last_commit = Arc::new(LastCommit::new(InterruptCheck::default()));
+        Script { memory: Arc::default(), last_commit, bug: self.bug }
+    }
+
     fn block_store(&self) {
         let (location, away) = (self.location.clone(), self.location.with_file_name("away"));
         fs::create_dir_all(&location).unwrap();
@@ -227,7 +241,7 @@ impl Run {
     fn damage_files(&self) {
         for file in self.location.join(RUN).read_dir().into_iter().flatten() {
             let path = file.unwrap().path();
-            if path.extension().is_some_and(|extension| extension == "ckpt") {
+            if path.extension().is_some_and(|extension| extension == "safetensors") {
                 let intact = fs::read(&path).unwrap();
                 fs::write(&path, "damaged").unwrap();
                 REPAIRS
@@ -241,11 +255,13 @@ impl Run {
         let store = Store::open(self.location.to_str().unwrap()).unwrap();
         let entries = store.list(RUN).unwrap();
         for entry in &entries {
-            let mut bytes = Values::default().encode();
-            let mut reader = store.read(RUN, entry.step).unwrap();
-            reader.read(&mut bytes).and_then(|()| reader.finish()).unwrap();
+            let file = self.location.join(RUN).join(&entry.file);
+            let script = self.script();
+            let mut transfer = Transfer { script: &script, bytes: Vec::new() };
+            let selection = Selection::open(file.to_str().unwrap(), None).unwrap();
+            selection.read(Pickles::Refused, &mut transfer).unwrap().header.unwrap();
             assert_eq!(
-                Values::decode(&bytes).weights,
+                Values::decode(&transfer.bytes).weights,
                 [entry.step as f64; 2],
                 "an invalid commit was stored"
             );
@@ -267,8 +283,7 @@ impl Run {
         ]);
 
         let runtime = start_process(&self.location);
-        let last_commit = Arc::new(LastCommit::new(InterruptCheck::default()));
-        let script = Script { memory: Arc::default(), last_commit, bug: self.bug };
+        let script = self.script();
         let settings = runtime.checkpoint_settings().unwrap().unwrap();
         let checkpointing = Checkpointing {
             settings: Settings { store_retry_interval: Duration::ZERO, ..settings },

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::reporter::Reporter;
 use crate::commit::Commit;
 use crate::lease::Lease;
-use crate::{Error, Export, Header, InterruptCheck, LastCommit, Result, Serializer, Settings, Store};
+use crate::{Error, Export, Header, InterruptCheck, LastCommit, Result, Serializer, Settings, Store, Writer};
 
 /// How an attempt to save has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub(super) struct Saver {
     /// The number of the last commit that was saved, or 0.
     saved_commit: AtomicU64,
     /// Held for the whole of a save. A thread whose end was not waited for may still be in one.
-    saving: Mutex<()>,
+    writer: Mutex<Writer>,
 }
 
 impl Saver {
@@ -46,8 +46,10 @@ impl Saver {
         last_commit: Arc<LastCommit>,
         reporter: Reporter,
     ) -> Result<Self> {
+        let store = Store::open(&settings.location)?;
         let saver = Self {
-            store: Store::open(&settings.location)?,
+            writer: Mutex::new(Writer::new(&store, &settings.run)),
+            store,
             settings,
             serializer,
             last_commit,
@@ -55,7 +57,6 @@ impl Saver {
             ranks: AtomicU64::new(0),
             never_finite: Vec::new(),
             saved_commit: AtomicU64::new(0),
-            saving: Mutex::new(()),
         };
         let never_finite = saver.with_unsaved_commit(|_, export| match export.serialize() {
             Err(Error::Callback(error)) => Err(Error::NotSerializable(error)),
@@ -65,13 +66,14 @@ impl Saver {
     }
 
     pub(super) fn save(&self, lease: &Lease, interrupt: InterruptCheck) -> Result<Outcome> {
-        let _saving = interrupt.wait_for(|limit| self.saving.try_lock_for(limit))?;
-        let Settings { location, run, keep, .. } = &self.settings;
+        let mut writer = interrupt.wait_for(|limit| self.writer.try_lock_for(limit))?;
+        let Settings { location, keep, .. } = &self.settings;
         let started = Instant::now();
         let written = self.with_unsaved_commit(|commit, export| {
             self.require_finite(export)?;
             lease.renew()?;
-            self.write(commit, export).map(|()| commit)
+            let contents = export.serialize()?;
+            writer.save(self.header(commit), &contents, export).map(|()| commit)
         });
         let commit = match written {
             Ok(Some(commit)) => commit,
@@ -86,7 +88,7 @@ impl Saver {
         self.saved_commit.store(commit.number, Ordering::Relaxed);
         self.reporter.lock().saved(step);
         tracing::info!("saved the checkpoint of step {step} in {:.1?}", started.elapsed());
-        if let Err(error) = self.store.prune(run, step, *keep) {
+        if let Err(error) = writer.prune(*keep) {
             tracing::warn!("Cannot remove old checkpoints from {}: {error}", self.settings.run_folder());
         }
         Ok(Outcome::Saved)
@@ -120,17 +122,11 @@ impl Saver {
         Err(error)
     }
 
-    fn write(&self, commit: Commit, export: &mut dyn Export) -> Result<()> {
-        let header = Header {
+    fn header(&self, commit: Commit) -> Header {
+        Header {
             step: commit.progress.step,
             training_milliseconds: commit.progress.training_time.as_millis() as u64,
             ranks: self.ranks.load(Ordering::Relaxed),
-            parts: export.serialize()?,
-        };
-        let mut writer = self.store.write(&self.settings.run, &header)?;
-        for index in 0..header.parts.len() {
-            writer.write(export.part(index)?)?;
         }
-        writer.finish()
     }
 }

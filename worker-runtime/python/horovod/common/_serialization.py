@@ -1,15 +1,33 @@
-"""A checkpoint's parts: a pickle of the values, and then the bytes of each tensor in them."""
+"""Tensors on their way into a checkpoint and out of one, and what a framework must say about its own."""
 
-import io
-import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from horovod.common._objects import Pickler
+from horovod.common._value_kinds import BUILT_IN_KINDS, Kind
 
-# Stored pickles name classes as they were called then.
-_RENAMED_CLASSES = {("horovod.torch.elastic._snapshot", "Parked"): "OffloadedTensor"}
+# safetensors' names for the types that it has.
+STORED_DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+_COMPLEX_PARTS = {"complex32": "F16", "complex64": "F32", "complex128": "F64"}
+
+# The tags of tensors in a manifest.
+ARRAY, TORCH_TENSOR = "array", "tensor"
+
+
+class Region(NamedTuple):
+    """A block of a tensor's elements."""
+
+    start: Sequence[int]
+    shape: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -22,74 +40,86 @@ class HostBytes:
 
 
 @dataclass(frozen=True)
-class Part:
-    length: int
-    # Called only when the part's turn has come, since it may copy from a GPU.
+class PackedTensor:
+    # One of safetensors' names.
+    dtype: str
+    shape: Sequence[int]
+    # Gives the elements in row-major order. Called only in their turn, since it may copy from a GPU.
     fetch: Callable[[], bytes | HostBytes]
+    # The elements that `fetch` gives, unless that is all of them.
+    shard: Region | None = None
 
 
-class PackedTensor(NamedTuple):
-    # Built-in values only, since it is stored and outlives every private name.
-    description: tuple[Any, ...]
-    part: Part
+class Packed(NamedTuple):
+    tag: str
+    # What the manifest says of the tensor besides its type and shape. Only what JSON has.
+    details: dict[str, Any]
+    tensor: PackedTensor
+
+
+def pack_elements(
+    tag: str, dtype: str, element_bytes: int, shape: Sequence[int], fetch: Callable[[], HostBytes]
+) -> Packed:
+    """An element of a type that safetensors lacks is split along a further dimension."""
+    if dtype in STORED_DTYPES:
+        return Packed(tag, {}, PackedTensor(STORED_DTYPES[dtype], shape, fetch))
+    stored, count = (_COMPLEX_PARTS[dtype], 2) if dtype in _COMPLEX_PARTS else ("U8", element_bytes)
+    return Packed(tag, {"dtype": dtype}, PackedTensor(stored, [*shape, count], fetch))
+
+
+class LoadedTensor(NamedTuple):
+    name: str
+    # The framework's name for it.
+    dtype: str
+    shape: Sequence[int]
+    data: bytearray
+    # How to permute the dimensions of `shape`. Format 1 has elements in the order of their memory.
+    axes: Sequence[int] | None = None
 
 
 class TensorCodec:
-    """Keeps a framework's tensors out of the pickle, so that they stream without a copy."""
+    """Knows a framework's tensors, so that they stream without a copy, and its other ordinary values.
 
-    def pack(self, value: object) -> PackedTensor | None:
-        return None
+    This one knows NumPy's, and loads every framework's tensors as arrays.
+    """
 
-    def unpack(self, description: tuple[Any, ...], data: bytearray) -> object:
-        raise RuntimeError(f"This checkpoint holds {description[0]} tensors. Load it with that framework.")
+    # The entries of an exported commit that `load_checkpoint` leaves out.
+    private_names = "torch.structure", "elastic.ranks", "tensorflow.changes", "tensorflow.passes"
 
+    def kinds(self) -> list[Kind]:
+        if "numpy" not in sys.modules:
+            return BUILT_IN_KINDS
+        from horovod.common import _numpy_kinds
 
-class _TensorPickler(Pickler):  # type: ignore[misc]
-    """Refers to each tensor by the index of its part, and its description."""
+        return [*BUILT_IN_KINDS, *_numpy_kinds.KINDS]
 
-    def __init__(self, file: io.BytesIO, codec: TensorCodec) -> None:
-        super().__init__(file, protocol=5)
-        self._codec = codec
-        # By the tensor's id. The tensor is kept too, so that no other can take that id.
-        self.tensors: dict[int, tuple[int, Part, object]] = {}
-
-    def persistent_id(self, value: object) -> object:
-        if (packed := self._codec.pack(value)) is None:
+    def pack(self, value: Any) -> Packed | None:
+        numpy = sys.modules.get("numpy")
+        if numpy is None or type(value) is not numpy.ndarray:
             return None
-        index, _, _ = self.tensors.setdefault(id(value), (len(self.tensors) + 1, packed.part, value))
-        return index, packed.description
+        from horovod.common._numpy_kinds import dtype_name
 
+        if (dtype := dtype_name(value.dtype)) is None:
+            return None
 
-class _TensorUnpickler(pickle.Unpickler):
-    def __init__(self, parts: list[bytearray], codec: TensorCodec) -> None:
-        super().__init__(io.BytesIO(parts[0]))
-        self._parts, self._codec = parts, codec
-        self.tensors: dict[int, object] = {}
+        def fetch() -> HostBytes:
+            ordered = numpy.ascontiguousarray(value)
+            return HostBytes(owner=ordered, address=ordered.ctypes.data, length=ordered.nbytes)
 
-    def persistent_load(self, key: Any) -> object:
-        index, description = key
-        if index not in self.tensors:
-            self.tensors[index] = self._codec.unpack(description, self._parts[index])
-        return self.tensors[index]
+        packed = pack_elements(ARRAY, dtype, value.itemsize, value.shape, fetch)
+        if value.flags.f_contiguous and not value.flags.c_contiguous:
+            packed.details["order"] = "F"
+        return packed
 
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(module, _RENAMED_CLASSES.get((module, name), name))
+    def unpack(self, tag: str, tensor: LoadedTensor, details: dict[str, Any]) -> Any:
+        import numpy
+        from horovod.common._numpy_kinds import dtype_of
 
+        array = numpy.frombuffer(tensor.data, dtype_of(tensor.dtype)).reshape(tensor.shape)
+        if tensor.axes is not None:
+            return array.transpose(tensor.axes)
+        return numpy.asfortranarray(array) if details.get("order") == "F" else array
 
-def serialize(values: dict[str, Any], codec: TensorCodec) -> list[Part]:
-    pickler = _TensorPickler(file := io.BytesIO(), codec)
-    pickler.dump(values)
-    tensors = [part for _, part, _ in pickler.tensors.values()]
-    # A pickler may be in a cycle, which would hold the whole snapshot until the next collection.
-    pickler.tensors.clear()
-    pickled = file.getvalue()
-    return [Part(len(pickled), lambda: pickled), *tensors]
-
-
-def deserialize(parts: list[bytearray], codec: TensorCodec) -> dict[str, Any]:
-    """Empties `parts`, so that the host's copy of a tensor that has gone to a GPU is freed."""
-    unpickler = _TensorUnpickler(parts, codec)
-    values: dict[str, Any] = unpickler.load()
-    parts.clear()
-    unpickler.tensors.clear()
-    return values
+    def harmless_global(self, module: str, name: str) -> Any:
+        """What a pickle of format 1 gets for this name without the user's permission, or else None."""
+        return None

@@ -1,8 +1,13 @@
 """The way of a state's last commit into a checkpoint, and back."""
 
+import importlib
+import sys
 from typing import Any
 
-from horovod.common._serialization import Part, deserialize, serialize
+from horovod._roundel import StoredCheckpoint
+from horovod.common._decoder import deserialize
+from horovod.common._encoder import Serialized, serialize
+from horovod.common._serialization import TensorCodec
 from horovod.common._state import State
 
 
@@ -10,7 +15,10 @@ class StateSerializer:
     """What the native checkpointer calls, on any thread, to get a state into a checkpoint and out of one."""
 
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._state, self._codec = state, state._codec
+        # A state of the script's own says nothing of its framework.
+        if type(self._codec) is TensorCodec and "horovod.torch" in sys.modules:
+            self._codec = importlib.import_module("horovod.torch.elastic._codec").TorchCodec(to_devices=True)
 
     def export_obstacle(self) -> str | None:
         return self._state._export_obstacle()
@@ -24,11 +32,11 @@ class StateSerializer:
     def non_finite_weights(self, exported: dict[str, Any]) -> list[str]:
         return list(self._state._non_finite_weights(exported))
 
-    def serialize(self, exported: dict[str, Any]) -> list[Part]:
-        return serialize(exported, self._state._codec)
+    def serialize(self, exported: dict[str, Any]) -> Serialized:
+        return serialize(exported, self._codec)
 
-    def load(self, parts: list[bytearray]) -> None:
-        stored = deserialize(parts, self._state._codec)
+    def load(self, checkpoint: StoredCheckpoint) -> None:
+        stored = deserialize(checkpoint, self._codec)
         try:
             self._require_same_names(stored, self.export())
         finally:

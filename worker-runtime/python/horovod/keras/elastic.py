@@ -8,6 +8,7 @@ from horovod._keras.elastic import (
     run,
 )
 from horovod.common._per_rank import PerRank
+from horovod.tensorflow._checkpoint import load_checkpoint
 
 __all__ = [
     "CommitStateCallback",
@@ -15,5 +16,6 @@ __all__ = [
     "PerRank",
     "UpdateBatchStateCallback",
     "UpdateEpochStateCallback",
+    "load_checkpoint",
     "run",
 ]

@@ -7,10 +7,11 @@ import numpy
 from horovod.common import elastic
 from horovod.common._basics import rank
 from horovod.common._elastic_loop import run
+from horovod.common._load_checkpoint import load_checkpoint
 from horovod.common._objects import broadcast_object
 from horovod.common._per_rank import PerRank
 
-__all__ = ["NumpyState", "PerRank", "run"]
+__all__ = ["NumpyState", "PerRank", "load_checkpoint", "run"]
 
 
 class NumpyState(elastic.ObjectState):

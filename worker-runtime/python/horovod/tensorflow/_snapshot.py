@@ -6,7 +6,8 @@ from typing import Any
 import numpy
 import tensorflow as tf
 from horovod.common._calls import Request, wait_for_all
-from horovod.common._serialization import HostBytes, PackedTensor, Part, TensorCodec
+from horovod.common._serialization import TensorCodec
+from horovod.common._value_kinds import Kind, Pieces
 from horovod.numpy._calls import ArrayCalls
 
 
@@ -35,6 +36,15 @@ def write(variables: Sequence[Any], values: Sequence[Any], session: Any) -> None
         )
 
 
+def names(variables: Sequence[Any]) -> list[str]:
+    """What a checkpoint calls them. A name that is repeated gets the variable's index."""
+    found: dict[str, None] = {}
+    for index, variable in enumerate(variables):
+        name = str(getattr(variable, "path", variable.name)).removesuffix(":0")
+        found[f"{name}#{index}" if name in found else name] = None
+    return [*found]
+
+
 def _bytes_of(array: Any) -> Any:
     return array.reshape(-1).view(numpy.uint8)
 
@@ -49,17 +59,17 @@ def broadcast(values: Sequence[Any]) -> None:
     wait_for_all(each.wait for each in started)
 
 
-class ArrayCodec(TensorCodec):
-    def pack(self, value: object) -> PackedTensor | None:
-        if type(value) is not numpy.ndarray or not value.flags.c_contiguous or not value.size:
-            return None
-        if not (value.dtype.name == "bfloat16" or (value.dtype.kind in "biufc" and value.dtype.isnative)):
-            return None
-        description = "tensorflow", value.dtype.name, value.shape
-        memory = HostBytes(owner=value, address=value.ctypes.data, length=value.nbytes)
-        return PackedTensor(description, Part(value.nbytes, lambda: memory))
+def _take_tensor_apart(tensor: Any) -> Pieces | None:
+    is_numeric = tensor.dtype.is_numeric or tensor.dtype.is_bool
+    return (numpy.asarray(tensor.numpy()), {}) if is_numeric and not tensor.dtype.is_quantized else None
 
-    def unpack(self, description: tuple[Any, ...], data: bytearray) -> object:
-        if description[0] != "tensorflow":
-            return super().unpack(description, data)
-        return numpy.frombuffer(data, description[1]).reshape(description[2])
+
+class ArrayCodec(TensorCodec):
+    """A script's own values may be tensors. Those of variables are arrays by now."""
+
+    def kinds(self) -> list[Kind]:
+        tensors = (tf.__internal__.EagerTensor,)
+        return [
+            *super().kinds(),
+            Kind("tensorflow.Tensor", tensors, numpy.ndarray, _take_tensor_apart, tf.constant),
+        ]

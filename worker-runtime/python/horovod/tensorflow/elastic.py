@@ -15,11 +15,12 @@ from horovod.common._state_compatibility import require_compatible
 from horovod.common.elastic import ObjectState, PerRank, State
 from horovod.common.exceptions import HorovodInternalError
 from horovod.tensorflow import _first_step, _generators, _parts, _snapshot, _variables
+from horovod.tensorflow._checkpoint import load_checkpoint
 from horovod.tensorflow._description import IncompatibleFormError
 from horovod.tensorflow._parts import AttributeRef, Parts
 from horovod.tensorflow._unfinished_steps import UnfinishedSteps
 
-__all__ = ["PerRank", "TensorFlowKerasState", "TensorFlowState", "run"]
+__all__ = ["PerRank", "TensorFlowKerasState", "TensorFlowState", "load_checkpoint", "run"]
 
 _S = TypeVar("_S", bound=State)
 _P = ParamSpec("_P")
@@ -155,23 +156,27 @@ class _VariablesState(ObjectState):
 
     def export_commit(self) -> dict[str, Any]:
         changes = _parts.changes(self._saved_form, self._first_form)
-        own = {_VARIABLES: self._saved_arrays, _CHANGES: changes, _PASSES: self._saved_passes}
+        arrays = dict(zip(_snapshot.names(self._saved_variables), self._saved_arrays, strict=True))
+        own = {_VARIABLES: arrays, _CHANGES: changes, _PASSES: self._saved_passes}
         return super().export_commit() | own
 
     def _non_finite_weights(self, exported: dict[str, Any]) -> Iterator[str]:
-        for index, array in enumerate(exported[_VARIABLES]):
+        for index, array in enumerate(exported[_VARIABLES].values()):
             # NumPy takes bfloat16 for raw bytes.
             if array.dtype.kind in "fcV" and not numpy.isfinite(array).all():
                 yield f"variable {index}"
 
     def import_commit(self, values: dict[str, Any]) -> None:
+        # Only their order counts, since Keras numbers the layers of a process as it makes them.
+        arrays = values.get(_VARIABLES, [])
+        arrays = [*arrays.values()] if isinstance(arrays, dict) else arrays
         try:
             if _CHANGES in values:
                 self._parts.take_changes(values[_CHANGES])
-                _snapshot.write(self._parts.variables(), values[_VARIABLES], self._session)
+                _snapshot.write(self._parts.variables(), arrays, self._session)
             else:
                 # Such a checkpoint lists the main variables alone, and holds further parts as whole objects.
-                _snapshot.write(self._main_variables(), values.get(_VARIABLES, []), self._session)
+                _snapshot.write(self._main_variables(), arrays, self._session)
                 self._parts.load_copies(values, self._session)
         except IncompatibleFormError as error:
             raise ValueError(f"This script cannot take over the saved state: {error}") from None

@@ -1,4 +1,4 @@
-"""Copies of a `state_dict`, in memory and in a checkpoint."""
+"""Copies of a `state_dict`, in memory."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from horovod._roundel import flag
-from horovod.common._serialization import HostBytes, PackedTensor, Part, TensorCodec
 from horovod.torch._objects import is_plain_tensor
 
 
@@ -80,7 +79,7 @@ def view(snapshot: Any) -> Any:
     return _map(snapshot, None, lambda each, _: each.data if isinstance(each, OffloadedTensor) else each)
 
 
-def _side_stream(tensor: torch.Tensor) -> AbstractContextManager[object]:
+def side_stream(tensor: torch.Tensor) -> AbstractContextManager[object]:
     """A stream of its own, since a checkpoint must be saved while the training stream may hang."""
     return torch.cuda.stream(torch.cuda.Stream(tensor.device)) if tensor.is_cuda else nullcontext()
 
@@ -100,45 +99,7 @@ def non_finite(snapshot: Any, path: str, may_be_infinite: Callable[[str], bool])
         and tensor.numel()
     ):
         # Unlike `isfinite`, this needs no memory beside the tensor.
-        with _side_stream(tensor):
+        with side_stream(tensor):
             bounds = torch.stack(tensor.aminmax()).cpu()
         if bounds.isnan().any() or not (bounds.isfinite().all() or may_be_infinite(path)):
             yield path
-
-
-class TorchCodec(TensorCodec):
-    def __init__(self, to_devices: bool) -> None:
-        self._to_devices = to_devices
-
-    def pack(self, value: object) -> PackedTensor | None:
-        tensor = value.data if isinstance(value, OffloadedTensor) else value
-        if type(tensor) is not torch.Tensor:
-            return None
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.requires_grad:
-            return None
-        # In the order of its memory, which spares a copy and keeps a layout such as channels-last.
-        order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
-        ordered, length = tensor.permute(order), tensor.numel() * tensor.element_size()
-
-        def fetch() -> HostBytes:
-            with _side_stream(ordered):
-                on_host = ordered.cpu().resolve_conj().resolve_neg().contiguous()
-            return HostBytes(owner=on_host, address=on_host.data_ptr(), length=length)
-
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        device, is_offloaded = (
-            (value.device, True) if isinstance(value, OffloadedTensor) else (tensor.device, False)
-        )
-        description = "torch", dtype, list(ordered.shape), order, device.type, is_offloaded
-        return PackedTensor(description, Part(length, fetch))
-
-    def unpack(self, description: tuple[Any, ...], data: bytearray) -> object:
-        _, dtype_name, shape, order, device, is_offloaded = description
-        dtype = getattr(torch, dtype_name)
-        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
-        tensor = flat.view(shape).permute([order.index(dimension) for dimension in range(len(order))])
-        if not self._to_devices:
-            return tensor
-        # A GPU's number is not kept, since the rank that resumes has its own.
-        device = device if device != "cuda" or torch.cuda.is_available() else "cpu"
-        return OffloadedTensor(tensor, torch.device(device)) if is_offloaded else tensor.to(device)

@@ -12,6 +12,7 @@ from horovod.common._per_rank import PerRank
 from horovod.common._state import ObjectState, missing_export
 from horovod.torch._objects import broadcast_with_tensors, own_gpu
 from horovod.torch.elastic import _snapshot
+from horovod.torch.elastic._codec import TorchCodec
 from horovod.torch.elastic._handlers import (
     ModelStateHandler,
     OptimizerStateHandler,
@@ -167,7 +168,7 @@ class TorchState(ObjectState):
         **kwargs: Further values. Each becomes an attribute.
     """
 
-    _codec = _snapshot.TorchCodec(to_devices=True)
+    _codec = TorchCodec(to_devices=True)
     _copied: "torch.cuda.Event | None" = None
 
     def __init__(

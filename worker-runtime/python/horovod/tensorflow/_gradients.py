@@ -133,6 +133,10 @@ class Reducer:
         for source in sources:
             _origins.remember(source, self._set_id, self.is_local(source))
 
+    def _note(self, sources: Sequence[Any]) -> None:
+        for source in sources:
+            _origins.note_reducer(source, self.is_shared_by_all(source))
+
     def has_reduced(self, gradients: Sequence[Any]) -> bool:
         return {_origins.is_reduced(each, self._set_id) for each in gradients if each is not None} == {True}
 
@@ -140,6 +144,7 @@ class Reducer:
         self, gradients: Sequence[Any], sources: Sequence[Any]
     ) -> Callable[[list[Any]], list[Any]]:
         """Returns a `reduce`, for these gradients or their sums, that skips what is reduced already."""
+        self._note(sources)
         if self.has_reduced(gradients):
             return list
         origins = [_origins.of(*pair, self._set_id) for pair in zip(gradients, sources, strict=True)]
@@ -190,6 +195,7 @@ class Reducer:
         self, gradients: Sequence[Any], sources: Sequence[Any], weights: Sequence[Any] = ()
     ) -> list[Any]:
         """Reduce `gradients`. If the step has changed the sources already, `weights` has their old values."""
+        self._note(sources)
         if self._is_idle():
             if not _kernels.is_compiling():
                 _presence_check.count_step(sources)

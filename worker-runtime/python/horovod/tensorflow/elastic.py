@@ -18,6 +18,7 @@ from horovod.tensorflow import _first_step, _generators, _parts, _snapshot, _var
 from horovod.tensorflow._checkpoint import load_checkpoint
 from horovod.tensorflow._description import IncompatibleFormError
 from horovod.tensorflow._parts import AttributeRef, Parts
+from horovod.tensorflow._replicas import CommittedVariableReplicas, VariableReplicas
 from horovod.tensorflow._unfinished_steps import UnfinishedSteps
 
 __all__ = ["PerRank", "TensorFlowKerasState", "TensorFlowState", "load_checkpoint", "run"]
@@ -114,6 +115,13 @@ class _VariablesState(ObjectState):
             return super()._generators()
         models = {name: place.get() for name, place in self._models.items()}
         return super()._generators() | _generators.generators(models)
+
+    def _replicas(self, committed: bool) -> VariableReplicas:
+        if committed:
+            return CommittedVariableReplicas(
+                self._parts, self._saved_variables, self._saved_arrays, self._saved_form
+            )
+        return VariableReplicas(self._parts, self._session, self._saved_variables)
 
     def _take_snapshot(self) -> None:
         self._save_variables()

@@ -53,6 +53,8 @@ class Wrapping:
         self.compared_in: Engine | None = None
         # This rank's `synchronize` found others in their step, so its own must meet them, skipping or not.
         self.is_awaited_in_step = False
+        # As in local SGD, where the ranks' weights are meant to differ.
+        self.has_stepped_unreduced = False
         # `GlobalBatches` sets these two.
         self.micro_batch: MicroBatchKind | None = None
         self.watcher: Watcher | None = None
@@ -87,6 +89,14 @@ class Wrapping:
         self._times_reduced_before = {each: each.times_reduced for each in self.gradients.values()}
         for gradient in self.gradients.values():
             gradient.stamp()
+
+    def note_skipping_step(self) -> None:
+        """A step is about to take the gradients as they are."""
+        self.has_stepped_unreduced = self.has_stepped_unreduced or any(
+            each.stage is not Stage.REDUCED or (not self.is_fresh(each) and each.is_edited())
+            for each in self.gradients.values()
+            if each.parameter.grad is not None
+        )
 
     def is_fresh(self, gradient: Gradient) -> bool:
         """Whether `gradient` has been reduced since the last step. Edits are then of the reduced value."""

@@ -87,6 +87,8 @@ class _Distributed(torch.optim.Optimizer):
         is_alone = self._is_skipping or self._reducer is None
         if not is_alone or self._wrapping.is_awaited_in_step:
             self._synchronize_gradients(Activity.STEP)
+        if self._is_skipping:
+            self._wrapping.note_skipping_step()
         if is_alone or closure is None:
             loss = self._plain_step(closure, *args, **kwargs)
         else:

@@ -21,6 +21,7 @@ from horovod.torch.elastic._handlers import (
     _ParameterHandler,
     _StateDictHandler,
 )
+from horovod.torch.elastic._replicas import CommittedTorchReplicas, TorchReplicas
 from horovod.torch.elastic._structure import STRUCTURE, Structure, StructureHandler
 from horovod.torch.elastic.sampler import ElasticSampler
 
@@ -227,6 +228,11 @@ class TorchState(ObjectState):
         for _, handler in _leaves(self._handlers):
             if isinstance(handler.value, ElasticSampler):
                 handler.value._expect_new_iterator()
+
+    def _replicas(self, committed: bool) -> TorchReplicas:
+        if committed:
+            return CommittedTorchReplicas(self._structure, _leaves(self._handlers))
+        return TorchReplicas(self._structure)
 
     def _take_snapshot(self) -> None:
         for handler in (*self._handlers.values(), self._structure):

@@ -80,6 +80,45 @@ if __name__ == "__main__":
     assert run(sys.executable, tmp_path / "script.py").splitlines() == ["sum 3 of 2"] * 2 + ["sum 1 of 1"]
 
 
+@pytest.mark.parametrize("environment", [None, "newest"])
+def test_a_compiled_ddp_model_and_a_distributed_checkpoint(environment, tmp_path):
+    source = f"""
+import horovod.torch, torch, torch.distributed as dist, torch.distributed.checkpoint as checkpoint
+dist.init_process_group("roundel")
+layer = torch.nn.Linear(2, 1, bias=False)
+torch.nn.init.zeros_(layer.weight)
+model = torch.compile(torch.nn.parallel.DistributedDataParallel(layer), backend="aot_eager")
+step = torch.compile(torch.optim.SGD(model.parameters(), 1).step, backend="eager")
+for _ in range(2):
+    model.zero_grad()
+    model(torch.full([2], dist.get_rank() + 1.0)).sum().backward()
+    step()
+
+@torch.compile(backend="aot_eager")
+def twice(tensor):
+    dist.all_reduce(tensor)
+    dist.all_reduce(tensor, async_op=True).wait()
+    return tensor * dist.get_world_size()
+
+assert twice(torch.ones(1)) == 8
+checkpoint.async_save(layer.state_dict(), checkpoint_id="{tmp_path}").result()
+checkpoint.load(loaded := dict(weight=torch.empty(1, 2)), checkpoint_id="{tmp_path}")
+print(loaded["weight"].tolist())
+"""
+    assert run_in(environment, 2, "-c", source).count("[[-3.0, -3.0]]") == 2
+
+
+def test_a_rank_that_exits_with_a_code_is_blamed_and_not_one_that_waits_for_it():
+    source = """
+import sys, horovod.torch, torch.distributed as dist
+dist.init_process_group("roundel")
+sys.exit(42) if dist.get_rank() else dist.barrier()
+"""
+    command = ["horovodrun", "-np", "2", sys.executable, "-c", source]
+    errors = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "Rank 1 failed first: it exited with code 42" in errors, errors
+
+
 def test_the_example_learns():
     data = Path(os.environ["ROUNDEL_TOOLS"], "data")
     output = run_in(None, 2, REPOSITORY / "manifests/examples/ddp/train.py", "--data", data, "--epochs", "1")

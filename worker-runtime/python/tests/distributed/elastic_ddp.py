@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import horovod.torch as hvd
+import pytest
 import torch
 import torch.distributed as dist
 from horovod.common._basics import runtime
@@ -65,6 +66,9 @@ torch.set_num_threads(1)
 dist.init_process_group("roundel")
 everyone = dist.new_group()
 dist.barrier()
+if STARTED.exists():
+    with pytest.raises(RuntimeError, match="all_reduce was called before"):
+        dist.all_reduce(torch.ones(1))
 # A worker that joins starts from other weights.
 modules, optimizer = build(os.getpid() if STARTED.exists() else 0)
 models = {
@@ -74,6 +78,7 @@ models = {
 models["hook"].register_comm_hook(None, doubled)
 # The state holds the modules inside the wrappers, and one wrapper.
 state = hvd.elastic.TorchState(modules, optimizer, wrapped=models["plain"], step=0, kills=0)
+pairs = []
 
 
 @hvd.elastic.run
@@ -84,7 +89,11 @@ def train(state):
     )
     assert dist.get_process_group_ranks(everyone) == list(range(size))
     print(f"training at size {size}")
+    if pairs and pairs[-1] != dist.GroupMember.NON_GROUP_MEMBER:
+        with pytest.raises(RuntimeError, match="from before the job's ranks changed"):
+            dist.barrier(pairs[-1])
     groups = [everyone, dist.new_group(), dist.new_group([0, size - 1])]
+    pairs[:] = groups[-1:] if size > 2 else []
     while calm < CALM_STEPS or state.kills < len(KILLS):
         site = None
         if calm == CALM_STEPS:

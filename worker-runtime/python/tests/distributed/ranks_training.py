@@ -3,6 +3,7 @@
 import os
 from contextlib import nullcontext
 
+import horovod.torch as hvd
 import pytest
 import torch
 import torch.distributed as dist
@@ -92,6 +93,35 @@ def test_ddp_with_uneven_inputs(gloo):
         return model.state_dict()
 
     torch.testing.assert_close(run(None), run(gloo), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("kind", ["plain", "static_graph", "find_unused_parameters", "recomputes", "hook"])
+def test_a_lost_rank_fails_the_first_backward_pass_and_the_model_trains_in_the_next_engine(gloo, kind):
+    def wrapped(group):
+        options = {kind: True} if kind in ("static_graph", "find_unused_parameters") else {}
+        model = build(0, recomputes=kind == "recomputes")
+        model = DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.002, **options)
+        if kind == "hook":
+            model.register_comm_hook(group, default_hooks.allreduce_hook)
+        return model
+
+    model = wrapped(None)
+    loss = model.eval()(torch.arange(8)).sum()
+    hook = model.module.embedding.weight.register_hook(
+        lambda _: dist.send(torch.ones(1), 2, gloo) if RANK == 0 else None
+    )
+    dist.barrier(gloo)
+    if RANK != 2:
+        with pytest.raises(hvd.HorovodInternalError):
+            loss.backward()
+    else:
+        # Rank 0 says when it has reached the first layer, so its other buckets are in flight.
+        dist.recv(torch.empty(1), 0, gloo)
+    hvd.shutdown()
+    dist.barrier(gloo)
+    hook.remove()
+    hvd.init()
+    torch.testing.assert_close(train(model.train()), train(wrapped(gloo)), rtol=1e-10, atol=1e-10)
 
 
 def test_fsdp2(gloo):

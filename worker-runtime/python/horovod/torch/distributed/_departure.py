@@ -50,6 +50,8 @@ def wait_for_others() -> None:
         announce()
         if _announcement is not None:
             with contextlib.suppress(HorovodInternalError):
+                # This raises in a forked child, which has its parent's announcement.
+                _basics.current_engine()
                 _announcement.wait()
 
 

@@ -1,6 +1,7 @@
 """Connects the back end to `init_process_group`, to changes of membership, and to the end of the process."""
 
 import atexit
+import inspect
 import os
 import sys
 import traceback
@@ -11,7 +12,7 @@ from urllib.parse import urlparse
 
 import torch
 from horovod.common import _basics
-from horovod.torch.distributed import _departure, _elastic, _futures
+from horovod.torch.distributed import _departure, _elastic, _futures, _work
 from horovod.torch.distributed._group import BACKEND, Group, World
 from horovod.torch.distributed._store import LazyStore
 from torch.distributed import distributed_c10d
@@ -71,9 +72,22 @@ def _create_world(store: object, rank: int, size: int, timeout: timedelta) -> Gr
     if torch.distributed.is_initialized():
         raise ValueError(f'Only init_process_group("{BACKEND}") has groups on the back end "{BACKEND}".')
     _join(rank, size)
+    _hide_from_compiler(Group, World, _work.Work, _work.Coalesced, _futures.Future)
     _departure.arrive()
     _elastic.watch_training()
     return World(timeout)
+
+
+def _hide_from_compiler(*classes: type) -> None:
+    """Under `torch.compile`, PyTorch's C++ calls these methods, and the compiler would trace them.
+
+    Unlike a wrapper, this adds nothing to a call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip_with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for kind in classes:
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            frames.set_code_exec_strategy(method.__code__, skip_with_callees)
 
 
 def _exit() -> None:

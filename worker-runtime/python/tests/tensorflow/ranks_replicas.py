@@ -98,3 +98,27 @@ def test_a_tape_makes_replicas_of_all_but_its_local_layers(is_flipped):
     else:
         train(state)
         assert is_alike([gamma]) and not is_alike([head.kernel])
+
+
+def test_the_variables_of_a_v1_graph_are_compared():
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight = v1.Variable(tf.ones(3), name="weight")
+        optimizer = hvd_tf.DistributedOptimizer(v1.train.MomentumOptimizer(0.1, 0.9))
+        step = optimizer.minimize(tf.reduce_sum(weight * INPUTS))
+        session.run(v1.global_variables_initializer())
+
+        @hvd_tf.elastic.run
+        def train(state):
+            session.run(step)
+            value = session.run(weight).copy()
+            value.view("u4")[1] ^= hvd.rank() == 1
+            session.run(weight.assign(value))
+            state.commit()
+
+        if hvd.size() == 2:
+            with pytest.raises(hvd_tf.HorovodInternalError, match='one element of "weight:0"'):
+                train(hvd_tf.elastic.TensorFlowState())
+        else:
+            train(hvd_tf.elastic.TensorFlowState())
+            assert len({*hvd_tf.allgather_object(session.run(weight).tobytes())}) == 1

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use roundel_checkpoint::{Assurance, Checkpointer, LastCommit};
-use roundel_membership::MembershipId;
+use roundel_membership::{MembershipId, ProcessEvent};
 
 use super::comparison::Comparison;
 use super::finding::Difference;
@@ -18,6 +18,7 @@ use crate::{Error, ReplicaKind, Replicas, Result, Session, State, Version};
 const TRAINING_PER_COMPARISON: u32 = 200;
 /// A process that has needed so many is taken to be on a broken machine.
 const MAX_HEALINGS: u32 = 3;
+const MAX_REPORT_CHARACTERS: usize = 1000;
 
 /// Where the ranks compare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -350,6 +351,8 @@ impl Round<'_> {
 
     fn report_healing(&self, description: &str) {
         tracing::warn!("{description}");
+        let shortened = description.chars().take(MAX_REPORT_CHARACTERS).collect();
+        self.session.agent().send(&ProcessEvent::Healed(shortened));
     }
 
     fn warn_once(&self, message: &str) {

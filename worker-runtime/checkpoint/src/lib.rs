@@ -36,14 +36,16 @@ mod tensor;
 mod upload;
 mod writer;
 
-pub use checkpointer::{Checkpointer, Demand, Event, LastSave, Launcher, Role};
+pub use checkpointer::{Checkpointer, Demand, Event, LastSave, Launcher, Ranks, Role};
 pub use commit::{Assurance, LastCommit, Progress};
 pub use error::{CallbackError, Error, Result};
 pub use file_name::SaveId;
 pub use interrupt::InterruptCheck;
 pub use reader::{Entry, SearchResult};
 pub use selection::{Selection, Summary, write_safetensors};
-pub use serializer::{Contents, Export, Header, Import, PartBuffers, Pickles, Serializer, TensorSource};
+pub use serializer::{
+    Contents, Export, Header, Holding, Import, PartBuffers, Pickles, Serializer, TensorSource,
+};
 pub use settings::{LaunchContext, Settings, SettingsError};
 pub use store::Store;
 pub use tensor::{Dtype, Region, Tensor};

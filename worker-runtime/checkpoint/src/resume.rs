@@ -1,7 +1,6 @@
 //! Finds the checkpoint to go on from. A run starts from the top only if nothing is known to have been saved.
 
-pub(crate) use crate::reader::SearchResult;
-use crate::{Entry, Error, Header, PartBuffers, Pickles, Result, Settings, Store, reader};
+use crate::{Entry, Error, Header, PartBuffers, Pickles, Result, SearchResult, Settings, Store, reader};
 
 const HOW_TO_GO_ON: &str = "Put the files back. Or give that work up by starting a new run, which can name this one in \
     resumeFrom (ROUNDEL_RESUME_FROM) to go on from what is left.";
@@ -11,11 +10,13 @@ const UID_PREFIX_LENGTH: usize = 8;
 fn read_first_valid(
     store: &Store,
     run: &str,
+    newest: u64,
     pickles: Pickles,
     buffers: &mut dyn PartBuffers,
 ) -> Result<SearchResult> {
     let folder = store.root.child(run);
-    reader::first_valid(&folder, || store.list(run), |opened| opened.read(&folder, pickles, buffers))
+    let list = || Ok(store.list(run)?.into_iter().filter(|entry| entry.step <= newest).collect());
+    reader::first_valid(&folder, list, |opened| opened.read(&folder, pickles, buffers))
 }
 
 /// Fails if the store ends before `saved_step`, which is what the operator has recorded.
@@ -30,19 +31,21 @@ pub(crate) fn require_all_saved(store: &Store, settings: &Settings, saved_step: 
 }
 
 /// Reads the run's latest valid checkpoint, or while it has none that of the run in `resumeFrom`.
+/// Steps after `newest` are passed over.
 pub(crate) fn find_start(
     store: &Store,
     settings: &Settings,
     saved_step: Option<u64>,
+    newest: u64,
     buffers: &mut dyn PartBuffers,
 ) -> Result<SearchResult> {
     if store.list(&settings.run)?.is_empty() {
         return match &settings.resume_from {
-            Some(name) => read_other_run(store, settings, name, buffers).map(without_training_time),
+            Some(name) => read_other_run(store, settings, name, newest, buffers).map(without_training_time),
             None => Ok(SearchResult::default()),
         };
     }
-    let found = read_first_valid(store, &settings.run, Pickles::Allowed, buffers)?;
+    let found = read_first_valid(store, &settings.run, newest, Pickles::Allowed, buffers)?;
     if found.header.is_none() {
         return Err(Error::LostWork(format!(
             "no checkpoint in {} is sound. {HOW_TO_GO_ON} {}",
@@ -63,10 +66,11 @@ fn read_other_run(
     store: &Store,
     settings: &Settings,
     name: &str,
+    newest: u64,
     buffers: &mut dyn PartBuffers,
 ) -> Result<SearchResult> {
     let found = match last_run_to_save(store, name, &settings.run)? {
-        Some((run, _)) => read_first_valid(store, &run, settings.pickles_of_other_runs, buffers)?,
+        Some((run, _)) => read_first_valid(store, &run, newest, settings.pickles_of_other_runs, buffers)?,
         None => SearchResult::default(),
     };
     if found.header.is_none() {

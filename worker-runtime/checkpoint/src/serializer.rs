@@ -1,6 +1,8 @@
 //! What the training script supplies: the way from its state to text and tensors, and back.
 
-use crate::{Error, Region, Result, Tensor};
+use std::time::Duration;
+
+use crate::{Error, Progress, Region, Result, Tensor};
 
 /// What a checkpoint says of the training that led to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +13,21 @@ pub struct Header {
     pub training_milliseconds: u64,
     /// How many ranks the job had.
     pub ranks: u64,
+}
+
+impl Header {
+    pub(crate) fn progress(self) -> Progress {
+        Progress { step: self.step, training_time: Duration::from_millis(self.training_milliseconds) }
+    }
+}
+
+/// How the ranks hold a state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holding {
+    /// Each has all of it, so any one can save it.
+    Whole,
+    /// Each has shards that no other has.
+    Sharded,
 }
 
 /// A state, without the bytes of its tensors.

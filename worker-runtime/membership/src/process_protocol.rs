@@ -122,6 +122,8 @@ pub enum ProcessEvent {
     Healed(String),
     /// What it has found out about all ranks. The default value withdraws the last diagnosis.
     Diagnosis(Diagnosis),
+    /// It has a part of the state that no other rank has, and so must save when it is asked to stop.
+    HoldsShards,
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use roundel_checkpoint::{Event, InterruptCheck, Role as CheckpointRole};
+use roundel_checkpoint::{Event, Holding, InterruptCheck, Role as CheckpointRole};
 use roundel_collectives::{AbortSignal, ConnectProblem};
 use roundel_engine::{Error, Result};
 use roundel_membership::{AgentEvent, Host, Membership, MembershipId, MembershipKey};
@@ -229,13 +229,16 @@ impl roundel_checkpoint::Launcher for AgentClient {
     }
 
     fn report(&self, event: Event) {
+        if event == Event::Started(Holding::Sharded) {
+            self.send(&ProcessEvent::HoldsShards);
+        }
         self.send(&match event {
             Event::Resumed { step, damage } => ProcessEvent::Resumed(step, damage),
             Event::EarlierRun(description) => ProcessEvent::EarlierRun(description),
             Event::Saved(step) => ProcessEvent::Saved(step),
             Event::Problem(problem) => ProcessEvent::StoreProblem(Some(problem)),
             Event::StoreUsable => ProcessEvent::StoreProblem(None),
-            Event::Started => ProcessEvent::StopsAtCommit(true),
+            Event::Started(_) => ProcessEvent::StopsAtCommit(true),
             Event::Stopped => ProcessEvent::StopsAtCommit(false),
         });
     }

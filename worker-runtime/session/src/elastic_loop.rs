@@ -14,7 +14,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use roundel_checkpoint::{Assurance, Checkpointer, LastSave, Progress, Serializer, Settings};
+use roundel_checkpoint::{Assurance, Checkpointer, Holding, LastSave, Progress, Serializer, Settings};
 use roundel_engine::{ErrorKind, SetId};
 use roundel_membership::Activity;
 
@@ -24,6 +24,8 @@ use crate::{AfterSync, Decision, Error, Result, Runtime, Session, State, Version
 
 const SECOND_STATE: &str =
     "a run has one state, and elastic.run was given a second. Put all values into the first";
+const SHARDS_NEED_CHECKPOINTS: &str = "A sharded state can follow a change of workers only through a checkpoint. \
+    Set spec.checkpoint or ROUNDEL_CHECKPOINT, or give the job a fixed size.";
 
 /// What the caller of [`ElasticLoop::advance`] must do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,9 @@ enum Mode {
     SyncOnly,
     /// The job has a fixed size, and its last commit is saved when it is stopped.
     Checkpointed,
+    /// A lost rank takes its shards along, so the job is restarted as a whole and from a checkpoint, even if
+    /// it may change its size. The ranks save together, when training returns and when they are stopped.
+    Sharded,
     /// The job goes on in a new membership, with or without checkpoints.
     Elastic,
 }
@@ -132,10 +137,14 @@ impl ElasticLoop {
         if let Some(checkpointing) = checkpointing {
             set_up_checkpointer(&runtime, &session, &*state, checkpointing)?;
         }
-        let mode = match runtime.checkpointer.get() {
+        let mode = match runtime.checkpointer_of(&*state).map(Checkpointer::holding) {
+            Some(Holding::Sharded) => Mode::Sharded,
+            None if session.is_elastic() && state.holding()? == Holding::Sharded => {
+                return Err(Error::InvalidLaunch(SHARDS_NEED_CHECKPOINTS.into()));
+            }
             _ if session.is_elastic() => Mode::Elastic,
-            Some(checkpointer) if checkpointer.saves(state.last_commit()) => Mode::Checkpointed,
-            _ => Mode::SyncOnly,
+            Some(Holding::Whole) => Mode::Checkpointed,
+            None => Mode::SyncOnly,
         };
         let phase = if session.is_admitted() {
             Phase::Syncing(SyncRequest::Needed)
@@ -173,7 +182,12 @@ impl ElasticLoop {
     pub fn recover(&mut self, interruption: Interruption) -> Result<Recovery> {
         tracing::debug!("the elastic loop was interrupted in {:?} by {interruption:?}", self.phase);
         match (self.mode, self.phase) {
-            (Mode::Checkpointed, Phase::Training) => self.stop_if_requested(&interruption),
+            (Mode::Sharded, Phase::Training)
+                if matches!(interruption, Interruption::MembershipChanged { .. }) =>
+            {
+                self.save_shards_and_stop()
+            }
+            (Mode::Checkpointed | Mode::Sharded, Phase::Training) => self.stop_if_requested(&interruption),
             (Mode::Elastic, Phase::Syncing(_) | Phase::Training) => {
                 self.leave_membership(interruption, Training::Unfinished)
             }
@@ -220,8 +234,9 @@ impl ElasticLoop {
             skips_comparisons: !session.compares_replicas() || self.state.replicas(Version::Live)?.is_none(),
             ..SyncPlan::default()
         };
+        let resumed = self.resume(&session)?;
         if session.topology().rank == 0 {
-            own.needs_reset = self.resume()?.is_some_and(|ranks| ranks != session.topology().size as u64);
+            own.needs_reset = resumed.is_some_and(|ranks| ranks != session.topology().size as u64);
             own.launch_id = runtime.launch_id();
             own.progress = runtime.progress();
         }
@@ -251,7 +266,8 @@ impl ElasticLoop {
         }
         self.status = SyncStatus::Synced;
         // The operator restarts no job for an edit while its ranks have the only copy of the state.
-        if self.mode != Mode::Checkpointed {
+        // A job that never hears of a synced rank is restarted as a whole, which is what shards need.
+        if matches!(self.mode, Mode::SyncOnly | Mode::Elastic) {
             session.report_synced(Activity::Training);
         }
         if let Some(checkpointer) = self.checkpointer() {
@@ -261,12 +277,42 @@ impl ElasticLoop {
     }
 
     /// Gives the number of ranks that saved the checkpoint, if the state has now been loaded from one.
-    fn resume(&self) -> Result<Option<u64>> {
-        let Some(checkpointer) = self.checkpointer() else { return Ok(None) };
-        checkpointer.resume(self.runtime.launch_id(), |progress| {
+    fn resume(&self, session: &Session) -> Result<Option<u64>> {
+        let commit = |progress| {
             self.runtime.steps.lock().start_from(progress, Instant::now());
             self.runtime.commit_locally(&*self.state)
-        })
+        };
+        match self.checkpointer() {
+            Some(checkpointer) if self.mode == Mode::Sharded => {
+                checkpointer.resume_shards(session, self.runtime.launch_id(), commit)
+            }
+            Some(checkpointer) if session.topology().rank == 0 => {
+                checkpointer.resume(self.runtime.launch_id(), commit)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// A collective, if the state is sharded.
+    fn save_last_shards(&self) -> Result<()> {
+        let Some(checkpointer) = self.runtime.checkpointer_of_shards(&*self.state) else { return Ok(()) };
+        checkpointer.save_last_shards(&*self.runtime.session()?, self.runtime.progress().step)
+    }
+
+    /// All ranks have learnt at one check that some have been asked to stop.
+    fn save_shards_and_stop(&mut self) -> Result<Recovery> {
+        self.runtime.commit_locally(&*self.state)?;
+        self.save_last_shards()?;
+        let session = self.runtime.session()?;
+        if !session.agent().is_stop_requested() {
+            // To exit with 0 unasked would say that training is complete. This ends when the others have left.
+            let left = session.allreduce_max(SetId::GLOBAL, "elastic.stop", &[0]);
+            if !session.agent().is_stop_requested() {
+                return Ok(left.map(|_| Recovery::Propagate)?);
+            }
+        }
+        self.enter(Phase::Dismissed);
+        Ok(Recovery::Continue)
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -274,6 +320,7 @@ impl ElasticLoop {
             self.compare_unless_peers_are_gone()?;
         } else {
             self.runtime.commit_with_all_ranks(&*self.state, Occasion::End)?;
+            self.save_last_shards()?;
         }
         // A rank that failed in the last step, or has just been admitted, must still find the others.
         if self.mode == Mode::Elastic && self.runtime.check_membership(&*self.state)? != Decision::Continue {
@@ -372,6 +419,7 @@ fn set_up_checkpointer(
             let checkpointer = Checkpointer::new(
                 settings,
                 serializer,
+                state.holding()?,
                 state.last_commit().clone(),
                 agent,
                 runtime.interrupt,

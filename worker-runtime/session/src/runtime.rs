@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use roundel_checkpoint::{
-    Assurance, Checkpointer, Demand, InterruptCheck, LastCommit, LaunchContext, Progress,
+    Assurance, Checkpointer, Demand, Holding, InterruptCheck, LastCommit, LaunchContext, Progress,
 };
-use roundel_checkpoint::{Settings, SettingsError};
+use roundel_checkpoint::{Ranks, Settings, SettingsError};
 use roundel_config::Environment;
 use roundel_engine::SetId;
 use roundel_membership::{ProcessEvent, Throughput};
@@ -27,7 +27,8 @@ pub enum Decision {
     Continue,
     /// Return to the elastic loop, which enters the next membership.
     Reconfigure,
-    /// Return to the elastic loop, which saves and exits. The job has a fixed size, and is being stopped.
+    /// Return to the elastic loop, which saves and exits. The job has a fixed size or a sharded state, and
+    /// is being stopped.
     Exit,
 }
 
@@ -200,6 +201,15 @@ impl Runtime {
         self.replicas.count_commit(state);
         let is_uncompared = demand == Demand::Nothing && self.assurance(state) != Assurance::Agreed;
         self.defers_exit.store(is_uncompared, Ordering::Relaxed);
+        if let Some(checkpointer) = self.checkpointer_of_shards(state) {
+            // At the end and at a stop, the elastic loop saves.
+            let goes_on = occasion != Occasion::End && !session.agent().is_stop_requested();
+            checkpointer.save_shards_if(
+                &*session,
+                demand == Demand::Checkpoint && goes_on,
+                self.progress().step,
+            )?;
+        }
         Ok(())
     }
 
@@ -222,6 +232,10 @@ impl Runtime {
 
     pub(crate) fn checkpointer_of(&self, state: &dyn State) -> Option<&Checkpointer> {
         self.checkpointer.get().filter(|checkpointer| checkpointer.saves(state.last_commit()))
+    }
+
+    pub(crate) fn checkpointer_of_shards(&self, state: &dyn State) -> Option<&Checkpointer> {
+        self.checkpointer_of(state).filter(|checkpointer| checkpointer.holding() == Holding::Sharded)
     }
 
     /// A collective, if an elastic loop has synced `state` and it has replicas. Heals the ranks that have
@@ -254,7 +268,9 @@ impl Runtime {
         let session = self.session()?;
         session.synchronize()?;
         let mut must_leave = session.agent().is_stop_requested();
-        if !session.is_elastic() {
+        // Shards are of use only if all ranks save the same commit, so they must agree on a stop too.
+        let is_sharded = self.checkpointer_of_shards(state).is_some();
+        if !session.is_elastic() && !is_sharded {
             let defers_exit = self.defers_exit.swap(false, Ordering::Relaxed);
             return Ok(if must_leave && !defers_exit { Decision::Exit } else { Decision::Continue });
         }
@@ -274,6 +290,19 @@ impl Runtime {
         if must_compare {
             self.compare_replicas(state, Occasion::Training)?;
         }
-        Ok(Decision::Reconfigure)
+        Ok(if is_sharded { Decision::Exit } else { Decision::Reconfigure })
+    }
+}
+
+impl Ranks for Session {
+    type Error = Error;
+
+    fn rank(&self) -> u64 {
+        self.topology().rank as u64
+    }
+
+    fn max<const N: usize>(&self, name: &str, numbers: [i64; N]) -> Result<[i64; N]> {
+        let agreed = self.allreduce_max(SetId::GLOBAL, name, &numbers)?;
+        Ok(std::array::from_fn(|index| agreed[index]))
     }
 }

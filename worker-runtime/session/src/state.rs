@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use roundel_checkpoint::LastCommit;
+use roundel_checkpoint::{Holding, LastCommit};
 
 use crate::{Replicas, Result};
 
@@ -46,6 +46,11 @@ pub trait State: Send + Sync {
 
     /// A collective. Takes over the state of rank 0.
     fn sync(&self, after: AfterSync) -> Result<()>;
+
+    /// Whether each rank has all of it now. A sync leaves shards alone.
+    fn holding(&self) -> Result<Holding> {
+        Ok(Holding::Whole)
+    }
 
     /// What all ranks must hold alike, if this kind of state can tell.
     fn replicas(&self, _version: Version) -> Result<Option<Box<dyn Replicas>>> {

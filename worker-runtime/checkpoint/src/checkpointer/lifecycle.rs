@@ -2,7 +2,6 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -11,8 +10,10 @@ use super::reporter::{Event, Launcher, Reporter};
 use super::saver::{Outcome, Saver};
 use super::schedule::{Demand, Phase, Signals};
 use crate::lease::{LEASE_TIMEOUT, Lease};
-use crate::resume::{self, SearchResult};
-use crate::{Error, InterruptCheck, LastCommit, PartBuffers, Progress, Result, Serializer, Settings};
+use crate::{
+    Error, Holding, Import, InterruptCheck, LastCommit, Progress, Result, SearchResult, Serializer, Settings,
+    resume,
+};
 
 /// What the last save does if the store is down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,13 +37,14 @@ enum Activity {
 }
 
 /// Keeps one state's commits in a store. Every rank has one, and that of the current rank 0 does the work.
+/// If the state is sharded, the others save and load their own shards.
 ///
 /// Calls block, and call back into the script, so make them without Python's GIL.
 pub struct Checkpointer {
-    shared: Arc<Shared>,
-    interrupt: InterruptCheck,
+    pub(super) shared: Arc<Shared>,
+    pub(super) interrupt: InterruptCheck,
     /// Set once the state is at least as far as the store, through a checkpoint or another rank.
-    caught_up: OnceLock<()>,
+    pub(super) caught_up: OnceLock<()>,
     activity: Mutex<Activity>,
 }
 
@@ -52,11 +54,12 @@ impl Checkpointer {
     pub fn new(
         settings: Settings,
         serializer: Box<dyn Serializer>,
+        holding: Holding,
         last_commit: Arc<LastCommit>,
         launcher: Arc<dyn Launcher>,
         interrupt: InterruptCheck,
     ) -> Result<Self> {
-        let saver = Saver::new(settings, serializer, last_commit, Reporter::new(launcher.clone()))?;
+        let saver = Saver::new(settings, serializer, holding, last_commit, Reporter::new(launcher.clone()))?;
         let signals = Arc::new(Signals::default());
         saver.last_commit.lock()?.set_watcher(signals.clone());
         let checkpointer = Self {
@@ -80,6 +83,11 @@ impl Checkpointer {
     /// Whether this is the checkpointer of the state that `last_commit` belongs to.
     pub fn saves(&self, last_commit: &Arc<LastCommit>) -> bool {
         Arc::ptr_eq(&self.shared.saver.last_commit, last_commit)
+    }
+
+    /// How the ranks held the state when this was made.
+    pub fn holding(&self) -> Holding {
+        self.shared.saver.holding
     }
 
     /// Fails if background saving has ended for good, so that the script does not train on unsaved.
@@ -112,11 +120,22 @@ impl Checkpointer {
         if self.caught_up.get().is_some() {
             return Ok(None);
         }
-        let Saver { settings, store, serializer, reporter, .. } = &self.shared.saver;
-        let (lease, saved_step) = (self.lease(launch_id), self.launcher().saved_step());
-        *self.activity.lock() = Activity::Resuming(lease.clone());
-        let mut import = serializer.begin_import();
-        let SearchResult { header, damage } = self.wait_for_start(&lease, saved_step, &mut *import)?;
+        let Saver { settings, store, serializer, .. } = &self.shared.saver;
+        let (mut import, saved_step) = (serializer.begin_import(), self.launcher().saved_step());
+        let read = || resume::find_start(store, settings, saved_step, u64::MAX, &mut *import);
+        let found = self.wait_for_folder(launch_id, read)?;
+        self.start_from(found, import, commit)
+    }
+
+    /// Loads what `import` has read, if anything, and says where the run starts.
+    pub(super) fn start_from<E: From<Error>>(
+        &self,
+        SearchResult { header, damage }: SearchResult,
+        import: Box<dyn Import + '_>,
+        commit: impl FnOnce(Progress) -> std::result::Result<(), E>,
+    ) -> std::result::Result<Option<u64>, E> {
+        let Saver { settings, store, reporter, .. } = &self.shared.saver;
+        let saved_step = self.launcher().saved_step();
         reporter.lock().resumed(header.as_ref().map(|header| header.step), &damage);
         let Some(header) = header else {
             tracing::warn!("checkpoints go to {}", settings.run_folder());
@@ -126,12 +145,8 @@ impl Checkpointer {
             self.caught_up.get_or_init(|| ());
             return Ok(None);
         };
-        let progress = Progress {
-            step: header.step,
-            training_time: Duration::from_millis(header.training_milliseconds),
-        };
         import.finish()?;
-        commit(progress)?;
+        commit(header.progress())?;
         if settings.job_uid.is_some() && settings.resume_from.is_none() && saved_step.is_none() {
             // An earlier job has saved this named run, and the operator must not let it start from the top either.
             reporter.lock().saved(header.step);
@@ -141,35 +156,44 @@ impl Checkpointer {
         Ok(Some(header.ranks))
     }
 
-    /// Training without the store, or from less than was saved, would lose work. So this waits.
-    fn wait_for_start(
+    /// Takes the run's lease, and calls `read`. Training without the store, or from less than was saved,
+    /// would lose work. So this waits.
+    pub(super) fn wait_for_folder<T>(
         &self,
-        lease: &Lease,
-        saved_step: Option<u64>,
-        buffers: &mut dyn PartBuffers,
-    ) -> Result<SearchResult> {
+        launch_id: u64,
+        mut read: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
         let Saver { settings, store, reporter, .. } = &self.shared.saver;
+        let (lease, saved_step) = (self.lease(launch_id), self.launcher().saved_step());
+        *self.activity.lock() = Activity::Resuming(lease.clone());
         let mut try_to_start = || {
             // This comes first, so that no folder is made in the place of one that has been moved away.
             resume::require_all_saved(store, settings, saved_step)?;
             lease.acquire(LEASE_TIMEOUT, self.interrupt)?;
             store.check_access(&settings.run)?;
-            resume::find_start(store, settings, saved_step, buffers)
+            read()
         };
         loop {
             let problem = match try_to_start() {
-                Err(Error::Unavailable(cause)) => {
-                    format!("Waiting to start, because {} cannot be used: {cause}", settings.location)
-                }
-                Err(Error::LostWork(cause)) => format!("Waiting to resume, because {cause}"),
-                // The job that this one replaces may still be saving.
-                Err(error @ Error::RunInUse(_)) if settings.job_uid.is_some() => {
-                    format!("Waiting to start. {error}")
-                }
-                outcome => return outcome,
+                Ok(found) => return Ok(found),
+                Err(error) => self.reason_to_wait(error)?,
             };
             reporter.lock().problem(problem);
             self.interrupt.sleep(settings.store_retry_interval)?;
+        }
+    }
+
+    /// Gives `error` back unless waiting may mend it.
+    pub(super) fn reason_to_wait(&self, error: Error) -> Result<String> {
+        let settings = &self.shared.saver.settings;
+        match error {
+            Error::Unavailable(cause) => {
+                Ok(format!("Waiting to start, because {} cannot be used: {cause}", settings.location))
+            }
+            Error::LostWork(cause) => Ok(format!("Waiting to resume, because {cause}")),
+            // The job that this one replaces may still be saving.
+            Error::RunInUse(_) if settings.job_uid.is_some() => Ok(format!("Waiting to start. {error}")),
+            error => Err(error),
         }
     }
 
@@ -182,24 +206,31 @@ impl Checkpointer {
         if !matches!(*activity, Activity::Saving { .. }) {
             let lease = self.lease(launch_id);
             signals.set_phase(Phase::Training);
+            let save = match saver.holding {
+                Holding::Whole => background::save_when_due,
+                Holding::Sharded => background::save_shares_when_ordered,
+            };
             let threads = [
-                Thread::spawn("roundel-save", &self.shared, &lease, background::save_when_due)?,
+                Thread::spawn("roundel-save", &self.shared, &lease, save)?,
                 Thread::spawn("roundel-lease", &self.shared, &lease, background::renew_lease)?,
             ];
             *activity = Activity::Saving { lease, threads };
-            self.launcher().report(Event::Started);
+            self.launcher().report(Event::Started(saver.holding));
         }
         Ok(())
     }
 
     /// Saves the last commit on the caller's thread, ends the background threads, and gives the lease up.
+    /// Shards are not saved here, since other ranks may be gone or at another commit.
     pub fn stop(&self, last_save: LastSave) -> Result<()> {
         let signals = &self.shared.signals;
         let activity = std::mem::take(&mut *self.activity.lock());
         signals.set_phase(Phase::LastSave);
         let saved = match &activity {
-            Activity::Saving { lease, .. } => self.save_last_commit(lease, last_save),
-            Activity::Idle | Activity::Resuming(_) => Ok(()),
+            Activity::Saving { lease, .. } if self.holding() == Holding::Whole => {
+                self.save_last_commit(lease, last_save)
+            }
+            _ => Ok(()),
         };
         signals.set_phase(Phase::Stopped);
         let ended = self.release_lease(&activity);
@@ -233,7 +264,14 @@ impl Checkpointer {
         Ok(())
     }
 
-    fn launcher(&self) -> Arc<dyn Launcher> {
+    pub(super) fn lease_if_saving(&self) -> Option<Lease> {
+        match &*self.activity.lock() {
+            Activity::Saving { lease, .. } => Some(lease.clone()),
+            Activity::Idle | Activity::Resuming(_) => None,
+        }
+    }
+
+    pub(super) fn launcher(&self) -> Arc<dyn Launcher> {
         self.shared.saver.reporter.lock().launcher.clone()
     }
 

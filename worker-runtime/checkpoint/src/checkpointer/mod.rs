@@ -5,7 +5,9 @@ mod lifecycle;
 mod reporter;
 mod saver;
 mod schedule;
+mod shards;
 
 pub use lifecycle::{Checkpointer, LastSave};
 pub use reporter::{Event, Launcher};
 pub use schedule::{Demand, Role};
+pub use shards::Ranks;

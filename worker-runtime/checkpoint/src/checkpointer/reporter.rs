@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::schedule::Role;
+use crate::Holding;
 
 const MAX_REPORT_CHARACTERS: usize = 1000;
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
@@ -27,7 +28,7 @@ pub enum Event {
     /// The store has been found usable.
     StoreUsable,
     /// From now on the process saves its next commit if it is asked to stop.
-    Started,
+    Started(Holding),
     /// The process saves no more.
     Stopped,
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::SaveId;
 use crate::commit::{Assurance, Commit, Watcher};
 
 const MIN_SAVE_INTERVAL: Duration = Duration::from_secs(1);
@@ -103,8 +104,22 @@ enum Wanted {
     Any,
 }
 
+/// What the saving thread of a sharded state is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Share {
+    #[default]
+    Idle,
+    /// The ranks have agreed to save the last commit, which the thread has yet to take.
+    Ordered(SaveId),
+    /// It writes its share. On rank 0 it then waits for the others'.
+    Saving,
+    /// The same, and no other rank is writing any more.
+    SavingAlone,
+}
+
 #[derive(Default)]
 struct Inputs {
+    share: Share,
     role: Role,
     phase: Phase,
     is_requested: bool,
@@ -211,6 +226,64 @@ impl Signals {
         let mut inputs = self.inputs.lock();
         self.changed.wait_while_for(&mut inputs, |inputs| inputs.phase != Phase::Stopped, duration);
         inputs.phase != Phase::Stopped
+    }
+}
+
+/// For a sharded state, which is saved only at a commit that all ranks have agreed to save.
+impl Signals {
+    pub(super) fn share(&self) -> Share {
+        self.inputs.lock().share
+    }
+
+    pub(super) fn set_share(&self, share: Share) {
+        self.inputs.lock().share = share;
+        self.changed.notify_all();
+    }
+
+    pub(super) fn note_idle_peers(&self) {
+        let mut inputs = self.inputs.lock();
+        if inputs.share == Share::Saving {
+            inputs.share = Share::SavingAlone;
+            self.changed.notify_all();
+        }
+    }
+
+    /// Demands a checkpoint whenever `schedule` asks for one, until there is an order. Gives `None` once
+    /// training ends.
+    pub(super) fn wait_for_order(&self, schedule: &Schedule) -> Option<SaveId> {
+        let mut inputs = self.inputs.lock();
+        while inputs.phase == Phase::Training {
+            if let Share::Ordered(save) = inputs.share {
+                inputs.wanted = Wanted::Any;
+                return Some(save);
+            }
+            let due = schedule.timing(inputs.role, inputs.is_requested).map(|(due, _)| due);
+            let later = due.filter(|due| *due > Instant::now());
+            inputs.wanted = if due.is_some() && later.is_none() { Wanted::Compared } else { Wanted::None };
+            match later {
+                Some(due) => drop(self.changed.wait_until(&mut inputs, due)),
+                None => self.changed.wait(&mut inputs),
+            }
+        }
+        None
+    }
+
+    /// Whether the thread has taken the commit of its order, within `limit`.
+    pub(super) fn wait_until_taken(&self, limit: Duration) -> bool {
+        let is_waiting = |inputs: &mut Inputs| {
+            matches!(inputs.share, Share::Ordered(_)) && inputs.phase == Phase::Training
+        };
+        let mut inputs = self.inputs.lock();
+        self.changed.wait_while_for(&mut inputs, is_waiting, limit);
+        !is_waiting(&mut inputs)
+    }
+
+    /// Waits for `duration`. Returns false at once when no further share can be expected.
+    pub(super) fn wait_for_peers(&self, duration: Duration) -> bool {
+        let may_come = |inputs: &mut Inputs| inputs.share == Share::Saving && inputs.phase == Phase::Training;
+        let mut inputs = self.inputs.lock();
+        self.changed.wait_while_for(&mut inputs, may_come, duration);
+        may_come(&mut inputs)
     }
 }
 

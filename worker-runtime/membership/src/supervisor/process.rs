@@ -83,6 +83,7 @@ enum Connection {
 struct OpenConnection {
     missed_heartbeats: u32,
     stops_at_commit: bool,
+    holds_shards: bool,
     connect_problem: Option<ConnectProblem>,
     diagnosis: Option<Arc<Diagnosis>>,
 }
@@ -162,6 +163,7 @@ impl SupervisedProcess {
         match message {
             ProcessEvent::Heartbeat => connection.missed_heartbeats = 0,
             ProcessEvent::StopsAtCommit(stops_at_commit) => connection.stops_at_commit = stops_at_commit,
+            ProcessEvent::HoldsShards => connection.holds_shards = true,
             ProcessEvent::ConnectProblem(problem) => connection.connect_problem = problem,
             ProcessEvent::Diagnosis(diagnosis) => {
                 connection.diagnosis = (diagnosis != Diagnosis::default()).then(|| diagnosis.into());
@@ -266,7 +268,7 @@ impl SupervisedProcess {
         actions.push(Action::Signal(self.slot, signal, target));
     }
 
-    /// Puts off the signal to a rank 0 that has been asked to stop, for as long as it may go on saving.
+    /// Puts off the signal to a process that has been asked to stop, for as long as it may go on saving.
     pub(super) fn extend_last_save(&mut self, mode: Mode, silent_peers: &[Silence], now: Time) {
         if self.saves_on_stop()
             && let State::Running(Stop::Requested { request, terminate_at: Some(deadline) }) = &mut self.state
@@ -382,9 +384,10 @@ impl SupervisedProcess {
         self.open_connection().is_some_and(|connection| connection.stops_at_commit)
     }
 
-    /// Every rank stops at a commit when it is asked to, but only rank 0 has a checkpoint to save then.
+    /// Every rank stops at a commit when it is asked to, but only rank 0 and holders of shards save then.
     fn saves_on_stop(&self) -> bool {
-        self.stops_at_commit() && self.rank == Rank(0)
+        let holds_shards = self.open_connection().is_some_and(|connection| connection.holds_shards);
+        self.stops_at_commit() && (self.rank == Rank(0) || holds_shards)
     }
 }
 

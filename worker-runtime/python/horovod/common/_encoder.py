@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from horovod.common._objects import Pickler
-from horovod.common._serialization import PackedTensor, TensorCodec
+from horovod.common._serialization import PackedTensor, TensorCodec, Writer
 
 # What lies deeper is pickled.
 MAX_DEPTH = 64
@@ -36,7 +36,8 @@ class Serialized(NamedTuple):
     tensors: list[tuple[str, PackedTensor]]
 
 
-def serialize(values: dict[str, Any], codec: TensorCodec) -> Serialized:
+def serialize(values: dict[str, Any], codec: TensorCodec, only_shards: bool = False) -> Serialized:
+    """`only_shards` leaves out the tensors that rank 0 writes for all."""
     findings = _Findings()
     # Only the end of a pass shows which values need a number or a pickle where they are first met.
     while True:
@@ -48,7 +49,9 @@ def serialize(values: dict[str, Any], codec: TensorCodec) -> Serialized:
     text = _to_json(state)
     if len(text) > _MAX_INLINE_STATE:
         text = json.dumps({"$json": encoder.add_bytes(LONG_STATE, text.encode())})
-    return Serialized(text, [*encoder.tensors.items()])
+    wanted = {Writer.THIS_RANK} if only_shards else {Writer.THIS_RANK, Writer.RANK_0}
+    own = (name for name in encoder.tensors if encoder.writers.get(name, Writer.RANK_0) in wanted)
+    return Serialized(text, [(name, encoder.tensors[name]) for name in own])
 
 
 def _to_json(state: dict[str, Any]) -> str:
@@ -75,6 +78,7 @@ class _Encoder:
         self._codec, self._findings = codec, findings
         self._kinds = {each: kind for kind in codec.kinds() for each in kind.types}
         self.tensors: dict[str, PackedTensor] = {}
+        self.writers: dict[str, Writer] = {}
         # These three go by id, so `_alive` keeps their values.
         self._references: dict[int, Any] = {}
         self._containers: set[int] = set()
@@ -176,6 +180,7 @@ class _Encoder:
         if (packed := self._codec.pack(value)) is None:
             return None
         self.tensors[name := self._free_name(path)] = packed.tensor
+        self.writers[name] = packed.writer
         return self._remember(value, {f"${packed.tag}": name, **packed.details})
 
     def _pickle(self, value: object) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from horovod.common._value_kinds import BUILT_IN_KINDS, Kind
@@ -50,11 +51,20 @@ class PackedTensor:
     shard: Region | None = None
 
 
+class Writer(Enum):
+    """Which rank writes a tensor, if the state is sharded."""
+
+    RANK_0 = auto()
+    THIS_RANK = auto()
+    ANOTHER_RANK = auto()
+
+
 class Packed(NamedTuple):
     tag: str
     # What the manifest says of the tensor besides its type and shape. Only what JSON has.
     details: dict[str, Any]
     tensor: PackedTensor
+    writer: Writer = Writer.RANK_0
 
 
 def pack_elements(
@@ -110,6 +120,10 @@ class TensorCodec:
         if value.flags.f_contiguous and not value.flags.c_contiguous:
             packed.details["order"] = "F"
         return packed
+
+    def region(self, name: str, shape: Sequence[int]) -> Region | None:
+        """The block of a stored tensor that `unpack` is to be given, unless that is all of it."""
+        return None
 
     def unpack(self, tag: str, tensor: LoadedTensor, details: dict[str, Any]) -> Any:
         import numpy

@@ -150,6 +150,14 @@ class State:
         finally:
             self._commit_follows_sync = False
 
+    def _is_sharded(self) -> bool:
+        """Whether each rank holds a part that no other has."""
+        return False
+
+    def _import_codec(self) -> TensorCodec | None:
+        """For a sharded state, a codec that knows which blocks of a checkpoint this rank needs."""
+        return None
+
     def _export_obstacle(self) -> str | None:
         return missing_export(self)
 

@@ -5,9 +5,10 @@ import sys
 from typing import Any
 
 from horovod._roundel import StoredCheckpoint
+from horovod.common._basics import rank
 from horovod.common._decoder import deserialize
 from horovod.common._encoder import Serialized, serialize
-from horovod.common._serialization import TensorCodec
+from horovod.common._serialization import Region, TensorCodec
 from horovod.common._state import State
 
 
@@ -19,6 +20,9 @@ class StateSerializer:
         # A state of the script's own says nothing of its framework.
         if type(self._codec) is TensorCodec and "horovod.torch" in sys.modules:
             self._codec = importlib.import_module("horovod.torch.elastic._codec").TorchCodec(to_devices=True)
+        self._import_codec = self._codec
+        # A job with shards keeps its ranks for as long as its processes run.
+        self._writes_only_shards = state._is_sharded() and rank() != 0
 
     def export_obstacle(self) -> str | None:
         return self._state._export_obstacle()
@@ -33,10 +37,15 @@ class StateSerializer:
         return list(self._state._non_finite_weights(exported))
 
     def serialize(self, exported: dict[str, Any]) -> Serialized:
-        return serialize(exported, self._codec)
+        return serialize(exported, self._codec, self._writes_only_shards)
+
+    def begin_load(self, tensors: list[tuple[str, list[int]]]) -> list[Region | None]:
+        """Takes the name and shape of each stored tensor, and returns the block to read of each."""
+        self._import_codec = self._state._import_codec() or self._codec
+        return [self._import_codec.region(name, shape) for name, shape in tensors]
 
     def load(self, checkpoint: StoredCheckpoint) -> None:
-        stored = deserialize(checkpoint, self._codec)
+        stored = deserialize(checkpoint, self._import_codec)
         try:
             self._require_same_names(stored, self.export())
         finally:

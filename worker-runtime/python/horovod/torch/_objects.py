@@ -29,11 +29,16 @@ class Placeholder(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device=device, requires_grad=self.requires_grad)
 
 
+def is_dtensor(value: object) -> bool:
+    """By name, since the class lies elsewhere in each release of PyTorch, and takes long to import."""
+    return type(value).__name__ == "DTensor" and isinstance(value, torch.Tensor)
+
+
 def is_plain_tensor(value: object) -> bool:
     """Whether its elements lie in ordinary memory."""
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         return False
-    return not (value.is_quantized or value.is_nested or value.is_meta)
+    return not (value.is_quantized or value.is_nested or value.is_meta or is_dtensor(value))
 
 
 def own_gpu(tensors: Iterable[torch.Tensor]) -> torch.device:
@@ -48,28 +53,44 @@ def broadcast_tensors(tensors: Iterable[tuple[str, torch.Tensor]], root_rank: in
 
 
 def broadcast_with_tensors(obj: Any, root_rank: int, name: str, gpu: torch.device) -> Any:
-    """Return the `obj` of `root_rank`. Its tensors that are on a GPU come to this rank's `gpu`."""
+    """Return the `obj` of `root_rank`. Its tensors that are on a GPU come to this rank's `gpu`.
+
+    For each DTensor in it a rank gets the one in its own `obj`, since the root has only its own shards.
+    """
     found: dict[int, tuple[int, torch.Tensor]] = {}
-    data = io.BytesIO()
+    data, shards = io.BytesIO(), list[torch.Tensor]()
     is_root = rank() == root_rank
     if is_root:
-        _TensorPickler(data, found).dump(obj)
+        _TensorPickler(data, found, shards).dump(obj)
     tensors = [tensor for _, tensor in found.values()]
-    pickled, placeholders = broadcast_object(
-        (data.getvalue(), [*map(Placeholder.of, tensors)]), root_rank, name
+    pickled, placeholders, shapes = broadcast_object(
+        (data.getvalue(), [*map(Placeholder.of, tensors)], [each.shape for each in shards]), root_rank, name
     )
+    if shapes and not is_root:
+        _TensorPickler(io.BytesIO(), {}, shards).dump(obj)
+        if shapes != [each.shape for each in shards]:
+            raise ValueError(
+                f"Rank {rank()} has other DTensors than rank {root_rank}. Shard alike on every rank."
+            )
     # The root's tensors may be views that cannot be written to.
     tensors = [*map(calls.contiguous, tensors)] if is_root else [each.allocate(gpu) for each in placeholders]
     broadcast_tensors(((f"{name}.{index}", tensor) for index, tensor in enumerate(tensors)), root_rank)
-    return obj if is_root else _TensorUnpickler(io.BytesIO(pickled), tensors).load()
+    return obj if is_root else _TensorUnpickler(io.BytesIO(pickled), [*tensors, *reversed(shards)]).load()
 
 
 class _TensorPickler(Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, found: dict[int, tuple[int, torch.Tensor]]) -> None:
+    """Refers to a tensor by its index in `found`, and to a DTensor by a negative number."""
+
+    def __init__(
+        self, file: io.BytesIO, found: dict[int, tuple[int, torch.Tensor]], shards: list[torch.Tensor]
+    ) -> None:
         super().__init__(file)
-        self._found = found
+        self._found, self._shards = found, shards
 
     def persistent_id(self, value: Any) -> int | None:
+        if is_dtensor(value):
+            self._shards.append(value)
+            return -len(self._shards)
         if type(value) is not torch.Tensor or not is_plain_tensor(value):
             return None
         return self._found.setdefault(id(value), (len(self._found), value))[0]

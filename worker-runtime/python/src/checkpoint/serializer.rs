@@ -5,7 +5,7 @@ use roundel_checkpoint::{Contents, Error, Export, Import, PartBuffers, Pickles, 
 use roundel_checkpoint::{Serializer, Tensor, TensorSource};
 
 use super::buffers::ByteArrays;
-use super::source::PythonTensors;
+use super::source::{PythonRegion, PythonTensors, region};
 use crate::errors::call_back;
 
 fn call<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
@@ -74,7 +74,13 @@ impl PartBuffers for PythonImport<'_> {
         tensors: &[Tensor],
         pickles: Pickles,
     ) -> Result<Vec<Option<Region>>> {
-        self.arrays.prepare(state, tensors, pickles)
+        self.arrays.prepare(state, tensors, pickles)?;
+        // Only the pickle of format 1 says what its parts are, so they are read whole.
+        let shapes: Vec<_> = tensors.iter().map(|tensor| (&tensor.name, &tensor.shape)).collect();
+        let shapes = if state.is_some() { shapes } else { Vec::new() };
+        let regions: Vec<Option<PythonRegion>> =
+            call(|py| self.serializer.bind(py).call_method1("begin_load", (shapes,))?.extract())?;
+        Ok(regions.into_iter().map(|each| each.map(region)).collect())
     }
 
     fn buffer(&mut self, index: usize, length: usize) -> Result<&mut [u8]> {

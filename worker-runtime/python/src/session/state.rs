@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
-use roundel_checkpoint::LastCommit;
+use roundel_checkpoint::{Holding, LastCommit};
 use roundel_session::{AfterSync, Error, Replicas, Result, Version};
 
 use super::replicas::PythonReplicas;
@@ -81,6 +81,11 @@ impl roundel_session::State for PythonState {
             AfterSync::Commit => "_sync_before_commit",
             AfterSync::Train => "sync",
         })
+    }
+
+    fn holding(&self) -> Result<Holding> {
+        let is_sharded = call_back(|py| self.object.bind(py).call_method0("_is_sharded")?.is_truthy());
+        Ok(if is_sharded.map_err(Error::Callback)? { Holding::Sharded } else { Holding::Whole })
     }
 
     /// Only the frameworks' states have the method, since the rest cannot tell weights from other values.

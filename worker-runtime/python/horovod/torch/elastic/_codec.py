@@ -1,5 +1,7 @@
 """PyTorch's tensors and other ordinary values in a checkpoint."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,12 +10,15 @@ from horovod.common._serialization import (
     HostBytes,
     LoadedTensor,
     Packed,
+    Region,
     TensorCodec,
+    Writer,
     pack_elements,
 )
 from horovod.common._value_kinds import Kind, Pieces
 from horovod.torch._objects import is_plain_tensor
-from horovod.torch.elastic._snapshot import OffloadedTensor, side_stream
+from horovod.torch.elastic._shards import Targets
+from horovod.torch.elastic._snapshot import OffloadedTensor, Shard, side_stream
 from torch.optim.swa_utils import SWALR
 
 # A stock scheduler has these in its `state_dict`.
@@ -73,13 +78,16 @@ _KINDS = [
 
 
 class TorchCodec(TensorCodec):
-    def __init__(self, to_devices: bool) -> None:
-        self._to_devices = to_devices
+    def __init__(self, to_devices: bool, targets: Targets | None = None) -> None:
+        """Without `targets`, tensors are loaded whole."""
+        self._to_devices, self._targets = to_devices, targets
 
     def kinds(self) -> list[Kind]:
         return [*super().kinds(), *_KINDS]
 
     def pack(self, value: Any) -> Packed | None:
+        if (shard := Shard.of(value)) is not None:
+            return self._pack_shard(shard)
         held = value.data if isinstance(value, OffloadedTensor) else value
         is_parameter = type(held) is torch.nn.Parameter and not vars(held)
         if not (type(held) is torch.Tensor or is_parameter) or not is_plain_tensor(held):
@@ -106,9 +114,44 @@ class TorchCodec(TensorCodec):
         packed.details.update({name: each for name, each in details.items() if each})
         return packed
 
+    def _pack_shard(self, shard: Shard) -> Packed:
+        sharding, packed = shard.sharding, self.pack(shard.local)
+        start, shape = sharding.region()
+        if packed is None or [*packed.tensor.shape[: len(shape)]] != shape:
+            raise ValueError(
+                f"a rank's part of a DTensor of shape {[*sharding.shape]} is no dense block of {shape}"
+            )
+        # That of an element's parts, if there is one.
+        further = packed.tensor.shape[len(shape) :]
+        block = Region([*start, *[0] * len(further)], packed.tensor.shape)
+        is_whole = tuple(shape) == sharding.shape
+        tensor = replace(packed.tensor, shape=[*sharding.shape, *further], shard=None if is_whole else block)
+        writer = Writer.THIS_RANK if sharding.is_first_replica() else Writer.ANOTHER_RANK
+        return Packed(packed.tag, packed.details | {"sharded": True}, tensor, writer)
+
+    def region(self, name: str, shape: Sequence[int]) -> Region | None:
+        sharding = self._targets and self._targets.known(name, shape)
+        return sharding.region() if sharding else None
+
     def unpack(self, tag: str, tensor: LoadedTensor, details: dict[str, Any]) -> Any:
         if tag != TORCH_TENSOR:
             return super().unpack(tag, tensor, details)
+        if self._targets is None or tensor.axes is not None:
+            return self._unpack_plain(tensor, details)
+        if sharding := self._targets.known(tensor.name, tensor.shape):
+            # `region` has had only this rank's block read.
+            block = tensor._replace(shape=sharding.region().shape)
+            kept = {name: details.get(name) for name in ("order", "offloaded")}
+            local = self._unpack_plain(block, kept | {"device": sharding.mesh.device_type})
+        elif "sharded" in details and (sharding := self._targets.likely(tensor.name, tensor.shape)):
+            whole = self._unpack_plain(tensor, {"device": sharding.mesh.device_type})
+            spans = zip(*sharding.region(), strict=True)
+            local = whole[tuple(slice(start, start + length) for start, length in spans)].clone()
+        else:
+            return self._unpack_plain(tensor, details)
+        return Shard(local, sharding) if isinstance(local, OffloadedTensor) else sharding.wrap(local)
+
+    def _unpack_plain(self, tensor: LoadedTensor, details: dict[str, Any]) -> Any:
         dtype, data = _dtype_of(tensor.dtype), tensor.data
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
         result = flat.view(tuple(tensor.shape))

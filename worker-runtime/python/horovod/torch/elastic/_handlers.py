@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from horovod.common._basics import rank
-from horovod.torch._objects import broadcast_with_tensors, is_plain_tensor, own_gpu
+from horovod.torch._objects import broadcast_with_tensors, is_dtensor, is_plain_tensor, own_gpu
 from horovod.torch._optimizer_state import keeping_containers
 from horovod.torch.elastic import _snapshot
 from horovod.torch.functions import broadcast_optimizer_state, broadcast_parameters
@@ -113,7 +113,7 @@ class ModelStateHandler(_StateDictHandler):
         broadcast_parameters(
             {name: value for name, value in state.items() if name not in others}, root_rank=0
         )
-        # Such as a sparse buffer, or what `get_extra_state` returns.
+        # Such as a sparse buffer, a DTensor, or what `get_extra_state` returns.
         others = broadcast_with_tensors(others, 0, "elastic.extra_state", own_gpu(self.value.parameters()))
         if others and rank() != 0:
             state.update(others)
@@ -155,4 +155,5 @@ class _ParameterHandler(_StateDictHandler):
         self.value.detach().copy_(_snapshot.view(self._saved))
 
     def sync(self) -> None:
-        broadcast_parameters([self.value], root_rank=0)
+        if not is_dtensor(self.value):
+            broadcast_parameters([self.value], root_rank=0)

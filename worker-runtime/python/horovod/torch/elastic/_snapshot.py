@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from horovod._roundel import flag
-from horovod.torch._objects import is_plain_tensor
+from horovod.torch._objects import is_dtensor, is_plain_tensor
+from horovod.torch.elastic._shards import Sharding
 
 
 @dataclass(frozen=True)
@@ -19,16 +20,42 @@ class OffloadedTensor:
     device: torch.device
 
 
-def _map(value: Any, old: Any, on_tensor: Callable[[Any, Any], Any]) -> Any:
+@dataclass(frozen=True)
+class Shard:
+    """This rank's block of a DTensor. It is copied like any tensor, with no collective."""
+
+    local: torch.Tensor | OffloadedTensor
+    sharding: Sharding
+
+    @classmethod
+    def of(cls, value: Any) -> "Shard | None":
+        if is_dtensor(value):
+            return cls(value.detach().to_local(), Sharding.of(value))
+        return value if isinstance(value, cls) else None
+
+
+def _as_dtensor(local: torch.Tensor, sharding: Sharding) -> Any:
+    return sharding.wrap(local)
+
+
+def _map(
+    value: Any,
+    old: Any,
+    on_tensor: Callable[[Any, Any], Any],
+    make_shard: Callable[[Any, Sharding], Any] = _as_dtensor,
+) -> Any:
     if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
         # A lazy module's tensor has no value yet, and keeps the one that it gets.
         return value
+    if (shard := Shard.of(value)) is not None:
+        earlier = Shard.of(old)
+        return make_shard(on_tensor(shard.local, earlier and earlier.local), shard.sharding)
     if isinstance(value, OffloadedTensor) or (isinstance(value, torch.Tensor) and not value.is_sparse):
-        return on_tensor(value, old)
+        return on_tensor(value, None if is_dtensor(old) else old)
     if isinstance(value, dict):
         # A module's state has its version in an attribute, which `copy` keeps.
         result, known = copy.copy(value), old if isinstance(old, dict) else {}
-        result.update({key: _map(item, known.get(key), on_tensor) for key, item in value.items()})
+        result.update({key: _map(item, known.get(key), on_tensor, make_shard) for key, item in value.items()})
         return result
     return copy.deepcopy(value)
 
@@ -54,7 +81,7 @@ def take(value: Any, old: Any, off_gpu: bool = False) -> Any:
         except torch.cuda.OutOfMemoryError:
             return _offload(tensor)
 
-    return _map(value, old, copy_tensor)
+    return _map(value, old, copy_tensor, Shard)
 
 
 def _offload(tensor: torch.Tensor) -> OffloadedTensor:
@@ -90,7 +117,8 @@ def non_finite(snapshot: Any, path: str, may_be_infinite: Callable[[str], bool])
         for key, each in snapshot.items():
             yield from non_finite(each, f"{path}.{key}", may_be_infinite)
         return
-    tensor = snapshot.data if isinstance(snapshot, OffloadedTensor) else snapshot
+    local = shard.local if (shard := Shard.of(snapshot)) else snapshot
+    tensor = local.data if isinstance(local, OffloadedTensor) else local
     # PyTorch has no arithmetic for float8.
     if (
         is_plain_tensor(tensor)

@@ -22,6 +22,7 @@ from horovod.torch.elastic._handlers import (
     _StateDictHandler,
 )
 from horovod.torch.elastic._replicas import CommittedTorchReplicas, TorchReplicas
+from horovod.torch.elastic._shards import Sharding, Targets, any_dtensor_can_exist, shardings_in
 from horovod.torch.elastic._structure import STRUCTURE, Structure, StructureHandler
 from horovod.torch.elastic.sampler import ElasticSampler
 
@@ -256,6 +257,25 @@ class TorchState(ObjectState):
             self._structure.import_commit(values[STRUCTURE])
         self._structure.save()
         super().import_commit(values)
+
+    def _shardings(self) -> dict[str, Sharding]:
+        values = {
+            name: each._state_dict()
+            for name, each in _leaves(self._handlers)
+            if isinstance(each, _StateDictHandler)
+        }
+        values |= self._values() | {STRUCTURE: {"loose": self._structure.value.parts().loose}}
+        return dict(pair for name, value in values.items() for pair in shardings_in(value, name))
+
+    def _is_sharded(self) -> bool:
+        return any_dtensor_can_exist() and bool(self._shardings())
+
+    def _import_codec(self) -> TorchCodec | None:
+        if not self._is_sharded():
+            return None
+        return TorchCodec(
+            to_devices=True, targets=Targets(self._shardings(), self._structure.value.parts().optimizers)
+        )
 
     def _end_export(self) -> None:
         for handler in (*(each for _, each in _leaves(self._handlers)), self._structure):

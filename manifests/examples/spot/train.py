@@ -11,22 +11,23 @@ from pathlib import Path
 import horovod.torch as hvd
 import torch
 from torch import nn
-from torch.utils.data import BatchSampler
+from torch.utils.data import TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 from torchvision.datasets import FashionMNIST
 
-BATCH_SIZE = 64
 STEPS_PER_COMMIT = 10
-WARM_UP_EPOCHS = 0.5
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, default=Path("data"), help="downloaded here if missing")
-parser.add_argument("--logs", type=Path, default=Path("logs"), help="for TensorBoard")
+parser.add_argument("--logs", type=Path, default=Path("logs"), help="for TensorBoard, and the final model")
 parser.add_argument("--epochs", type=int, default=3)
+parser.add_argument("--float64", action="store_true", help="slower, and runs differ by far less rounding")
 args = parser.parse_args()
 
 hvd.init()
 torch.set_num_threads(1)
+torch.manual_seed(0)
+torch.set_default_dtype(torch.float64 if args.float64 else torch.float32)
 
 # No collective may come before elastic.run, since a new worker runs this part alone. So no barrier.
 args.data.mkdir(parents=True, exist_ok=True)
@@ -45,8 +46,11 @@ model = nn.Sequential(
     *(nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)),
 )
 optimizer = hvd.DistributedOptimizer(torch.optim.AdamW(model.parameters()), model.named_parameters())
-sampler = hvd.elastic.ElasticSampler(train_data)
-state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, step=0)
+samples = TensorDataset(train_data.data, train_data.targets)
+# Each step has the same samples at any number of ranks, so the learning rate need not follow a resize.
+batches = hvd.elastic.GlobalBatches(
+    samples, optimizer, batch_size=256, micro_batch_size=32, epochs=args.epochs
+)
 
 
 def predict(images: torch.Tensor) -> torch.Tensor:
@@ -54,11 +58,10 @@ def predict(images: torch.Tensor) -> torch.Tensor:
     return scores
 
 
-def learning_rate() -> float:
-    """A warm-up and a cosine, by the samples seen. So it follows any rollback, resume or resize."""
-    epochs = sampler.epoch + sampler.processed_num / len(train_data)
-    warm_up = min(0.02 + epochs / WARM_UP_EPOCHS, 1)
-    return 2e-3 * math.sqrt(hvd.size()) * warm_up * (1 + math.cos(math.pi * epochs / args.epochs)) / 2
+def learning_rate(step: int) -> float:
+    """A warm-up of half an epoch, and a cosine."""
+    warm_up = min(0.02 + 2 * step / batches.steps_per_epoch, 1)
+    return 4e-3 * warm_up * (1 + math.cos(math.pi * step / len(batches))) / 2
 
 
 @torch.no_grad()
@@ -69,42 +72,44 @@ def test_accuracy() -> float:
     return correct.item() / len(test_data)
 
 
-def train_epoch(writer: SummaryWriter | None) -> None:
-    for index, batch in enumerate(BatchSampler(sampler, BATCH_SIZE, drop_last=False)):
-        optimizer.param_groups[0]["lr"] = rate = learning_rate()
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(predict(train_data.data[batch]), train_data.targets[batch])
-        loss.backward()
-        optimizer.step()
-        sampler.record_batch(index, len(batch))
-        state.step += 1
-        if state.step % STEPS_PER_COMMIT == 0:
-            if writer:
-                for name, value in {"loss": loss.item(), "learning rate": rate, "ranks": hvd.size()}.items():
-                    writer.add_scalar(name, value, state.step)
-            if writer and state.step % 100 == 0:
-                print(f"epoch {sampler.epoch + 1}, step {state.step}, size {hvd.size()}: loss {loss:.3f}")
-            state.commit()
-
-
 @hvd.elastic.run
 def train(state: hvd.elastic.TorchState) -> None:
     # Rank 0 can be another process each time. purge_step hides what was logged before a rollback.
     logging = (
-        SummaryWriter(args.logs, purge_step=state.step + 1, flush_secs=5)
+        SummaryWriter(args.logs, purge_step=batches.steps_done + 1, flush_secs=5)
         if hvd.rank() == 0
         else nullcontext()
     )
     with logging as writer:
-        while sampler.epoch < args.epochs:
-            train_epoch(writer)
-            accuracy = test_accuracy()
-            sampler.set_epoch(sampler.epoch + 1)
-            if writer:
-                writer.add_scalar("test accuracy", accuracy, state.step)
-                print(f"epoch {sampler.epoch}: test accuracy {accuracy:.2%}")
+        for step in batches:
+            optimizer.param_groups[0]["lr"] = rate = learning_rate(step.number)
+            optimizer.zero_grad()
+            for images, labels in step:
+                loss = nn.functional.cross_entropy(predict(images), labels)
+                loss.backward()
+                step.record(loss=loss)
+            optimizer.step()
+            done, mean_loss = step.number + 1, step.mean("loss")
+            if step.ends_epoch:
+                accuracy = test_accuracy()
+                if writer:
+                    writer.add_scalar("test accuracy", accuracy, done)
+                    print(f"epoch {step.epoch + 1}: test accuracy {accuracy:.2%}")
+            if writer and done % 100 == 0:
+                print(f"epoch {step.epoch + 1}, step {done}, size {hvd.size()}: loss {mean_loss:.3f}")
+            if done % STEPS_PER_COMMIT == 0:
+                if writer:
+                    for name, value in {
+                        "loss": mean_loss,
+                        "learning rate": rate,
+                        "ranks": hvd.size(),
+                    }.items():
+                        writer.add_scalar(name, value, done)
+                state.commit()
 
 
-train(state)
+train(hvd.elastic.TorchState(model, optimizer, batches=batches))
+if hvd.rank() == 0:
+    torch.save(model.state_dict(), args.logs / "model.pt")
 digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values()))
 print(f"rank {hvd.rank()} of {hvd.size()}: weights {digest.hexdigest()[:16]}")

@@ -10,6 +10,10 @@ Logs = dict[str, Any] | None
 class Callback(tf.keras.callbacks.Callback):
     """A Keras callback that also suits a model of tf-keras while `tf.keras` is Keras 3."""
 
+    def _is_on_global_batches(self) -> bool:
+        """Whether `fit` was given a `GlobalBatches`. Its epochs and batches then count on after a resume."""
+        return bool((getattr(self, "params", None) or {}).get("global_batches"))
+
     def _overrides(self, *hooks: str) -> bool:
         return any(getattr(type(self), hook) is not getattr(Callback, hook) for hook in hooks)
 

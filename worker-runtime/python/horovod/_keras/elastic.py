@@ -3,9 +3,17 @@
 from typing import Any
 
 from horovod._keras.base import Callback, Logs
+from horovod.tensorflow._batches import GlobalBatches
 from horovod.tensorflow.elastic import TensorFlowKerasState, run
 
-__all__ = ["CommitStateCallback", "KerasState", "UpdateBatchStateCallback", "UpdateEpochStateCallback", "run"]
+__all__ = [
+    "CommitStateCallback",
+    "GlobalBatches",
+    "KerasState",
+    "UpdateBatchStateCallback",
+    "UpdateEpochStateCallback",
+    "run",
+]
 
 # As a model's `stop_training` it is true, and it can be told from another callback's wish to stop.
 _END_OF_EPOCH = object()
@@ -31,6 +39,9 @@ class CommitStateCallback(Callback):
         state: The state to commit.
         batches_per_commit: How many batches lie between two commits.
     """
+
+    # On `GlobalBatches`, `fit` calls such a callback after all others.
+    _commits = True
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
         super().__init__()
@@ -69,7 +80,7 @@ class UpdateBatchStateCallback(Callback):
         self._steps = self.params.get("steps")
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._skipped = self.state.batch
+        self._skipped = 0 if self._is_on_global_batches() else self.state.batch
         if self._steps:
             self.params["steps"] = max(self._steps - self._skipped, 1)
 
@@ -102,7 +113,12 @@ class UpdateEpochStateCallback(Callback):
         self._before: int | None = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._before = None
+        self._before = 0 if self._is_on_global_batches() else None
+        if self._is_on_global_batches() and self.params["may_count_epochs_left"]:
+            raise ValueError(
+                "With GlobalBatches, `epochs` is the epoch at which fit ends, and not how many are left. "
+                "Leave it out, or pass initial_epoch=state.epoch too."
+            )
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if self._before is None:

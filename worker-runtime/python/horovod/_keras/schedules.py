@@ -140,6 +140,15 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         )
         self.verbose = verbose
 
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self._is_on_global_batches():
+            raise ValueError(
+                "LearningRateWarmupCallback begins at the rate divided by the number of ranks, on which a "
+                "run with GlobalBatches must not depend. Use LearningRateScheduleCallback with "
+                "staircase=False, or a schedule of Keras."
+            )
+        super().on_train_begin(logs)
+
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         super().on_epoch_end(epoch, logs)
         if self.verbose and epoch + 1 == self.end_epoch and rank() == 0:

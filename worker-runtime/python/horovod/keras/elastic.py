@@ -2,6 +2,7 @@
 
 from horovod._keras.elastic import (
     CommitStateCallback,
+    GlobalBatches,
     KerasState,
     UpdateBatchStateCallback,
     UpdateEpochStateCallback,
@@ -12,6 +13,7 @@ from horovod.tensorflow._checkpoint import load_checkpoint
 
 __all__ = [
     "CommitStateCallback",
+    "GlobalBatches",
     "KerasState",
     "PerRank",
     "UpdateBatchStateCallback",

@@ -3,6 +3,7 @@
 That is which layers are built, which are frozen, and the loss. A form is plain data.
 """
 
+import weakref
 from typing import Any
 
 from horovod.tensorflow import _description, _variables
@@ -10,6 +11,8 @@ from horovod.tensorflow import _description, _variables
 Form = dict[str, Any]
 
 _LOSS_ARGUMENTS = ("loss", "loss_weights")
+# By model, an object that each `retrace` replaces.
+_trace_marks: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
 
 
 def _layers(model: Any) -> list[Any]:
@@ -62,6 +65,12 @@ def retrace(model: Any) -> None:
     ):
         recompile(model, arguments, model.optimizer)
     model.train_function = None
+    _trace_marks[model] = object()
+
+
+def trace_mark(model: Any) -> object:
+    """The same object until the next `retrace`."""
+    return _trace_marks.get(model)
 
 
 def trainable(model: Any) -> list[list[bool]]:

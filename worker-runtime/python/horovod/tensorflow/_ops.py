@@ -1,7 +1,9 @@
 """The collectives on groups of dense tensors, with their shapes and gradients."""
 
+import contextlib
 import enum
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +22,28 @@ class TopologyField(enum.IntEnum):
     LOCAL_SIZE = 3
 
 
+class _Refusal(threading.local):
+    reason: str | None = None
+
+
+_refusal = _Refusal()
+
+
+@contextlib.contextmanager
+def refusing(reason: str) -> Iterator[None]:
+    """Within it, a collective that this thread runs or traces raises a `ValueError`."""
+    before, _refusal.reason = _refusal.reason, reason
+    try:
+        yield
+    finally:
+        _refusal.reason = before
+
+
+def _require_allowed() -> None:
+    if _refusal.reason is not None:
+        raise ValueError(_refusal.reason)
+
+
 def _shaped(result: Any, shape: Any) -> Any:
     if not tf.executing_eagerly():
         result.set_shape(shape)
@@ -31,6 +55,7 @@ def _any_rows(shape: Any) -> Any:
 
 
 def _on_group(verb: str, values: Sequence[Any], key: OpKey, **attributes: int) -> list[Any]:
+    _require_allowed()
     tensors = [_kernels.as_tensor(value, key) for value in values]
     if not tensors:
         return []
@@ -71,6 +96,7 @@ def overwrite(variables: Sequence[Any], key: OpKey, root_rank: int) -> list[Any]
 
 
 def alltoall(value: Any, splits: Any, key: OpKey) -> tuple[Any, Any]:
+    _require_allowed()
     tensor = _kernels.as_tensor(value, key)
     counts = tf.convert_to_tensor([] if splits is None else splits, dtype_hint=tf.int32)
     if not counts.dtype.is_integer:

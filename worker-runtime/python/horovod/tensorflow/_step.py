@@ -8,6 +8,9 @@ from horovod.tensorflow import _origins
 from horovod.tensorflow._accumulator import Accumulator
 from horovod.tensorflow._gradients import Reducer
 
+# Takes gradients and their variables.
+Diversion = Callable[[Sequence[Any], Sequence[Any]], None]
+
 
 class Step:
     """Accumulates and reduces an optimizer's gradients.
@@ -25,6 +28,7 @@ class Step:
         self._is_minimizing = False
         # The optimizer has computed gradients itself, and so counted the pass and reduced them.
         self._computes = False
+        self._diversion: Diversion | None = None
         _origins.watch_clipping()
 
     @contextlib.contextmanager
@@ -34,6 +38,20 @@ class Step:
             yield
         finally:
             self._is_nested = before
+
+    def already_reduced(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, the optimizer is the plain one."""
+        return self._nested()
+
+    @contextlib.contextmanager
+    def diverted(self, diversion: Diversion) -> Iterator[None]:
+        """Within it, the optimizer neither reduces nor updates, and hands its gradients to `diversion`."""
+        before, self._diversion = self._diversion, diversion
+        try:
+            with self._nested():
+                yield
+        finally:
+            self._diversion = before
 
     @contextlib.contextmanager
     def minimizing(self) -> Iterator[None]:
@@ -74,6 +92,8 @@ class Step:
     ) -> Any:
         """Calls `update` with the reduced gradients, or `otherwise` while more passes are to come."""
         gradients = list(gradients)
+        if self._diversion is not None:
+            return self._diversion(gradients, variables)
         if self._is_nested:
             return update(gradients)
         reduce = self.reducer.reduce_unless_reduced(gradients, variables) if self._reduces else list

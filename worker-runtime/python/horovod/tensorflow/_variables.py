@@ -50,6 +50,14 @@ def package_of(part: Any) -> Any:
     return sys.modules["keras" if is_keras_3(part) or "tf_keras" not in sys.modules else "tf_keras"]
 
 
+def model_classes() -> list[Any]:
+    """The `Model` of each Keras that has been imported."""
+    return [
+        tf.keras.Model,
+        *(sys.modules[each].Model for each in ("keras", "tf_keras") if each in sys.modules),
+    ]
+
+
 def unscaled(optimizer: Any) -> Any:
     """The optimizer within a `LossScaleOptimizer`, or this one."""
     return getattr(optimizer, "inner_optimizer", optimizer)

@@ -1,12 +1,11 @@
 """XLA cannot compile a collective, and on a machine with a GPU Keras 3 turns it on by itself."""
 
 import functools
-import sys
 import warnings
 from typing import Any
 
-import tensorflow as tf
 from horovod.common import _basics
+from horovod.tensorflow import _variables
 from horovod.tensorflow._gradients import is_alone
 
 
@@ -39,7 +38,5 @@ def _guard(stock: Any) -> None:
 
 def keep_out_of_fit() -> None:
     """Have `fit` turn XLA off where needed. It patches `Model`, as an optimizer never sees its model."""
-    _guard(tf.keras.Model)
-    for package in ("keras", "tf_keras"):
-        if package in sys.modules:
-            _guard(sys.modules[package].Model)
+    for model_class in _variables.model_classes():
+        _guard(model_class)

@@ -15,13 +15,14 @@ from horovod.common._state_compatibility import require_compatible
 from horovod.common.elastic import ObjectState, PerRank, State
 from horovod.common.exceptions import HorovodInternalError
 from horovod.tensorflow import _first_step, _generators, _parts, _snapshot, _variables
+from horovod.tensorflow._batches import GlobalBatches
 from horovod.tensorflow._checkpoint import load_checkpoint
 from horovod.tensorflow._description import IncompatibleFormError
 from horovod.tensorflow._parts import AttributeRef, Parts
 from horovod.tensorflow._replicas import CommittedVariableReplicas, VariableReplicas
 from horovod.tensorflow._unfinished_steps import UnfinishedSteps
 
-__all__ = ["PerRank", "TensorFlowKerasState", "TensorFlowState", "load_checkpoint", "run"]
+__all__ = ["GlobalBatches", "PerRank", "TensorFlowKerasState", "TensorFlowState", "load_checkpoint", "run"]
 
 _S = TypeVar("_S", bound=State)
 _P = ParamSpec("_P")

@@ -8,7 +8,7 @@ from harness.cluster import REPOSITORY
 from harness.launchers import OPEN_MPI
 
 EXAMPLES = REPOSITORY / "manifests/examples"
-KERAS_SUITES = "keras", "loops", "batch_norm", "states", "generators"
+KERAS_SUITES = "keras", "loops", "batch_norm", "states", "generators", "batches"
 
 
 def assert_learnt(output, ranks):

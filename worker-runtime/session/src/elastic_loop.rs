@@ -11,12 +11,14 @@
 //! close()
 //! ```
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use roundel_checkpoint::{Assurance, Checkpointer, Holding, LastSave, Progress, Serializer, Settings};
 use roundel_engine::{ErrorKind, SetId};
 use roundel_membership::Activity;
+use roundel_rendezvous::checkpoint_request;
 
 use crate::membership_view::SyncStatus;
 use crate::replica_checker::Occasion;
@@ -398,7 +400,7 @@ impl ElasticLoop {
 }
 
 fn set_up_checkpointer(
-    runtime: &Runtime,
+    runtime: &Arc<Runtime>,
     session: &Session,
     state: &dyn State,
     Checkpointing { settings, serializer }: Checkpointing,
@@ -416,6 +418,7 @@ fn set_up_checkpointer(
         Some(checkpointer) => checkpointer.attach(agent),
         None => {
             runtime.commit_locally(state)?;
+            let is_in_pod = settings.job_uid.is_some();
             let checkpointer = Checkpointer::new(
                 settings,
                 serializer,
@@ -425,8 +428,26 @@ fn set_up_checkpointer(
                 runtime.interrupt,
             )?;
             runtime.checkpointer.get_or_init(|| checkpointer);
+            if is_in_pod && let Err(error) = serve_checkpoint_requests(runtime.clone(), session) {
+                tracing::warn!("`kubectl horovod checkpoint` cannot reach this process: {error}");
+            }
         }
     }
+    Ok(())
+}
+
+/// Every rank listens, since any may become rank 0.
+fn serve_checkpoint_requests(runtime: Arc<Runtime>, session: &Session) -> io::Result<()> {
+    let listener = checkpoint_request::Listener::open(session.agent().listener.local_addr()?.port())?;
+    let save = move || {
+        // Read first, so that the commit which is saved cannot be older than the answer.
+        let step = runtime.progress().step;
+        if let Some(checkpointer) = runtime.checkpointer.get() {
+            checkpointer.save_next_commit();
+        }
+        step
+    };
+    std::thread::Builder::new().name("roundel-requests".into()).spawn(move || listener.serve(save))?;
     Ok(())
 }
 

@@ -62,6 +62,16 @@ def test_each_rank_keeps_its_global_generators_and_a_restore_rewinds_them(kind):
         state.restore()
 
 
+@pytest.mark.parametrize("take", [random.random, lambda: random.gauss(0, 1), numpy.random.normal])
+def test_a_commit_sees_each_draw_also_one_that_only_takes_a_waiting_variate(take):
+    state = start(NumpyState())
+    for _ in range(4):
+        state.commit()
+        drawn = take()
+        state.restore()
+        assert take() == drawn
+
+
 @pytest.mark.parametrize("name", GENERATORS)
 def test_a_given_generator_is_shared_or_marked_and_is_rewound_in_place(name):
     make, take = GENERATORS[name]

@@ -129,7 +129,8 @@ def through_all_sizes(folder: Path, *arguments: str) -> str:
                 and hvd.elastic.load_checkpoint(run)["batches"]["step"] == LAST_COMMIT_ON_ONE_RANK
             ),
         )
-        os.kill(*launch.living_ranks(), signal.SIGKILL)
+        (last,) = launch.living_ranks()
+        os.kill(last, signal.SIGKILL)
         assert launch.process.wait(120) != 0
         first = launch.log()
     # The killed writer's lease would hold the next launch up for 15 s.

@@ -91,7 +91,7 @@ class _RestrictedUnpickler(_Unpickler):
             raise pickle_refusal(f"{module}.{name}")
         return found
 
-    def _build(self) -> None:
+    def _build(self: Any) -> None:
         """A pickle may change no class or function, and have no bytes taken for pointers to objects."""
         target, state = self.stack[-2:]
         numpy = sys.modules.get("numpy")

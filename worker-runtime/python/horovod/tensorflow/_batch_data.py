@@ -22,7 +22,8 @@ def _map_parts(function: Callable[..., Any], *alike: Any) -> Any:
     first = alike[0]
     if isinstance(first, Mapping):
         return {key: _map_parts(function, *(each[key] for each in alike)) for key in first}
-    if isinstance(first, tuple) or (isinstance(first, list) and first and getattr(first[0], "shape", ())):
+    is_list_of_arrays = isinstance(first, list) and any(getattr(each, "shape", None) for each in first[:1])
+    if isinstance(first, tuple) or is_list_of_arrays:
         parts = [_map_parts(function, *each) for each in zip(*alike, strict=True)]
         if hasattr(first, "_fields"):
             return type(first)(*parts)
@@ -56,7 +57,7 @@ class Arrays:
         if len(lengths) != 1 or () in lengths:
             shapes = _map_parts(numpy.shape, self._arrays)
             raise ValueError(f"The arrays of a data set must have the same number of rows, and are {shapes}.")
-        ((self._length,),) = lengths
+        self._length: int = lengths.pop()[0]
 
     def __len__(self) -> int:
         return self._length

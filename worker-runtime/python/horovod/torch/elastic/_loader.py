@@ -105,6 +105,7 @@ class Loader:
                 f"{', '.join(_OPTIONS)}."
             )
         start = functools.partial(_start_worker, samples.dataset, options.get("worker_init_fn"))
+        options = options | {"worker_init_fn": start}
         self._samples, self._workers = samples, workers
         self._make_loader = functools.partial(
             DataLoader,
@@ -114,7 +115,7 @@ class Loader:
             collate_fn=_unchanged,
             # Otherwise it would draw from the global one.
             generator=torch.Generator(),
-            **(options | {"worker_init_fn": start}),
+            **options,
         )
         self._prepare()
 

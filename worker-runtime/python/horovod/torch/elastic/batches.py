@@ -271,7 +271,7 @@ class GlobalBatches(BaseGlobalBatches):
 
 
 def _checked(optimizer: object) -> list[_Distributed]:
-    optimizers = [*optimizer] if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+    optimizers: list[Any] = [*optimizer] if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
     for each in optimizers:
         if not isinstance(each, _Distributed):
             raise TypeError(

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import textwrap
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import cluster
-from harness.cluster import eventually
+from harness.cluster import REPOSITORY, eventually
 from harness.job import Job
 from harness.script_job import script_job
 
@@ -28,6 +29,16 @@ def namespace(operator):
             ["logs", "--selector=roundel.dev/job", "--prefix"],
         ]:
             subprocess.run(["kubectl", "--namespace", namespace.name, *command], check=False)
+
+
+@pytest.fixture
+def horovod(namespace, monkeypatch):
+    """Runs `kubectl horovod` in the test's namespace."""
+    folder = REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target") / "debug"
+    assert (folder / "kubectl-horovod").exists(), "Run `cargo build --package roundel-kubectl`."
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    # kubectl finds a plugin only if its name comes before any flag.
+    return lambda *arguments: cluster.run("kubectl", "horovod", "--namespace", namespace.name, *arguments)
 
 
 @pytest.fixture

@@ -87,8 +87,15 @@ def test_a_job_is_saved_when_suspended_below_its_minimum_or_given_notice_and_res
     assert set(re.findall(f"# TYPE {name}", operator_page(operator, "/metrics"))) == set(documented)
 
 
-def test_a_job_that_is_not_elastic_loses_no_step_to_an_eviction(namespace, elastic):
+def test_a_job_that_is_not_elastic_saves_when_asked_and_loses_no_step_to_an_eviction(
+    namespace, elastic, horovod
+):
     job = elastic(2, least=None, change=shared_volume(namespace), checkpoint=RARELY)
+    for _ in range(2):
+        before, reached = saved_step(job.status()), job.steps(0)[-1][0]
+        (step,) = map(int, re.findall(r"Saved step (\d+) in /", horovod("checkpoint", "net")))
+        assert step == saved_step(job.status()) >= max(before + 1, reached - 1)
+        eventually("a later step", lambda step=step: job.steps(0)[-1][0] > step + 1)
     namespace.kubectl("delete", "pod", job.pod_name(1))
     job.until_training(1, 2)
     status = job.finish(0, restarts=1)

@@ -1,12 +1,11 @@
 """A rank that skips a collective, or is slow, is found by name, and a running job gives a timeline."""
 
 import json
-import os
 import re
 
 import pytest
 
-from harness import cluster, manifests
+from harness import manifests
 from harness.cluster import REPOSITORY, CommandFailed, operator_page
 
 # Rank 3 skips or lags while a file of that name is in its /dev/shm.
@@ -72,7 +71,9 @@ def test_a_rank_that_skips_a_collective_is_named_and_restarts_the_job_only_if_as
     assert [(each["reason"], each["rank"]) for each in status["incidents"]] == [("StallTimeout", 3)] * 2
 
 
-def test_a_slow_rank_shows_in_the_status_the_metrics_and_a_timeline(operator, namespace, training, tmp_path):
+def test_a_slow_rank_shows_in_the_status_the_metrics_and_a_timeline(
+    operator, namespace, training, horovod, tmp_path
+):
     job = training(ROUNDEL_STRAGGLER_SECONDS="3")
     job.shell(1, "touch /dev/shm/lag")
     status = job.until("rank 3", lambda status: status.get("holdup", {}).get("ranks") == [3], 60)
@@ -92,18 +93,9 @@ def test_a_slow_rank_shows_in_the_status_the_metrics_and_a_timeline(operator, na
     # The first two are those of hvd.init().
     assert figures["collective_bytes_total"][3] >= 400 * (figures["collectives_total"][3] - 2) > 0
 
-    plugin = REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/kubectl-horovod"
     trace = tmp_path / "trace.json"
-    command = (
-        str(plugin),
-        "--namespace",
-        namespace.name,
-        "timeline",
-        "net",
-        "--seconds=1",
-        f"--output={trace}",
-    )
-    cluster.run(*command)
+    command = "timeline", "net", "--seconds=1", f"--output={trace}"
+    horovod(*command)
     events = json.loads(trace.read_text())
     assert {each["args"]["rank"] for each in events if each["name"] == "ALLREDUCE"} == {0, 1, 2, 3}
     assert {"name": "allreduce.loss"} in [each.get("args") for each in events]
@@ -114,5 +106,5 @@ def test_a_slow_rank_shows_in_the_status_the_metrics_and_a_timeline(operator, na
     namespace.kubectl("patch", "hvd", "net", "--type=merge", '--patch={"spec":{"suspend":true}}')
     job.until_phase("Suspended")
     with pytest.raises(CommandFailed, match="only a running job has a timeline"):
-        cluster.run(*command)
+        horovod(*command)
     assert json.loads(trace.read_text()) == events

@@ -1,7 +1,6 @@
 """`kubectl horovod`, called through kubectl. What needs no cluster is tested in its crate."""
 
 import json
-import os
 import re
 import subprocess
 
@@ -10,19 +9,6 @@ import pytest
 from harness import cluster, manifests
 from harness.cluster import REPOSITORY, CommandFailed, eventually
 from harness.job import Job
-
-
-@pytest.fixture(autouse=True)
-def plugin_on_path(monkeypatch):
-    folder = REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target") / "debug"
-    assert (folder / "kubectl-horovod").exists(), "Run `cargo build --package roundel-kubectl`."
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-
-
-@pytest.fixture
-def horovod(namespace):
-    # kubectl finds a plugin only if its name comes before any flag.
-    return lambda *arguments: cluster.run("kubectl", "horovod", "--namespace", namespace.name, *arguments)
 
 
 @pytest.fixture

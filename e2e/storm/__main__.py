@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+import torch
+
 from harness import examples, manifests
 from harness.cluster import REPOSITORY, CommandFailed, Manifest, Namespace, scratch_namespace
 from harness.job import Job
@@ -17,18 +19,25 @@ from storm.plot import Sample, draw
 RUN_TIMEOUT = 3600
 # The faults that a process meets before its usage counts, since its first recovery allocates.
 WARM_UP_FAULTS = 3
+# Of the weights, relative to their length. Ranks of another number add gradients in another order.
+MAX_DISTANCE = 1e-6
 MAX_GROWTH = usage.Usage(mebibytes=24, threads=2, descriptors=3)
 
 
 def submit(namespace: Namespace, epochs: int) -> Job:
     objects = examples.load(namespace, "spot")
     job = manifests.with_router(objects["HorovodJob"])
-    manifests.pod_spec(job)["containers"][0]["command"] += ["--epochs", str(epochs)]
+    manifests.pod_spec(job)["containers"][0]["command"] += ["--epochs", str(epochs), "--float64"]
     manifests.pod_spec(job)["shareProcessNamespace"] = True
     killed = {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [137]}}
     job["spec"] |= {"backoffLimit": 0, "podFailurePolicy": {"rules": [killed]}}
     namespace.apply(*objects.values())
     return Job(namespace, "spot")
+
+
+def final_weights(job: Job) -> torch.Tensor:
+    saved = torch.load(examples.lab_volume(job) / job.status()["runId"] / "logs/model.pt")
+    return torch.cat([each.flatten() for each in saved.values()])
 
 
 def training_members(status: Manifest) -> list[Manifest]:
@@ -137,7 +146,7 @@ def main() -> None:
         threading.Thread(target=storm.watch, daemon=True).start()
         storm.inject_faults(options.faults)
         status = storm.job.until_phase("Complete", RUN_TIMEOUT)
-        stormy = examples.final_accuracy(storm.job)
+        stormy, stormy_weights = examples.final_accuracy(storm.job), final_weights(storm.job)
     draw(storm.samples, storm.faults, options.plot)
     problems = storm.losses(status) + storm.leaks()
     for name, seconds in sorted(storm.longest_drops.items()):
@@ -147,10 +156,12 @@ def main() -> None:
     with scratch_namespace("roundel-calm") as namespace:
         job = submit(namespace, options.epochs)
         status = job.until_phase("Complete", RUN_TIMEOUT)
-        calm = examples.final_accuracy(job)
+        calm, calm_weights = examples.final_accuracy(job), final_weights(job)
     print(f"In the calm: {calm}% test accuracy. {status['progress']}")
-    if abs(calm - stormy) > 1:
-        problems.append("The accuracies differ by more than a point.")
+    distance = float((stormy_weights - calm_weights).norm() / calm_weights.norm())
+    print(f"The distance between the two runs' weights is {distance:.1e} of their length.")
+    if not distance <= MAX_DISTANCE:
+        problems.append("The storm has changed the result by more than rounding.")
     if problems:
         raise CommandFailed(" ".join(problems))
 

@@ -9,7 +9,7 @@ CLUSTER_NEEDS := $(if $(CLUSTER),own-cluster-tools)
 TESTED_CRATES := --locked --workspace --exclude roundel-python
 SCRIPTS := .ci/run e2e/lab e2e/test-cluster e2e/tools $(wildcard e2e/lab.d/* packaging/*)
 
-.PHONY: help demo test lint test-rust test-python test-cluster test-long test-upgrade wheel image-root installed compiled-tests own-cluster-tools bench bench-elastic bench-scale storm crds format
+.PHONY: help demo test lint test-rust test-python test-cluster test-long test-long-cluster wheel image-root installed compiled-tests own-cluster-tools bench bench-elastic bench-scale storm crds format
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -48,18 +48,21 @@ test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	$(ON_CLUSTER) e2e/test-cluster $(PYTEST)
 	$(if $(CLUSTER),,pytest e2e/test_lab.py)
 
-test-long: test-upgrade installed ## Run the tests that are too slow for CI: a real upgrade, and the newest PyTorch
-	@e2e/tools newest
+test-long: test-long-cluster installed ## Run the tests that are too slow for CI: a real upgrade, long series of faults, and the newest PyTorch
+	@e2e/tools newest tensorflow s3
 	pytest e2e/long --ignore e2e/long/cluster
 
-test-upgrade: export ROUNDEL_BUILD ?= quick
-test-upgrade:
+test-long-cluster: export ROUNDEL_BUILD ?= quick
+test-long-cluster:
 	@e2e/tools release
 	ROUNDEL_LAB_RELEASE=$(ROUNDEL_TOOLS)/release e2e/lab run pytest e2e/long/cluster
 
-bench-elastic: installed ## Measure recovery beside torchrun, and joins, commits and checkpoints
+bench-elastic: installed ## Measure recovery beside torchrun, joins, commits, checkpoints, global batches and DDP
 	@e2e/tools s3
 	python -m bench.elastic
+	python -m bench.batches
+	python -m bench.replicas
+	python -m bench.distributed
 
 bench: bench-elastic bench-scale ## Measure those, and allreduce and training beside gloo, MPI and Horovod
 	@e2e/tools peers horovod

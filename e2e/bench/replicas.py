@@ -95,7 +95,7 @@ def main() -> None:
         "--mebibytes", type=float, nargs="+", default=[1, 16, 128], help="sizes of the weights"
     )
     parser.add_argument("--seconds", type=float, default=12, help="of training for each size")
-    parser.add_argument("--publish", action="store_true", help="write the table into docs/performance.md")
+    parser.add_argument("--smoke", action="store_true", help="only print the table, and publish nothing")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_rank:
@@ -118,7 +118,7 @@ def main() -> None:
         output = subprocess.check_output(["horovodrun", "-np", str(RANKS), *rank], text=True)
         rows.append(json.loads(output[output.index("{") :]))
     print(text := table(rows))
-    if args.publish:
+    if not args.smoke:
         publish(PAGE, "replicas", text)
 
 

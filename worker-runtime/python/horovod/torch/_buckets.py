@@ -28,7 +28,11 @@ class Bucket:
 
     def _weigh(self, shares: list[torch.Tensor | None]) -> None:
         pairs = zip(self.gradients, shares, strict=True)
-        if weighed := {each: share for each, share in pairs if share is not None and each.weight != 1}:
+        weighed = {each: share for each, share in pairs if share is not None and each.weight != 1}
+        # PyTorch 2.1 has no fused kernel for a sparse tensor.
+        for gradient in [each for each, share in weighed.items() if share.is_sparse]:
+            weighed.pop(gradient).mul_(gradient.weight)
+        if weighed:
             torch._foreach_mul_([*weighed.values()], [each.weight for each in weighed])
             for gradient in weighed:
                 gradient.stamp()

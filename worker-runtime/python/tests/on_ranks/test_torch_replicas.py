@@ -8,6 +8,13 @@ import torch
 from horovod.torch.elastic._replicas import fold
 
 
+@pytest.fixture(autouse=True, scope="module")
+def without_earlier_joins():
+    """Other suites have called `join`, after which the ranks tolerate differences."""
+    hvd.shutdown()
+    hvd.init()
+
+
 def training_state(wrap=hvd.DistributedOptimizer, **values):
     torch.manual_seed(0)
     layers = torch.nn.Linear(3, 4).requires_grad_(False), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2)

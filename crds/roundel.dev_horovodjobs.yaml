@@ -416,7 +416,8 @@ spec:
                   a change of membership. With a checkpoint, Checkpointed says whether the last one
                   was saved. Suspended appears once suspend has been set. Under Kueue, FixedSize
                   says how many workers the job keeps. GpuCollectives appears, as False, while GPU
-                  tensors go through host memory and not through NCCL.
+                  tensors go through host memory and not through NCCL. Protected says whether a
+                  trainer of Hugging Face or Lightning keeps its work through restarts.
                 items:
                   description: One aspect of the job's state.
                   properties:
@@ -435,8 +436,8 @@ spec:
                       type: string
                     type:
                       description: >-
-                        Ready, Elastic, Checkpointed, FixedSize, GpuCollectives, Suspended, Complete,
-                        Failed or Stalled.
+                        Ready, Elastic, Checkpointed, FixedSize, GpuCollectives, Protected, Suspended,
+                        Complete, Failed or Stalled.
                       type: string
                   required:
                   - lastTransitionTime

@@ -28,7 +28,8 @@ pub struct HorovodJobStatus {
     /// With minReplicas, Elastic says whether the script can follow a change of membership. With a
     /// checkpoint, Checkpointed says whether the last one was saved. Suspended appears once suspend has
     /// been set. Under Kueue, FixedSize says how many workers the job keeps. GpuCollectives appears, as
-    /// False, while GPU tensors go through host memory and not through NCCL.
+    /// False, while GPU tensors go through host memory and not through NCCL. Protected says whether
+    /// a trainer of Hugging Face or Lightning keeps its work through restarts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -195,7 +196,7 @@ impl Phase {
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// Ready, Elastic, Checkpointed, FixedSize, GpuCollectives, Suspended, Complete, Failed or Stalled.
+    /// Ready, Elastic, Checkpointed, FixedSize, GpuCollectives, Protected, Suspended, Complete, Failed or Stalled.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.

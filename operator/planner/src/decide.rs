@@ -11,7 +11,8 @@ use crate::policies::gang::GangDecision;
 use crate::policies::node_avoidance::Avoidance;
 use crate::policies::{
     checkpoints, deferral, gang, goodput, gpu_fallback, healing, lifetime, membership, network_policy,
-    node_avoidance, pod_cleanup, pod_group, pod_list, readiness, rollout, stalls, topology, wait_reasons,
+    node_avoidance, pod_cleanup, pod_group, pod_list, protection, readiness, rollout, stalls, topology,
+    wait_reasons,
 };
 use crate::render::conditions;
 use crate::state::{State, WorkerCounts};
@@ -89,6 +90,7 @@ impl Pass<'_> {
         goodput::update(state, &stored.membership, observed, actions);
         stalls::update(state, observed, actions);
         gpu_fallback::update(state, observed, actions);
+        protection::update(state, observed, actions);
         healing::announce(state, observed, actions);
         membership::announce_change(state, &stored.membership, actions);
         deferral::warn_of_discarded_work(job, state, &stored.membership, observed, actions);

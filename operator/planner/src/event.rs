@@ -66,6 +66,8 @@ pub enum EventReason {
     ResizeIgnored,
     /// GPU tensors go through host memory.
     HostMemoryFallback,
+    /// A trainer runs that Roundel cannot carry through restarts.
+    Unprotected,
     /// The operator cannot parse the job.
     Unreadable,
     /// The API server has refused the job's status.

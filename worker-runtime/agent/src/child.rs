@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use roundel_membership::supervisor::{self, ExitStatus, Mode, SignalTarget};
+use roundel_membership::supervisor::{self, ExitStatus, SignalTarget};
 use roundel_membership::{AgentEvent, RankAssignment};
 use roundel_rendezvous::local::{Channel, TOKEN_VARIABLE};
 use rustix::process::{Pid, Signal, WaitStatus};
@@ -38,9 +38,9 @@ struct Running {
 impl Child {
     /// The caller must reap the process, and then call [`Self::clean_up`].
     pub(crate) fn spawn(
+        mut command: Command,
         program: &Program,
         assignment: &RankAssignment,
-        mode: Mode,
         registration: Registration,
         events: ChildEventSender,
     ) -> io::Result<Self> {
@@ -64,7 +64,6 @@ impl Child {
             Some(call) => call::deliver(call, program.output.clone(), stream(StreamKind::Result))?.into(),
             None => Stdio::null(),
         };
-        let mut command = program.command_for(assignment, mode);
         command.env(TOKEN_VARIABLE, &registration.token);
         command.stdin(stdin).stdout(stdout_writer).stderr(stderr_writer).process_group(0);
         die_with_parent(&mut command);

@@ -25,6 +25,7 @@ use crate::orphan_reaper::OrphanReaper;
 use crate::peer_monitor::PeerMonitor;
 use crate::ports::Ports;
 use crate::program::Program;
+use crate::protection::Protector;
 use crate::signals::SignalListener;
 use crate::socket_interface;
 
@@ -38,6 +39,7 @@ pub(crate) struct EventLoop {
     child_events: ChildEvents,
     local_server: LocalServer,
     peer_monitor: PeerMonitor,
+    protector: Option<Protector>,
     /// A pod needs none, since its processes end with its container.
     orphan_reaper: Option<OrphanReaper>,
     reports: watch::Sender<Report>,
@@ -63,6 +65,7 @@ impl EventLoop {
         let (directive_sender, directives) = watch::channel(None);
         let event_loop = Self {
             supervisor,
+            protector: Protector::new(&program)?,
             program,
             mode,
             ports,
@@ -117,6 +120,9 @@ impl EventLoop {
         let mut events = VecDeque::from([event]);
         while let Some(event) = events.pop_front() {
             log_event(&event);
+            if let (Event::Directive(directive), Some(protector)) = (&event, &mut self.protector) {
+                protector.follow(directive);
+            }
             let now = Time { monotonic: self.created_at.elapsed(), wall: roundel_rendezvous::now() };
             for action in self.supervisor.handle(event, now) {
                 events.extend(self.take_action(action)?);
@@ -178,7 +184,11 @@ impl EventLoop {
         self.children[slot.0] = None;
         let events = self.child_events.new_sender(slot);
         let registration = self.local_server.register(events.clone())?;
-        match Child::spawn(&self.program, assignment, self.mode, registration, events) {
+        let mut command = self.program.command_for(assignment, self.mode);
+        if let Some(protector) = &mut self.protector {
+            command.envs(protector.variables_for(&self.program, assignment, attempt)?);
+        }
+        match Child::spawn(command, &self.program, assignment, registration, events) {
             Ok(child) => {
                 self.children[slot.0] = Some(child);
                 self.update_orphan_reaper();

@@ -21,6 +21,7 @@ mod peer_monitor;
 mod pod;
 mod ports;
 mod program;
+mod protection;
 mod python_shim;
 mod signals;
 mod socket_interface;

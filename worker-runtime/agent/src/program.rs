@@ -55,8 +55,8 @@ impl Program {
     pub(crate) fn command_for(&self, assignment: &RankAssignment, mode: Mode) -> Command {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).envs(self.variables.iter().cloned());
-        // With this variable of an outer torchrun, `init` would take that for the process's launcher.
-        command.env_remove("TORCHELASTIC_RUN_ID");
+        // With these variables of an outer launcher, the process would take that for its own.
+        command.env_remove("TORCHELASTIC_RUN_ID").env_remove("ROUNDEL_SNAPSHOTS");
         let RankVariables { forced, defaults } = self.variables_for(assignment, mode);
         command.envs(forced).envs(defaults.into_iter().filter(|(name, _)| self.variable(name).is_none()));
         command

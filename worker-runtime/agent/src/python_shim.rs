@@ -12,10 +12,11 @@ use roundel_config::Environment;
 use roundel_membership::supervisor::CANNOT_START;
 
 use crate::command::print_to_stderr;
+use crate::protection;
 
 /// Each shim has a folder of its own, so that a shell finds only those that the image has.
 pub(crate) const INTERPRETERS: [&str; 2] = ["python", "python3"];
-/// Names the folder with the injected package.
+/// Names the folder with the `horovod` package.
 pub(crate) const PACKAGE_VARIABLE: &str = "ROUNDEL_PYTHON_PATH";
 
 /// The folder with the link that is called `interpreter`.
@@ -68,14 +69,12 @@ fn exec(
     let path = env::join_paths(others).map_err(io::Error::other)?;
     let mut command = Command::new(find(interpreter, &path).ok_or(io::ErrorKind::NotFound)?);
     if let Some(package) = environment.path(PACKAGE_VARIABLE) {
-        let old_path = environment.path("PYTHONPATH");
-        if !old_path.iter().flat_map(env::split_paths).any(|folder| folder == package) {
-            let mut new_path = package.into_os_string();
-            if let Some(old_path) = old_path {
-                new_path.extend([OsStr::new(":"), old_path.as_os_str()]);
-            }
-            command.env("PYTHONPATH", new_path);
-        }
+        let old_path: Vec<_> = environment.path("PYTHONPATH").iter().flat_map(env::split_paths).collect();
+        let hook =
+            environment.path(protection::SNAPSHOTS_VARIABLE).map(|_| protection::hook_folder(&package));
+        let missing = hook.into_iter().chain([package]).filter(|folder| !old_path.contains(folder));
+        let new_path = env::join_paths(missing.chain(old_path.iter().cloned())).map_err(io::Error::other)?;
+        command.env("PYTHONPATH", new_path);
     }
     Err(command.args(arguments).env("PATH", path).exec())
 }

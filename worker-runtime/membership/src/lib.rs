@@ -18,5 +18,6 @@ pub use ids::{Attempt, MembershipId, MembershipKey, Rank, Slot, Timestamp, Worke
 pub use process_protocol::{AgentEvent, ProcessEvent, RankAssignment, Topology};
 pub use protocol::{
     Activity, CheckpointReport, ConnectProblem, Directive, ElasticRole, ElasticStatus, Exit, ExitCause,
-    Healing, Host, LastReport, Membership, Order, Process, Report, Role, Rollback, Silence, Throughput,
+    Healing, Host, LastReport, Membership, Order, Process, Protection, Report, Role, Rollback, Silence,
+    Throughput,
 };

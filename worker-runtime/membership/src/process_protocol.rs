@@ -124,6 +124,13 @@ pub enum ProcessEvent {
     Diagnosis(Diagnosis),
     /// It has a part of the state that no other rank has, and so must save when it is asked to stop.
     HoldsShards,
+    /// Its trainer is protected, and can go on at these numbers of ranks. It wants
+    /// [`AgentEvent::StopRequested`] in place of SIGTERM.
+    Protected(Vec<u32>),
+    /// Its worker has the snapshot from which the protected trainer goes on.
+    HoldsSnapshot,
+    /// Its trainer has ended, or cannot be protected for this reason.
+    Unprotected(Option<String>),
 }
 
 #[cfg(test)]

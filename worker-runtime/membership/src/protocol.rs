@@ -51,6 +51,24 @@ pub struct Report {
     /// The peers that have stopped answering.
     #[serde(default, skip_serializing_if = "is_default", deserialize_with = "bounded_list::deserialize")]
     pub silent: Vec<Silence>,
+    /// What is known of the trainer that its processes run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub protection: Protection,
+}
+
+/// What a worker knows of a trainer, such as Lightning's, whose state Roundel keeps through restarts.
+/// It outlasts the processes that have said it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Protection {
+    /// The numbers of ranks at which the trainer's global batch stays the same, in ascending order.
+    /// There are none unless it has been protected.
+    #[serde(deserialize_with = "bounded_list::deserialize")]
+    pub sizes: Vec<u32>,
+    /// Why its latest training is not protected.
+    pub obstacle: Option<String>,
+    /// The last attempt in which the worker had the trainer's snapshot, or 0.
+    pub snapshot_attempt: Attempt,
 }
 
 /// An agent's last report.
@@ -73,6 +91,11 @@ pub struct Silence {
 }
 
 impl Report {
+    /// Whether a protected trainer runs now.
+    pub fn is_protected(&self) -> bool {
+        self.processes.iter().any(|process| process.is_protected)
+    }
+
     /// The report of a worker that has started nothing yet.
     pub fn idle(host: Host) -> Self {
         Self {
@@ -82,6 +105,7 @@ impl Report {
             processes: Vec::new(),
             leaving: false,
             silent: Vec::new(),
+            protection: Protection::default(),
         }
     }
 
@@ -113,6 +137,9 @@ pub struct Process {
     /// When asked to stop, it saves a checkpoint first, and its agent allows it the time for that.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saves_on_stop: bool,
+    /// It runs a protected trainer, which loses no step when it is asked to stop.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_protected: bool,
     /// The job's stalls and stragglers. Rank 0 reports them, and other ranks only that rank 0 is silent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub diagnosis: Option<Arc<Diagnosis>>,
@@ -270,6 +297,9 @@ pub struct ElasticRole {
     /// Memberships with a lower number have lost a member, so their ranks must leave them at once.
     #[serde(rename = "sound_since")]
     pub min_valid_id: MembershipId,
+    /// How many workers were desired when the attempt began. A trainer's global batch is that of so many.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub desired_workers: usize,
 }
 
 /// A worker's part in a membership of an elastic job.

@@ -1,6 +1,6 @@
 //! What the environment asks of a process.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
 
 use roundel_checkpoint::LaunchContext;
 use roundel_config::{Environment, InvalidVariable, logging};
@@ -36,12 +36,17 @@ impl Config {
     }
 }
 
-/// This process's folder and variables as they are now, with a new launch id.
+/// This process's folder and variables as they are now, with the id of its launch. That is
+/// new, unless `horovodrun` has named one.
 pub fn launch_context() -> LaunchContext {
+    let environment = Environment::of_process();
+    let shared = environment
+        .text("ROUNDEL_LAUNCH")
+        .map(|name| BuildHasherDefault::<DefaultHasher>::default().hash_one(name));
     LaunchContext {
-        environment: Environment::of_process(),
+        environment,
         folder: std::env::current_dir().unwrap_or_default(),
         // The ranks agree on it through a maximum of signed numbers.
-        id: RandomState::new().hash_one(std::process::id()) >> 1,
+        id: shared.unwrap_or_else(|| RandomState::new().hash_one(std::process::id())) >> 1,
     }
 }

@@ -148,7 +148,7 @@ mod tests {
             key: MembershipKey(Vec::new()),
             hosts: vec![Host { address: [127, 0, 0, 1].into(), ports: vec![0; 2] }],
             position: 0,
-            elastic: Some(ElasticRole { role, min_valid_id: MembershipId(min_valid_id) }),
+            elastic: Some(ElasticRole { role, min_valid_id: MembershipId(min_valid_id), desired_workers: 0 }),
             checkpointed: false,
             saved_step: None,
         };

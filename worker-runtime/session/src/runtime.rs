@@ -106,8 +106,7 @@ impl Runtime {
 
     /// Leaves the job. Collectives that are pending on any rank fail.
     pub fn shut_down(&self, cause: ExitCause) -> Result<()> {
-        let report = self.steps.lock().take_report();
-        self.report_throughput(report);
+        self.report_last_steps();
         let Some(session) = self.session.lock().take() else { return Ok(()) };
         if cause == ExitCause::OutOfMemory {
             session.agent().send(&ProcessEvent::OutOfMemory);
@@ -162,6 +161,11 @@ impl Runtime {
     /// Counts an update of the weights. `optimizer` tells its optimizer from the script's others.
     pub fn count_update(&self, optimizer: usize) {
         let report = self.steps.lock().count_update(optimizer, Instant::now());
+        self.report_throughput(report);
+    }
+
+    pub(crate) fn report_last_steps(&self) {
+        let report = self.steps.lock().take_report();
         self.report_throughput(report);
     }
 

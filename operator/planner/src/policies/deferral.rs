@@ -49,8 +49,13 @@ impl<'a> Holder<'a> {
         self.process.and_then(|process| process.progress).is_some_and(|progress| progress.synced)
     }
 
+    fn is_protected(&self) -> bool {
+        self.process.is_some_and(|process| process.is_protected)
+    }
+
     fn has_work(&self) -> bool {
         self.is_synced()
+            || self.is_protected()
             || self.process.is_some_and(|process| process.throughput.is_some() || process.saves_on_stop)
     }
 
@@ -102,7 +107,9 @@ pub fn find(
     let process = holder.process.filter(|process| process.exit.is_none() && holder.has_work())?;
     let has_moved = is_outdated && holder.saves_elsewhere(job);
     let has_checkpoint = job.spec.checkpoint.is_some();
-    let message = if desired > 0 && (has_moved || (holder.is_synced() && !holder.keeps_checkpoints())) {
+    // A protected trainer's snapshots outlast a resize, but not their pods.
+    let needs_checkpoint = holder.is_synced() || (holder.is_protected() && is_outdated);
+    let message = if desired > 0 && (has_moved || (needs_checkpoint && !holder.keeps_checkpoints())) {
         "The change of the spec waits for the job's next restart, because new workers would find no checkpoint of \
          these ones' work. To apply it now, at the cost of that work, suspend the job and resume it."
             .into()
@@ -131,6 +138,7 @@ pub fn warn_of_discarded_work(
     if matches!(state.membership.stage(), Stage::Stopping { cause: StopCause::Resize, .. })
         && let Some(holder) = Holder::of(before, observed)
         && let Some(progress) = state.observations.progress.as_ref().filter(|progress| progress.step > 0)
+        && !(holder.is_protected() && job.spec.desired_workers() > 0)
         && (!holder.keeps_checkpoints() || holder.saves_elsewhere(job))
     {
         actions

@@ -15,6 +15,7 @@ pub mod node_records;
 pub mod pod_cleanup;
 pub mod pod_group;
 pub mod pod_list;
+pub mod protection;
 pub mod readiness;
 pub mod rollout;
 pub mod stalls;

@@ -104,8 +104,13 @@ impl Assessor<'_> {
         let is_member = self.members.contains(&name);
         let is_signalled = self.observed.is_signalled(&name);
         let is_outdated = self.template.is_some_and(|template| template.outdates(pod));
-        // A job that is not elastic gains nothing by leaving early.
-        let heeds_taints = self.membership.is_in_elastic_run() || is_signalled;
+        // A job that would lose work by a restart gains nothing by leaving early.
+        let is_protected = self
+            .observed
+            .last_report
+            .get(&WorkerId(name.clone()))
+            .is_some_and(|last| !last.report.protection.sizes.is_empty());
+        let heeds_taints = self.membership.is_in_elastic_run() || is_protected || is_signalled;
         let notice = self.observed.notice_taint(pod).filter(|_| heeds_taints);
         let drain = rollout::drain_taint(pod, self.observed).filter(|_| heeds_taints);
         let lost_to = |taint: &String| WorkerHealth::Lost(Loss::Notice(taint.clone()));

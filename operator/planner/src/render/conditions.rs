@@ -7,7 +7,7 @@ use roundel_membership::Timestamp;
 
 use super::message;
 use crate::clock;
-use crate::state::{ConditionType, FixedSize, State, Transition};
+use crate::state::{ConditionType, FixedSize, State, TrainerProtection, Transition};
 use crate::text::counted;
 use crate::wait::{Wait, WaitReason};
 
@@ -56,6 +56,7 @@ fn findings(state: &State) -> impl Iterator<Item = (ConditionType, Finding)> {
         (ConditionType::Checkpointed, checkpointed(state)),
         (ConditionType::FixedSize, state.observations.fixed_size.map(fixed_size)),
         (ConditionType::GpuCollectives, gpu_collectives(state)),
+        (ConditionType::Protected, state.observations.protection.as_ref().map(protected)),
         (ConditionType::Suspended, suspended(state)),
         (ConditionType::Complete, in_phase(Phase::Complete)),
         (ConditionType::Failed, in_phase(Phase::Failed)),
@@ -96,9 +97,11 @@ fn checkpointed(state: &State) -> Option<Finding> {
     Some(match (&status.problem, status.step) {
         (Some(problem), _) => finding(false, "CheckpointFailed", problem),
         (None, Some(_)) => finding(true, "Saved", "The last checkpoint was saved."),
-        (None, None) => {
-            finding(false, "NotSavedYet", "Nothing has been saved yet. Only the state of hvd.elastic.run is.")
-        }
+        (None, None) => finding(
+            false,
+            "NotSavedYet",
+            "Nothing has been saved yet. Only the state of hvd.elastic.run or of a protected trainer is.",
+        ),
     })
 }
 
@@ -129,6 +132,23 @@ fn gpu_collectives(state: &State) -> Option<Finding> {
 
 pub fn gpu_fallback_message(cause: &str) -> String {
     format!("GPU tensors go through host memory and not through NCCL, which is much slower: {cause}")
+}
+
+fn protected(protection: &TrainerProtection) -> Finding {
+    match protection {
+        TrainerProtection::Active { sizes } => finding(
+            true,
+            "TakingSnapshots",
+            &format!("The trainer keeps its work through restarts. {}", message::usable_sizes(sizes)),
+        ),
+        TrainerProtection::Refused { obstacle } => {
+            finding(false, "Unprotected", &unprotected_message(obstacle))
+        }
+    }
+}
+
+pub fn unprotected_message(obstacle: &str) -> String {
+    format!("A restart takes the trainer back to its own last checkpoint, or to the top, because {obstacle}")
 }
 
 /// The condition appears once the job has been suspended, as that of a `batch/v1` Job does.

@@ -5,7 +5,7 @@ use roundel_membership::machine::{FailureCause, Stage, StopCause};
 
 use crate::clock;
 use crate::event::EventReason;
-use crate::state::{Startup, State, WorkerCounts};
+use crate::state::{Startup, State, TrainerProtection, WorkerCounts};
 use crate::text::counted;
 use crate::wait::WaitReason;
 
@@ -89,9 +89,10 @@ pub fn activity(state: &State) -> Summary {
                 ReadyReason::Training
             },
             format!(
-                "Training with {} on {workers}, attempt {}.{store_error}{}",
+                "Training with {} on {workers}, attempt {}.{store_error}{}{}",
                 counted(membership.world_size(), "rank"),
                 membership.attempt(),
+                unused_workers(state),
                 failed_joins(state)
             ),
         ),
@@ -143,7 +144,26 @@ fn startup(state: &State) -> (ReadyReason, String) {
         }
         None => String::new(),
     };
-    (ReadyReason::WaitingForWorkers, format!("{ready} of {desired} workers are ready.{hint}"))
+    (
+        ReadyReason::WaitingForWorkers,
+        format!("{ready} of {desired} workers are ready.{}{hint}", unused_workers(state)),
+    )
+}
+
+pub fn usable_sizes(sizes: &[u32]) -> String {
+    let sizes: Vec<_> = sizes.iter().map(u32::to_string).collect();
+    format!("Its global batch stays the same only at these numbers of ranks: {}.", sizes.join(", "))
+}
+
+/// Why workers that are ready do not train, if a protected trainer cannot use them.
+fn unused_workers(state: &State) -> String {
+    let unused = (state.observations.workers.ready as usize).saturating_sub(state.membership.members().len());
+    match &state.observations.protection {
+        Some(TrainerProtection::Active { sizes }) if unused > 0 => {
+            format!(" The trainer leaves {} waiting. {}", counted(unused, "worker"), usable_sizes(sizes))
+        }
+        _ => String::new(),
+    }
 }
 
 /// Why a job that trains does not get the workers that it desires, if that is so.

@@ -7,5 +7,5 @@ mod types;
 pub use encoding::{Change, UnreadableState};
 pub use types::{
     Checkpoints, ConditionType, FixedSize, Gang, GangStage, Outcome, Placement, PodGroup, Progress, Requeue,
-    Rollout, Startup, State, Transition, WorkerCounts,
+    Rollout, Startup, State, TrainerProtection, Transition, WorkerCounts,
 };

@@ -62,7 +62,21 @@ pub struct Observations {
     pub holdup: Option<Holdup>,
     /// Why GPU tensors go through host memory.
     pub gpu_fallback: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protection: Option<TrainerProtection>,
     pub transitions: BTreeMap<ConditionType, Transition>,
+}
+
+/// Whether the job's trainer, such as Lightning's, keeps its work through restarts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum TrainerProtection {
+    /// It does, at these numbers of ranks.
+    Active {
+        sizes: Vec<u32>,
+    },
+    Refused {
+        obstacle: String,
+    },
 }
 
 /// How a job has ended. The stage of its membership says why.
@@ -212,6 +226,7 @@ pub enum ConditionType {
     Checkpointed,
     FixedSize,
     GpuCollectives,
+    Protected,
     Suspended,
     Complete,
     Failed,

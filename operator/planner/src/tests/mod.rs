@@ -11,6 +11,7 @@ mod lifecycle;
 mod lost_steps;
 mod network_policies;
 mod newcomers;
+mod protection;
 mod rollouts;
 mod stalls;
 mod storage;

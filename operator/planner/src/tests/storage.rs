@@ -184,7 +184,7 @@ fn a_running_elastic_job_keeps_its_pods_revision_membership_key_and_members() {
                 json!([sent["epoch"], sent["key"], sent["hosts"], sent["position"]]),
                 json!([3, RELEASED_KEY, hosts, position])
             );
-            assert_eq!(sent["elastic"], json!({"role": "Member", "sound_since": 2}));
+            assert_eq!(sent["elastic"], json!({"role": "Member", "sound_since": 2, "desired_workers": 2}));
 
             let process = |slot| json!({"rank": 2 * position + slot, "progress": {"epoch": 3, "activity": "Training", "synced": true}});
             let report = json!({"host": hosts[position], "attempt": 1, "life": member["life"].as_u64().unwrap_or(0), "leaving": false,

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use roundel_membership::machine::{
-    self, AbortCause, Cause, DesiredWorkers, FailureCause, Incident, Inputs, MembershipState, RestartPolicy,
-    Size, Stage,
+    self, AbortCause, Cause, DesiredWorkers, FailureCause, Incident, Inputs, MembershipState, Size, Stage,
 };
 use roundel_membership::{MembershipKey, Timestamp};
 use tracing::{info, warn};
@@ -17,6 +16,7 @@ use super::discovery::HostSlots;
 use super::failure::Failure;
 use super::options::Options;
 use super::pool::WorkerPool;
+use super::restarts::Restarts;
 
 /// Why the launcher ends a job that the state machine would go on with.
 enum Abort {
@@ -31,6 +31,7 @@ pub(super) struct Driver {
     /// The memberships' keys are derived from this.
     secret: String,
     blacklist: Blacklist,
+    restarts: Restarts,
     /// Since when the job has had too few slots.
     short_since: Option<Timestamp>,
     /// The changes of membership that let in a newcomer which then failed, or let it out again.
@@ -42,8 +43,9 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(options: Arc<Options>, secret: String) -> Self {
+    pub(super) fn new(options: Arc<Options>, restarts: Restarts, secret: String) -> Self {
         Self {
+            restarts,
             state: MembershipState::default(),
             secret,
             blacklist: Blacklist::new(options.cooldown()),
@@ -83,7 +85,7 @@ impl Driver {
             self.handle_losses(pool, now);
             pool.match_hosts(hosts, |host| !self.blacklist.excludes(host, now), &self.state)?;
             let wake_at = self.step(pool, now);
-            let give_up_at = self.enforce_limits(pool, hosts, now);
+            let give_up_at = self.enforce_limits(pool, hosts, self.state.revision() == revision, now);
             if self.abort.is_some() && !self.is_finished() {
                 // The next step fails the job, so no worker may be told to enter this membership.
                 self.step(pool, now);
@@ -100,6 +102,7 @@ impl Driver {
     fn handle_losses(&mut self, pool: &mut WorkerPool, now: Timestamp) {
         for loss in pool.remove_lost() {
             self.blacklist.add(&loss.host, now);
+            self.restarts.note_lost_host();
             if self.options.is_elastic() {
                 warn!("going on without {}: {}.", loss.host, loss.reason);
             }
@@ -117,15 +120,16 @@ impl Driver {
         let options = &self.options;
         let min_ranks =
             if self.state.has_started() { options.min_processes() } else { options.initial_processes() };
+        let workers = pool.workers();
         let inputs = Inputs {
-            workers: &pool.workers(),
+            workers: &workers,
             size: Size {
                 desired: DesiredWorkers::AllPresent,
                 min_workers: options.is_elastic().then_some(1),
                 min_ranks: Some(min_ranks.into()),
                 max_workers: None,
             },
-            restart_policy: RestartPolicy::Never,
+            restart_policy: self.restarts.policy(&self.state, &workers),
             kept_work: Duration::ZERO,
             saved_step: None,
             stall: None,
@@ -136,6 +140,15 @@ impl Driver {
         let step = machine::step(&self.state, &inputs);
         if step.state.membership_id() != self.state.membership_id() {
             info!("membership {} has {} ranks", step.state.membership_id(), step.state.world_size());
+            if let Some(sizes) = machine::usable_sizes(&workers)
+                && step.state.world_size() < pool.slots().into()
+            {
+                warn!(
+                    "using {} of {} slots. The trainer's global batch stays the same only at these sizes: {sizes:?}.",
+                    step.state.world_size(),
+                    pool.slots()
+                );
+            }
         }
         self.state = step.state;
         for worker in &step.dropped {
@@ -154,7 +167,15 @@ impl Driver {
     }
 
     fn handle_process_failure(&mut self, host: Option<&str>, incident: Incident, now: Timestamp) {
-        if let Some(host) = host {
+        if let Stage::WaitingForWorkers { .. } = self.state.stage() {
+            // The host is not blacklisted, since it may have the only snapshot.
+            self.restarts.count_failure();
+            warn!(
+                "restarting all ranks, because a process on {} {}.",
+                host.unwrap_or("a lost host"),
+                incident.cause
+            );
+        } else if let Some(host) = host {
             self.blacklist.add(host, now);
             if self.state.stage() != (Stage::Failed { cause: FailureCause::NeverRestarted }) {
                 warn!("going on without {host}, where a process {}.", incident.cause);
@@ -190,11 +211,13 @@ impl Driver {
         self.state.membership_id().0.saturating_sub(1 + self.uncounted_resets + u32::from(is_admitting))
     }
 
-    /// Aborts a job that is over a limit. Returns when it will have waited too long for slots.
+    /// Aborts a job that is over a limit. Returns when it will have waited too long for slots. Until the
+    /// state machine is at rest, a job that waits may only be between two attempts.
     fn enforce_limits(
         &mut self,
         pool: &WorkerPool,
         hosts: &[HostSlots],
+        is_at_rest: bool,
         now: Timestamp,
     ) -> Option<Timestamp> {
         let Options { elastic_timeout, reset_limit, .. } = *self.options;
@@ -206,10 +229,27 @@ impl Driver {
             return None;
         }
         // At the start, hosts that have yet to answer count too. They have the --start-timeout for that.
-        let is_short =
-            is_waiting && (self.state.has_started() || pool.slots() < self.options.initial_processes());
+        let is_short = is_waiting
+            && if self.state.has_started() {
+                is_at_rest
+            } else {
+                pool.slots() < self.options.initial_processes()
+            };
+        if is_short
+            && !self.options.is_elastic()
+            && let Some(sizes) = machine::usable_sizes(&pool.workers())
+        {
+            self.abort.get_or_insert(Abort::Because(Failure::UnusableSize(sizes.into())));
+            return None;
+        }
         if is_short && self.short_since.is_none() {
-            warn!("too few slots. Waiting up to {elastic_timeout} s for more hosts.");
+            let sizes = machine::usable_sizes(&pool.workers()).map(|sizes| {
+                format!(" The trainer's global batch stays the same only at these sizes: {sizes:?}.")
+            });
+            warn!(
+                "too few slots. Waiting up to {elastic_timeout} s for more hosts.{}",
+                sizes.unwrap_or_default()
+            );
         }
         self.short_since = is_short.then(|| self.short_since.unwrap_or(now));
         let give_up_at = self.short_since.map(|since| since + Duration::from_secs(elastic_timeout.into()));

@@ -20,6 +20,8 @@ pub(super) enum Failure {
     ElasticTimeout(u32),
     /// The membership has changed more often than this.
     ResetLimit(u32),
+    /// A job of a fixed size has none of these, at which its trainer can go on.
+    UnusableSize(Vec<u32>),
     Unexplained,
 }
 
@@ -47,6 +49,9 @@ impl fmt::Display for Failure {
             }
             Self::ResetLimit(limit) => {
                 write!(formatter, "the membership has changed more often than the --reset-limit of {limit}")
+            }
+            Self::UnusableSize(sizes) => {
+                write!(formatter, "the trainer's global batch stays the same only if -np is one of {sizes:?}")
             }
             Self::Unexplained => formatter.write_str("the job has failed"),
         }

@@ -11,9 +11,11 @@ use super::discovery;
 use super::driver::Driver;
 use super::options::Options;
 use super::pool::WorkerPool;
+use super::restarts::Restarts;
 use super::ssh::Ssh;
 use crate::console::Console;
 use crate::program::Program;
+use crate::protection::NOMINAL_SIZE_VARIABLE;
 use crate::signals::{self, SignalListener};
 
 const RUN_ID_VARIABLE: &str = "ROUNDEL_RUN_ID";
@@ -30,8 +32,9 @@ pub(super) async fn run(
     let mut hosts = discovery::watch(&options).await?;
     let ssh = Ssh::new(&options, remote_command, environment);
     let options = Arc::new(options);
-    let mut pool = WorkerPool::new(program(&options)?, options.clone(), ssh);
-    let mut driver = Driver::new(options, random_secret()?);
+    let program = program(&options)?;
+    let mut driver = Driver::new(options.clone(), Restarts::new(&options, &program)?, random_secret()?);
+    let mut pool = WorkerPool::new(program, options, ssh);
     // Each worker hears a signal too, and passes it on to its processes.
     let mut signals = SignalListener::new()?;
     let signal = loop {
@@ -75,6 +78,11 @@ fn program(options: &Options) -> io::Result<Program> {
     }
     if program.variable(RUN_ID_VARIABLE).is_none() {
         program.set(RUN_ID_VARIABLE, format!("local.{}", &random_secret()?[..8]));
+    }
+    // The processes of a restart need not wait for the lease of those before them.
+    program.set("ROUNDEL_LAUNCH", random_secret()?);
+    if program.variable(NOMINAL_SIZE_VARIABLE).is_none() {
+        program.set(NOMINAL_SIZE_VARIABLE, options.initial_processes().to_string());
     }
     Ok(program)
 }

@@ -11,6 +11,7 @@ mod in_job;
 mod launch;
 mod options;
 mod pool;
+mod restarts;
 pub(crate) mod ssh;
 mod variables;
 

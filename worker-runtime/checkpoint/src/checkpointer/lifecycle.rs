@@ -110,6 +110,13 @@ impl Checkpointer {
         self.shared.signals.uncompared_step()
     }
 
+    /// The step of the run's latest checkpoint. While the store is down, it is what the launcher knows.
+    pub fn stored_step(&self) -> Option<u64> {
+        let Saver { settings, store, .. } = &self.shared.saver;
+        let listed = store.list(&settings.run).ok().and_then(|entries| Some(entries.first()?.step));
+        listed.max(self.launcher().saved_step())
+    }
+
     /// For rank 0: loads the state from the run's latest valid checkpoint, and has `commit` keep it.
     /// Gives the number of ranks that saved it, or `None` if there is none or the state has caught up already.
     pub fn resume<E: From<Error>>(

@@ -30,7 +30,11 @@ impl MembershipState {
                 key: key.clone(),
                 hosts,
                 position,
-                elastic: self.is_elastic().then(|| ElasticRole { role, min_valid_id: self.min_valid_id() }),
+                elastic: self.initial_workers().map(|desired_workers| ElasticRole {
+                    role,
+                    min_valid_id: self.min_valid_id(),
+                    desired_workers,
+                }),
                 saved_step: self.saved_step,
                 checkpointed: self.saved_step.is_some(),
             };

@@ -48,7 +48,7 @@ pub struct Size {
 pub enum DesiredWorkers {
     /// This many. With 0 the job pauses.
     Exactly(usize),
-    /// All that are present. A new one never restarts a script that has yet to enter `elastic.run`.
+    /// All that are present. A new one restarts no script but a protected trainer's.
     AllPresent,
 }
 
@@ -65,6 +65,8 @@ pub enum RestartPolicy<'a> {
     /// A fault that stops all ranks fails the job. One that an elastic job survives is not counted, and
     /// the driver backs off from each bad machine by itself, so that none holds up another.
     Never,
+    /// All ranks start again at once. Nothing is counted, so the driver must end a job that keeps failing.
+    Always,
 }
 
 /// What a failure of the program means for its job.

@@ -60,6 +60,7 @@ impl Transition<'_> {
         let max = match self.inputs.restart_policy {
             RestartPolicy::OnFailure { .. } => MAX_BACKOFF,
             RestartPolicy::Never => MIN_BACKOFF,
+            RestartPolicy::Always => Duration::ZERO,
         };
         doubled(first, times, max)
     }
@@ -87,7 +88,7 @@ impl Transition<'_> {
     fn action_on(&self, exit_code: i32) -> FailureAction {
         match self.inputs.restart_policy {
             RestartPolicy::OnFailure { action_on, .. } => action_on(exit_code),
-            RestartPolicy::Never => FailureAction::Ignore,
+            RestartPolicy::Never | RestartPolicy::Always => FailureAction::Ignore,
         }
     }
 
@@ -121,6 +122,7 @@ impl Transition<'_> {
         let may_retry = match self.inputs.restart_policy {
             RestartPolicy::OnFailure { backoff_limit, .. } => earlier < backoff_limit,
             RestartPolicy::Never => false,
+            RestartPolicy::Always => true,
         };
         if action == FailureAction::FailJob {
             self.state.stage = Stage::Failed { cause: FailureCause::FatalExitCode };

@@ -13,11 +13,11 @@ impl Transition<'_> {
         if let Some(incident) = root_cause::before_start(self.unstarted_workers()) {
             return self.retry_or_fail(Some(incident));
         }
-        let members = self.ready_workers();
+        let members = self.next_members();
         let is_enough = self.quorum(&members) == Quorum::Met;
         // An elastic job that could start short of workers waits a little for the others.
-        let enough_since =
-            (is_enough && members.len() < self.desired).then(|| enough_since.unwrap_or(self.inputs.now));
+        let is_short = self.ready_workers().len() < self.desired;
+        let enough_since = (is_enough && is_short).then(|| enough_since.unwrap_or(self.inputs.now));
         self.state.stage = Stage::WaitingForWorkers { enough_since };
         let start_at = self.state.backoff_until.max(enough_since.map(|since| since + JOIN_WINDOW));
         let is_due = start_at.is_none_or(|at| self.is_past(at));

@@ -5,7 +5,7 @@ use super::incident::Incident;
 use super::member_status::MemberStatus;
 use super::state::{Stage, StopCause};
 use super::transition::Transition;
-use super::{root_cause, silence};
+use super::{protection, root_cause, silence};
 use crate::Activity;
 
 impl Transition<'_> {
@@ -62,10 +62,16 @@ impl Transition<'_> {
         }
     }
 
-    /// An elastic job that started short of workers is not restarted just because more have come.
+    /// An elastic job that started short of workers is not restarted just because more have come, unless
+    /// it is protected, and so loses nothing by that.
     fn is_resized(&self, members: &[MemberStatus<'_>]) -> bool {
+        if members.iter().any(|member| member.is_retired() || member.is_superseded()) {
+            return true;
+        }
+        if protection::is_protected(self.inputs.workers) {
+            return self.has_better_size(members);
+        }
         let is_asked = Some(self.desired) != self.state.initial_workers() && self.desired != members.len();
-        members.iter().any(|member| member.is_retired() || member.is_superseded())
-            || (is_asked && self.ready_workers().len() == self.desired)
+        is_asked && self.ready_workers().len() == self.desired && self.next_members().len() != members.len()
     }
 }

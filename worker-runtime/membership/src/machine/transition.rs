@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::incident::Incident;
 use super::inputs::{DesiredWorkers, Inputs, Worker, WorkerHealth};
+use super::protection;
 use super::state::{Elasticity, Member, MembershipState, Quorum, count_ranks};
 use crate::{Timestamp, WorkerId};
 
@@ -25,7 +26,11 @@ impl<'a> Transition<'a> {
     pub(super) fn new(state: &MembershipState, inputs: &'a Inputs<'a>) -> Self {
         let desired = match (inputs.size.desired, &state.elasticity) {
             (DesiredWorkers::Exactly(count), _) => count,
-            (DesiredWorkers::AllPresent, Elasticity::NotEntered { initial_workers }) => *initial_workers,
+            (DesiredWorkers::AllPresent, Elasticity::NotEntered { initial_workers })
+                if !protection::is_protected(inputs.workers) =>
+            {
+                *initial_workers
+            }
             (DesiredWorkers::AllPresent, _) => {
                 inputs.workers.iter().filter(|worker| worker.health == WorkerHealth::Present).count().max(1)
             }

@@ -84,6 +84,7 @@ struct OpenConnection {
     missed_heartbeats: u32,
     stops_at_commit: bool,
     holds_shards: bool,
+    is_protected: bool,
     connect_problem: Option<ConnectProblem>,
     diagnosis: Option<Arc<Diagnosis>>,
 }
@@ -164,6 +165,9 @@ impl SupervisedProcess {
             ProcessEvent::Heartbeat => connection.missed_heartbeats = 0,
             ProcessEvent::StopsAtCommit(stops_at_commit) => connection.stops_at_commit = stops_at_commit,
             ProcessEvent::HoldsShards => connection.holds_shards = true,
+            ProcessEvent::Protected(_) => connection.is_protected = true,
+            ProcessEvent::Unprotected(_) => connection.is_protected = false,
+            ProcessEvent::HoldsSnapshot => {}
             ProcessEvent::ConnectProblem(problem) => connection.connect_problem = problem,
             ProcessEvent::Diagnosis(diagnosis) => {
                 connection.diagnosis = (diagnosis != Diagnosis::default()).then(|| diagnosis.into());
@@ -219,7 +223,7 @@ impl SupervisedProcess {
         }
     }
 
-    /// Asks a process that keeps checkpoints to save its next commit and exit. Any other gets SIGTERM.
+    /// Asks a process that keeps checkpoints or snapshots to save its next commit and exit. Any other gets SIGTERM.
     pub(super) fn terminate_gracefully(
         &mut self,
         escalation: Escalation,
@@ -368,6 +372,7 @@ impl SupervisedProcess {
             healing: self.healing.clone(),
             checkpoints: self.checkpoints.clone(),
             saves_on_stop: self.saves_on_stop(),
+            is_protected: connection.is_some_and(|connection| connection.is_protected),
             diagnosis: connection.and_then(|connection| connection.diagnosis.clone()),
         }
     }
@@ -381,13 +386,14 @@ impl SupervisedProcess {
     }
 
     fn stops_at_commit(&self) -> bool {
-        self.open_connection().is_some_and(|connection| connection.stops_at_commit)
+        self.open_connection().is_some_and(|connection| connection.stops_at_commit || connection.is_protected)
     }
 
-    /// Every rank stops at a commit when it is asked to, but only rank 0 and holders of shards save then.
+    /// With checkpoints every rank stops at a commit when it is asked to, but only rank 0 and holders of shards save then.
     fn saves_on_stop(&self) -> bool {
-        let holds_shards = self.open_connection().is_some_and(|connection| connection.holds_shards);
-        self.stops_at_commit() && (self.rank == Rank(0) || holds_shards)
+        self.open_connection().is_some_and(|connection| {
+            connection.stops_at_commit && (self.rank == Rank(0) || connection.holds_shards)
+        })
     }
 }
 

@@ -6,7 +6,8 @@ use super::interface::{Action, Event, Mode, Outcome, Signal, Time};
 use super::peers;
 use super::process::{Escalation, SupervisedProcess};
 use crate::{
-    AgentEvent, Attempt, Directive, ExitCause, Host, Membership, Order, ProcessEvent, Report, Silence, Slot,
+    AgentEvent, Attempt, Directive, ExitCause, Host, Membership, Order, ProcessEvent, Protection, Report,
+    Silence, Slot,
 };
 
 /// How often the processes of an elastic job send a heartbeat.
@@ -48,6 +49,7 @@ pub struct Supervisor {
     /// The current run, or the last.
     run: Option<Run>,
     silent_peers: Vec<Silence>,
+    protection: Protection,
     next_heartbeat_check: Option<Duration>,
     last_report: Report,
 }
@@ -62,6 +64,7 @@ impl Supervisor {
             pending_order: None,
             run: None,
             silent_peers: Vec::new(),
+            protection: Protection::default(),
             next_heartbeat_check: None,
             last_report: Report::idle(host),
         }
@@ -119,10 +122,25 @@ impl Supervisor {
             Event::StartFailed(slot, reason) => {
                 self.update(slot, |process| process.fail_to_start(reason, now))
             }
-            Event::Message(slot, message) => self.update(slot, |process| process.receive(message, now)),
+            Event::Message(slot, message) => {
+                self.note_protection(&message);
+                self.update(slot, |process| process.receive(message, now));
+            }
             Event::Disconnected(slot) => self.update(slot, |process| process.disconnect(now)),
             Event::Exited(slot, status) => self.update(slot, |process| process.record_exit(status, now)),
             Event::OutputEnded(slot, lines) => self.update(slot, |process| process.record_last_lines(lines)),
+        }
+    }
+
+    fn note_protection(&mut self, message: &ProcessEvent) {
+        match message {
+            ProcessEvent::Protected(sizes) => {
+                self.protection.sizes.clone_from(sizes);
+                self.protection.obstacle = None;
+            }
+            ProcessEvent::HoldsSnapshot => self.protection.snapshot_attempt = self.last_report.attempt,
+            ProcessEvent::Unprotected(obstacle) => self.protection.obstacle.clone_from(obstacle),
+            _ => {}
         }
     }
 
@@ -295,6 +313,7 @@ impl Supervisor {
             processes: self.processes().iter().map(SupervisedProcess::report).collect(),
             leaving: self.phase != Phase::Active,
             silent: self.silent_peers.clone(),
+            protection: self.protection.clone(),
         };
         if report != self.last_report {
             self.last_report = report.clone();

@@ -19,6 +19,17 @@ pub(super) enum Action {
     Exit,
 }
 
+/// There is none unless the job asks for checkpoints.
+pub(super) fn checkpointing(
+    py: Python<'_>,
+    runtime: &roundel_session::Runtime,
+    serializer: Py<PyAny>,
+) -> PyResult<Option<Checkpointing>> {
+    let settings = runtime.checkpoint_settings().map_err(|error| settings_exception(py, error))?;
+    Ok(settings
+        .map(|settings| Checkpointing { settings, serializer: Box::new(PythonSerializer(serializer)) }))
+}
+
 /// A context manager, whose exit saves the last checkpoint.
 #[pyclass(module = "horovod._roundel")]
 pub(super) struct ElasticLoop {
@@ -39,9 +50,7 @@ impl ElasticLoop {
     fn new(runtime: &Runtime, state: &Bound<'_, PyAny>, serializer: Py<PyAny>) -> PyResult<Self> {
         let (py, runtime) = (state.py(), runtime.get());
         let state = Box::new(PythonState::new(state)?);
-        let settings = runtime.checkpoint_settings().map_err(|error| settings_exception(py, error))?;
-        let checkpointing = settings
-            .map(|settings| Checkpointing { settings, serializer: Box::new(PythonSerializer(serializer)) });
+        let checkpointing = checkpointing(py, &runtime, serializer)?;
         let inner = py.detach(|| roundel_session::ElasticLoop::new(runtime, state, checkpointing));
         Ok(Self { inner: inner.map_err(|error| session_exception(py, error))?, process: std::process::id() })
     }

@@ -43,7 +43,10 @@ impl Launch {
         let read = |launcher, names| Self::read(environment, launcher, names);
         let torchrun = || read(Launcher::Torchrun, ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"]);
         let is_in_step = has("SLURM_STEP_NUM_TASKS") && slurm_step(environment)? < MIN_SPECIAL_SLURM_STEP;
-        if has("TORCHELASTIC_RUN_ID") {
+        // An agent that protects trainers sets torchrun's id too, to that of its own run.
+        let is_agents_id = has(TOKEN_VARIABLE)
+            && environment.text("TORCHELASTIC_RUN_ID") == environment.text("ROUNDEL_RUN_ID");
+        if has("TORCHELASTIC_RUN_ID") && !is_agents_id {
             torchrun()
         } else if has(TOKEN_VARIABLE) {
             Ok(Self {

@@ -30,7 +30,7 @@ pub(super) fn fixed_size(position: usize, workers: u16, slots: u16) -> Membershi
 }
 
 pub(super) fn elastic(position: usize, workers: u16, slots: u16) -> Membership {
-    let role = ElasticRole { role: Role::Member, min_valid_id: MembershipId(0) };
+    let role = ElasticRole { role: Role::Member, min_valid_id: MembershipId(0), desired_workers: 0 };
     Membership { elastic: Some(role), ..fixed_size(position, workers, slots) }
 }
 

@@ -94,7 +94,13 @@ class TensorCodec:
     """
 
     # The entries of an exported commit that `load_checkpoint` leaves out.
-    private_names = "torch.structure", "elastic.ranks", "tensorflow.changes", "tensorflow.passes"
+    private_names = (
+        "torch.structure",
+        "elastic.ranks",
+        "tensorflow.changes",
+        "tensorflow.passes",
+        "trainer.ranks",
+    )
 
     def kinds(self) -> list[Kind]:
         if "numpy" not in sys.modules:

@@ -1,5 +1,6 @@
 """The `horovodrun` command."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -19,6 +20,8 @@ def python_command(module: str, function: str, python: str = sys.executable) -> 
 def run_commandline() -> None:
     # The launcher passes Ctrl-C on itself. Python's handler would add a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The workers find the hook that protects trainers there.
+    os.environ.setdefault("ROUNDEL_PYTHON_PATH", str(Path(__file__).parents[2]))
     code = _roundel.horovodrun(["horovodrun", *sys.argv[1:]], [*python_command("_agent", "main"), "remote"])
     if code is None:
         from horovod.common import _build

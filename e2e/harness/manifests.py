@@ -73,9 +73,16 @@ def with_tensorflow(job: Manifest) -> Manifest:
     if not is_lab():
         trainer["image"] = os.environ.get("TENSORFLOW_IMAGE", "tensorflow/tensorflow:2.22.0")
         return job
-    folder = str(Path(os.environ["ROUNDEL_TOOLS"], "tensorflow"))
-    mount(with_pytorch(job), {"name": "lab-tensorflow", "hostPath": {"path": folder}}, folder)
-    trainer.setdefault("env", []).append({"name": "PYTHONPATH", "value": folder})
+    return with_lab_packages(with_pytorch(job), "tensorflow")
+
+
+def with_lab_packages(job: Manifest, part: str) -> Manifest:
+    """The workers borrow a folder of Python packages from `e2e/tools`."""
+    folder = str(Path(os.environ["ROUNDEL_TOOLS"], part))
+    mount(job, {"name": f"lab-{part}", "hostPath": {"path": folder}}, folder)
+    trainer = pod_spec(job)["containers"][0]
+    others = [each for each in trainer.get("env", []) if each["name"] != "PYTHONPATH"]
+    trainer["env"] = [*others, {"name": "PYTHONPATH", "value": folder}]
     return job
 
 

@@ -7,6 +7,8 @@ ON_CLUSTER := $(if $(CLUSTER),env KUBECONFIG=$(abspath $(CLUSTER)) ROUNDEL_CLUST
 CLUSTER_NEEDS := $(if $(CLUSTER),own-cluster-tools)
 # One choice of crates is one choice of features, so these builds share their dependencies.
 TESTED_CRATES := --locked --workspace --exclude roundel-python
+PYTHON_TESTS := pytest --numprocesses 2 --dist worksteal worker-runtime/python/tests e2e/install e2e/gpu e2e/test_structure.py
+PYTHON_TEST_TOOLS := data s3 nvidia checks peers older tensorflow trainers
 SCRIPTS := .ci/run e2e/lab e2e/test-cluster e2e/tools $(wildcard e2e/lab.d/* packaging/*)
 
 .PHONY: help demo test lint test-rust test-python test-cluster test-long test-long-cluster wheel image-root installed compiled-tests own-cluster-tools bench bench-elastic bench-scale storm crds format
@@ -39,9 +41,10 @@ test-rust: ## Test the Rust crates
 	cargo test $(TESTED_CRATES)
 
 test-python: installed ## Test the wheel: every framework and launcher, installing and the benchmark
-	@e2e/tools data s3 nvidia checks peers older tensorflow
-	pytest --numprocesses 2 --dist worksteal worker-runtime/python/tests e2e/install e2e/gpu e2e/test_structure.py
+	@e2e/tools $(PYTHON_TEST_TOOLS)
+	$(PYTHON_TESTS) -m 'not long' --durations 10
 
+test-cluster: export ROUNDEL_BUILD ?= test
 test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	@e2e/tools integrations tensorflow
 	cargo build $(TESTED_CRATES) --bin kubectl-horovod
@@ -49,20 +52,21 @@ test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	$(if $(CLUSTER),,pytest e2e/test_lab.py)
 
 test-long: test-long-cluster installed ## Run the tests that are too slow for CI: a real upgrade, long series of faults, and the newest PyTorch
-	@e2e/tools newest tensorflow s3
+	@e2e/tools newest $(PYTHON_TEST_TOOLS)
+	$(PYTHON_TESTS) -m long
 	pytest e2e/long --ignore e2e/long/cluster
 
-test-long-cluster: export ROUNDEL_BUILD ?= quick
-test-long-cluster:
-	@e2e/tools release
+test-long-cluster: installed
+	@e2e/tools release trainers
 	ROUNDEL_LAB_RELEASE=$(ROUNDEL_TOOLS)/release e2e/lab run pytest e2e/long/cluster
 
-bench-elastic: installed ## Measure recovery beside torchrun, joins, commits, checkpoints, global batches and DDP
-	@e2e/tools s3
+bench-elastic: installed ## Measure recovery beside torchrun, joins, commits, checkpoints, global batches, DDP and trainers
+	@e2e/tools s3 trainers
 	python -m bench.elastic
 	python -m bench.batches
 	python -m bench.replicas
 	python -m bench.distributed
+	python -m bench.trainers
 
 bench: bench-elastic bench-scale ## Measure those, and allreduce and training beside gloo, MPI and Horovod
 	@e2e/tools peers horovod
@@ -93,7 +97,7 @@ image-root:
 	packaging/build-quick-image-root
 else
 image-root: wheel
-	packaging/build-image-root
+	packaging/build-image-root $(if $(filter test,$(ROUNDEL_BUILD)),--unoptimised-programs)
 endif
 
 installed: wheel

@@ -33,6 +33,7 @@ def rehearse(tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_it_runs_to_its_end_and_says_what_it_left_out(rehearse, tmp_path):
     code, output = rehearse()
     assert code == 0 and output.endswith("All checks passed.\n"), output

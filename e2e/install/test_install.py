@@ -22,8 +22,12 @@ def wheel():
     return path
 
 
+def git():
+    return f"git+{REPOSITORY.as_uri()}"
+
+
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("source", [wheel, lambda: f"git+{REPOSITORY.as_uri()}"], ids=["wheel", "git"])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git, marks=pytest.mark.long)])
 def test_pip_install_gives_a_horovodrun_that_trains_the_example(source, tmp_path):
     # The base environment has PyTorch and no Roundel.
     run(TOOLS / "python/bin/python", "-m", "venv", "--system-site-packages", tmp_path / "venv")
@@ -51,11 +55,13 @@ def test_the_wheel_is_abi3_and_links_only_to_the_c_library(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_the_benchmark_starts_its_contenders():
     report = run("python", "-m", "bench", "--smoke")
     assert all(name in report for name in ["Roundel", "MVAPICH", "Open MPI", "DDP"])
 
 
+@pytest.mark.long
 def test_the_elastic_benchmark_runs_every_part():
     report = run("python", "-m", "bench.elastic", "--smoke")
     assert all(name in report for name in ["torchrun's median", "joins", "commit()", "MinIO"])

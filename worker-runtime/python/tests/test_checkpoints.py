@@ -68,7 +68,7 @@ def read_until(process, words):
     assert any(words in line for line in process.stdout), f"no line says {words!r}"
 
 
-@pytest.mark.parametrize("on_host", [0, 1])
+@pytest.mark.parametrize("on_host", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_a_run_in_two_parts_ends_exactly_like_one_in_a_piece(run, settings, tmp_path, on_host):
     _, whole = run(1, TRAINER, **settings(6, ROUNDEL_RUN_ID="whole"))
     _, first = run(2, TRAINER, **settings(3, ROUNDEL_HOST_SNAPSHOTS=on_host))
@@ -134,6 +134,7 @@ def test_s3_takes_a_large_state_and_a_run_waits_while_it_is_down(launch, setting
         assert "from step 2" in heir.communicate()[0]
 
 
+@pytest.mark.long
 def test_the_next_checkpoint_aborts_the_upload_of_a_killed_writer(launch, settings, tmp_path, monkeypatch):
     s3 = S3(tmp_path / "s3")
     for name, value in s3.environment.items():

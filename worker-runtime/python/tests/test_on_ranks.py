@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+# CI has two ranks under the oldest PyTorch.
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 3])
 def test_the_suites_pass_on_every_rank(ranks):
     suites = sorted(Path(__file__).parent.glob("on_ranks/test_*.py"))
     inner = [sys.executable, "-m", "pytest", "-xq", "-W", "error", "-p", "no:cacheprovider", *suites]

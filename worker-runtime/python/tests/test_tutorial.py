@@ -26,6 +26,7 @@ def test_it_learns(script, command, tmp_path):
     assert list(found) == [1, 2, 3, 4, 5] and found[5] < 0.01
 
 
+@pytest.mark.long
 def test_a_longer_run_resumes(tmp_path):
     losses(ELASTIC, WITH_CHECKPOINTS, tmp_path)
     assert max(longer := losses(ELASTIC.replace("< 5", "< 7"), WITH_CHECKPOINTS, tmp_path)) == 7

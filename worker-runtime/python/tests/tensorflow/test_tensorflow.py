@@ -4,11 +4,13 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness.cluster import REPOSITORY
 from harness.launchers import OPEN_MPI
 
 EXAMPLES = REPOSITORY / "manifests/examples"
-KERAS_SUITES = "keras", "loops", "batch_norm", "states", "generators", "batches"
+FURTHER_SUITES = "loops", "batch_norm", "generators", "batches", "replicas"
 
 
 def assert_learnt(output, ranks):
@@ -23,11 +25,19 @@ def test_collectives(pass_on_ranks):
 
 
 def test_tapes_v1_optimizers_and_keras_3(pass_on_ranks):
-    pass_on_ranks(2, "training", *KERAS_SUITES)
+    pass_on_ranks(2, "training", "keras", "states")
 
 
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_the_further_suites_of_keras_3(pass_on_ranks):
+    pass_on_ranks(2, *FURTHER_SUITES)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
 def test_tf_keras_also_in_graph_mode(pass_on_ranks):
-    pass_on_ranks(2, *KERAS_SUITES, "graph_mode", TF_USE_LEGACY_KERAS="1")
+    pass_on_ranks(2, "keras", "states", *FURTHER_SUITES, "graph_mode", TF_USE_LEGACY_KERAS="1")
 
 
 def test_a_tensorflow_without_asynchronous_kernels_runs_a_function_in_order(succeed):
@@ -44,10 +54,12 @@ print(sum(map(int, totals())))
     assert succeed("horovodrun", "-np", "2", sys.executable, "-c", source).count(":2450\n") == 2
 
 
+@pytest.mark.long
 def test_the_keras_example_under_mpirun(succeed):
     assert_learnt(succeed(*OPEN_MPI, "-np", "4", sys.executable, EXAMPLES / "keras/train.py"), 4)
 
 
+@pytest.mark.long
 def test_the_tensorflow_example_resumes_from_its_checkpoint(succeed):
     script = [sys.executable, EXAMPLES / "tensorflow/train.py", "--steps=200"]
     variables = {"ROUNDEL_CHECKPOINT": "runs", "ROUNDEL_RUN_ID": "rings"}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from horovod.common._basics import size
 from horovod.common._reduce_ops import Average
+from horovod.torch._buckets import scale
 from horovod.torch._gradient import Gradient, Stage
 from horovod.torch._reducer import CHANGED_IN_INNER_LOOP
 from horovod.torch._status import Tally
@@ -126,7 +127,7 @@ class Accumulation:
             return
         if held := {each: value for each in self.gradients if (value := each.parameter.grad) is not None}:
             with torch.no_grad():
-                torch._foreach_mul_([*held.values()], factor)
+                scale([(each, factor) for each in held.values()])
             for gradient in held:
                 gradient.stamp()
 

@@ -12,6 +12,16 @@ from horovod.torch._reduce_config import ReduceConfig
 Wait = Callable[[], Sequence[torch.Tensor]]
 
 
+def scale(pairs: list[tuple[torch.Tensor, float]]) -> None:
+    """Multiply each tensor by its factor, in place."""
+    # PyTorch 2.1 has no fused kernel for a sparse tensor.
+    for tensor, factor in pairs:
+        if tensor.is_sparse:
+            tensor.mul_(factor)
+    if dense := [pair for pair in pairs if not pair[0].is_sparse]:
+        torch._foreach_mul_([tensor for tensor, _ in dense], [factor for _, factor in dense])
+
+
 class Bucket:
     """Gradients that all ranks have agreed to reduce together, under one name."""
 
@@ -28,12 +38,8 @@ class Bucket:
 
     def _weigh(self, shares: list[torch.Tensor | None]) -> None:
         pairs = zip(self.gradients, shares, strict=True)
-        weighed = {each: share for each, share in pairs if share is not None and each.weight != 1}
-        # PyTorch 2.1 has no fused kernel for a sparse tensor.
-        for gradient in [each for each, share in weighed.items() if share.is_sparse]:
-            weighed.pop(gradient).mul_(gradient.weight)
-        if weighed:
-            torch._foreach_mul_([*weighed.values()], [each.weight for each in weighed])
+        if weighed := {each: share for each, share in pairs if share is not None and each.weight != 1}:
+            scale([(share, each.weight) for each, share in weighed.items()])
             for gradient in weighed:
                 gradient.stamp()
 

@@ -78,7 +78,7 @@ def test_a_job_ends_where_one_calm_rank_ends_through_4_2_3_1_and_4_workers(names
         lambda status: status["checkpoint"].get("step") == batches.LAST_COMMIT_ON_ONE_RANK,
     )
     namespace.kubectl("delete", "pod", *last, "--force", "--grace-period=0")
-    job.until("the restart", lambda status: status["restarts"] == 1)
+    job.until_phase("Restarting")
     grow(namespace, 4)
 
     status = job.until_phase("Complete", 300)

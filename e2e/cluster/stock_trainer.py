@@ -8,8 +8,12 @@ import argparse
 import hashlib
 import json
 import os
+import sys
 import time
 from pathlib import Path
+
+if "torch" in sys.modules:
+    print("the start is warm")
 
 import torch
 from torch import nn

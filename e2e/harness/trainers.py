@@ -6,7 +6,6 @@ import random
 import re
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from harness.cluster import REPOSITORY, eventually
 
 SCRIPT = REPOSITORY / "e2e/cluster/stock_trainer.py"
 LIBRARIES = "transformers", "lightning"
+WARM = "the start is warm"
 # With three ranks, an epoch has this many steps.
 STEPS_PER_EPOCH = 6
 
@@ -117,7 +117,7 @@ def launched(
     flags: str,
     *arguments: str,
     slots: int = 1,
-    python: str = sys.executable,
+    python: str = "python",
     script: Path = SCRIPT,
     **variables: str,
 ) -> Iterator[Launch]:
@@ -195,6 +195,9 @@ def require_calm_bits_through_faults(
     for each in noticed:
         require_no_step_lost(steps_in(launch.log()), each)
     assert len(re.findall(r"roundel: resumed from step [1-9]", launch.log())) == count
+    # A kill restarts three ranks on their hosts, and an eviction two.
+    kinds = [fault for fault, _ in seeded_faults(count)]
+    assert launch.log().count(WARM) == 3 * kinds.count(Fault.KILL) + 2 * kinds.count(Fault.EVICTION)
     assert "Traceback" not in launch.log()
     assert (launch.folder / f"runs/run/step-{(2 * count + 1) * STEPS_PER_EPOCH:012}.json").exists()
 

@@ -85,6 +85,7 @@ def require_calm_bits_through_faults(namespace: Namespace, folder: Path, count: 
             namespace.kubectl("delete", "pod", *dict(ranks), "--force", "--grace-period=0")
         survivor, (old, *_) = ranks[(victim + 1) % 3]
         ranks = job.until_training(3, chance.randint(2, 4))
+        assert fault is Fault.TOTAL_LOSS or trainers.WARM in namespace.kubectl("logs", survivor)
         if fault is Fault.EVICTION:
             taken = [each.number for each in trainers.steps_in(namespace.kubectl("logs", survivor))]
             since = taken[len(taken) - taken[::-1].index(old.number) - 1 :]

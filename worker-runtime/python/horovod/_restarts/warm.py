@@ -33,7 +33,7 @@ _is_forked = False
 
 def _address() -> str:
     names = "ROUNDEL_SNAPSHOTS", "PYTHONPATH"
-    identity = [sys.executable, sys.orig_argv, [watcher.first_environment.get(name) for name in names]]
+    identity = [sys.executable, sys.orig_argv[1:], [watcher.first_environment.get(name) for name in names]]
     return f"\0roundel-fork-server-{zlib.crc32(repr(identity).encode())}-{os.getsid(0)}"
 
 

@@ -56,13 +56,15 @@ def test_damage_in_one_ranks_shards_takes_all_ranks_back(runs):
     runs.assert_like_unsharded(5)
 
 
-def test_a_lost_rank_ends_even_an_elastic_job_which_stores_nothing_further(runs):
+def test_a_lost_rank_restarts_even_an_elastic_job_which_stores_nothing_further(runs):
     runs.finish(2, STEPS=2)
     dies = "state.step == 5 and hvd.rank() == 1 and os.kill(os.getpid(), 9)"
-    with runs.start("-np 2 --min-np 1 -H localhost:1,127.0.0.1:1", STEPS=8, EACH=dies) as process:
+    with runs.start(
+        "-np 2 --min-np 1 --reset-limit 1 -H localhost:1,127.0.0.1:1", STEPS=8, EACH=dies
+    ) as process:
         output, _ = process.communicate()
-    assert process.returncode != 0 and "at step 4" in output and " on 1" not in output, output
-    assert runs.steps() == [2]
+    assert process.returncode != 0 and "at step 4" in output and "step 2 on 1" not in output, output
+    assert output.count("[0]<stdout>:from step 2 on 2") == 2 and runs.steps() == [2]
 
 
 def test_a_shard_that_is_not_finite_keeps_all_from_being_saved(runs):

@@ -83,14 +83,17 @@ def require_calm_bits_through_faults(namespace: Namespace, folder: Path, count: 
         else:
             job.until("a checkpoint", lambda status: status["checkpoint"].get("step"))
             namespace.kubectl("delete", "pod", *dict(ranks), "--force", "--grace-period=0")
-        survivor, (old, *_) = ranks[(victim + 1) % 3]
-        ranks = job.until_training(3, chance.randint(2, 4))
-        assert fault is Fault.TOTAL_LOSS or trainers.WARM in namespace.kubectl("logs", survivor)
-        if fault is Fault.EVICTION:
-            taken = [each.number for each in trainers.steps_in(namespace.kubectl("logs", survivor))]
-            since = taken[len(taken) - taken[::-1].index(old.number) - 1 :]
-            assert since == list(range(old.number, since[-1] + 1)), "A notice has cost a step."
-            assert job.status()["progress"]["stepsLost"] == lost
+        before, ranks = dict(ranks), job.until_training(3, chance.randint(2, 4))
+        # After three kills on one node, the job replaces all its pods there.
+        for survivor in before.keys() & dict(ranks):
+            log = namespace.kubectl("logs", survivor)
+            assert trainers.WARM in log.rpartition("roundel: starting rank")[2]
+            if fault is Fault.EVICTION:
+                trainers.require_no_step_lost(
+                    [each._replace(rank=0) for each in trainers.steps_in(log)],
+                    before[survivor][0]._replace(rank=0),
+                )
+        assert fault is not Fault.EVICTION or job.status()["progress"]["stepsLost"] == lost
     trainers.require_same_result(job.finish(), calm)
     status = job.status()
     assert (status["restarts"], status["failures"]) == (count, 0) and 0 < status["progress"]["goodput"] < 1

@@ -64,7 +64,8 @@ def test_without_mpirun_the_setting_is_named_and_the_job_goes_on():
     assert output.count("MPI is not used") == 1
 
 
-@pytest.mark.parametrize("is_cuda_aware", [pytest.param(1, marks=pytest.mark.long), 0])
+@pytest.mark.long
+@pytest.mark.parametrize("is_cuda_aware", [1, 0])
 def test_gpu_memory_goes_straight_to_a_library_that_is_cuda_aware(is_cuda_aware, tmp_path):
     """Test doubles: CUDA's, whose device memory any library can read, and a claim in front of Open MPI."""
     claim, library = f"int MPIX_Query_cuda_support(void) {{ return {is_cuda_aware}; }}", tmp_path / "claim.so"

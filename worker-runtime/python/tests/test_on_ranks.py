@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.timeout(900)
 # CI has two ranks under the oldest PyTorch.
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 3])
 def test_the_suites_pass_on_every_rank(ranks):

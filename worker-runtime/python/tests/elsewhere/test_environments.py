@@ -9,6 +9,7 @@ from harness.cluster import REPOSITORY
 from harness.environments import RANK_SUITES, assert_suites_pass, run_in
 
 
+@pytest.mark.timeout(900)
 def test_the_suites_pass_on_the_oldest_pytorch():
     # PyTorch 2.1 has no GradScaler for the CPU. Its compiler turns step hooks off, so those suites are last.
     assert_suites_pass("older", 2, "-k", "not one_overflows and not gradient_scaler", *RANK_SUITES)

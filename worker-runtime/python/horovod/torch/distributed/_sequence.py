@@ -1,6 +1,7 @@
 """Turns the order of calls, by which `torch.distributed` matches them, into names for the engine."""
 
 import itertools
+import threading
 
 from horovod._roundel import Engine
 from horovod.torch.distributed import _futures
@@ -27,6 +28,8 @@ class Sequence:
         self._numbers = itertools.count()
         # By name, the oldest first.
         self._in_flight: dict[str, Work] = {}
+        # The threads that complete futures end calls too.
+        self._lock = threading.Lock()
 
     def run(self, transfer: Transfer, seconds: float) -> Work:
         """Block, and drive the engine on this thread meanwhile."""
@@ -43,13 +46,18 @@ class Sequence:
         self._settle_ended()
         name, tensors = self._next_name(), [*map(describe, transfer.inputs)]
         handle = self._engine.submit(transfer.operation, tensors, name, self._process_set_id)
-        self._in_flight[name] = work = Work(
-            transfer, Origin(self, name), handle, seconds, lambda: self._in_flight.pop(name, None)
-        )
+        work = Work(transfer, Origin(self, name), handle, seconds, lambda: self._forget(name))
+        with self._lock:
+            self._in_flight[name] = work
         return work
 
-    def in_flight(self) -> list[Work]:
-        return [*self._in_flight.values()]
+    def in_flight(self, limit: int | None = None) -> list[Work]:
+        with self._lock:
+            return [*itertools.islice(self._in_flight.values(), limit)]
+
+    def _forget(self, name: str) -> None:
+        with self._lock:
+            self._in_flight.pop(name, None)
 
     def _next_name(self) -> str:
         if (origin := _futures.callback.origin) is not None and origin.group is self:
@@ -62,7 +70,7 @@ class Sequence:
 
     def _settle_ended(self) -> None:
         """A script need not wait for a call, but its results must arrive and its memory be freed."""
-        while oldest := [*itertools.islice(self._in_flight.values(), 1)]:
+        while oldest := self.in_flight(1):
             if not oldest[0].has_left_engine():
                 return
             oldest[0].settle()

@@ -15,7 +15,7 @@ use tracing::warn;
 use crate::console::Console;
 use crate::event_loop::EventLoop;
 use crate::install::{self, HOROVODRUN};
-use crate::program::Program;
+use crate::program::{PACKAGE_VARIABLE, Program};
 use crate::python_shim;
 
 /// How long the agent stays after a signal has ended its processes, so that its last report gets out.
@@ -46,7 +46,7 @@ pub(crate) struct PodSettings {
     #[arg(long, env = "ROUNDEL_SLOTS", value_parser = clap::value_parser!(u16).range(1..=256))]
     slots: u16,
     /// A folder to put first on the processes' PYTHONPATH
-    #[arg(long, env = python_shim::PACKAGE_VARIABLE)]
+    #[arg(long, env = PACKAGE_VARIABLE)]
     python_path: Option<OsString>,
     /// The pod's terminationGracePeriodSeconds, which a last checkpoint may take
     #[arg(long, env = "ROUNDEL_GRACE_SECONDS", default_value_t = DEFAULT_GRACE_PERIOD.as_secs())]

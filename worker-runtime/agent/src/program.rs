@@ -11,6 +11,9 @@ use roundel_membership::supervisor::Mode;
 use crate::output::OutputSink;
 use crate::ports;
 
+/// Names the folder with the `horovod` package.
+pub(crate) const PACKAGE_VARIABLE: &str = "ROUNDEL_PYTHON_PATH";
+
 /// Names and values. Of two with the same name, the later counts.
 pub(crate) type Variables = Vec<(OsString, OsString)>;
 

@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 
 use roundel_membership::{Attempt, Directive, Order, RankAssignment};
 
-use crate::program::{Program, Variables, environment_with};
-use crate::python_shim::PACKAGE_VARIABLE;
+use crate::program::{PACKAGE_VARIABLE, Program, Variables, environment_with};
 
 /// The switch that turns all this off.
 const SWITCH: &str = "ROUNDEL_PROTECT";

@@ -12,12 +12,11 @@ use roundel_config::Environment;
 use roundel_membership::supervisor::CANNOT_START;
 
 use crate::command::print_to_stderr;
+use crate::program::PACKAGE_VARIABLE;
 use crate::protection;
 
 /// Each shim has a folder of its own, so that a shell finds only those that the image has.
 pub(crate) const INTERPRETERS: [&str; 2] = ["python", "python3"];
-/// Names the folder with the `horovod` package.
-pub(crate) const PACKAGE_VARIABLE: &str = "ROUNDEL_PYTHON_PATH";
 
 /// The folder with the link that is called `interpreter`.
 pub(crate) fn folder(runtime: &Path, interpreter: &str) -> PathBuf {

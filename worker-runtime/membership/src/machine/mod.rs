@@ -17,6 +17,7 @@ mod incident;
 mod inputs;
 mod loss;
 mod member_status;
+mod next_members;
 mod protection;
 mod resets;
 mod retries;

@@ -122,7 +122,9 @@ def _loss_after(launch: Launch, old_pid: int, killed_at: float | None, step_seco
 
 def lose(launch: Launch, faults: int, spread: float, is_notice: bool = False) -> list[Loss]:
     """The faults come evenly through `spread` seconds after a restart, so that no timing is favoured."""
-    losses, past = [], list[Step]()
+    losses, earlier = [], steps_in(launch.log())
+    running = {each.rank: each.pid for each in earlier}
+    past = [each for each in earlier if each.pid not in running.values()]
     for number in range(faults):
         ranks = launch.until_training(RANKS, 10, past)
         past += ranks

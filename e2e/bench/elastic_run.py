@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+from harness.elastic_launch import TORCHRUN, offer_hosts
+
 Event = dict[str, Any]
 WAIT_SECONDS = 180
 
@@ -25,8 +27,7 @@ class Run:
         (folder / "events").touch()
 
     def offer(self, hosts: int) -> None:
-        (self.folder / "new").write_text("\n".join(f"127.0.0.{host + 1}" for host in range(hosts)))
-        (self.folder / "new").replace(self.folder / "hosts")
+        offer_hosts(self.folder, range(1, hosts + 1))
 
     def until(self, holds: Callable[[Event], bool], after: float = 0) -> Event:
         """The first event since `after` of which `holds` is true."""
@@ -94,8 +95,5 @@ def ddp(hosts: int) -> AbstractContextManager[Run]:
 
 
 def torchrun(ranks: int) -> AbstractContextManager[Run]:
-    on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    flags = [f"--nproc-per-node={ranks}", "--max-restarts=1000", "--monitor-interval=0.01", "--no-python"]
-    return _started(
-        [sys.executable, "-m", "torch.distributed.run", *on_loopback, *flags], "torchrun", ranks, {}
-    )
+    command = [sys.executable, *TORCHRUN, f"--nproc-per-node={ranks}", "--no-python"]
+    return _started(command, "torchrun", ranks, {})

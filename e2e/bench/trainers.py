@@ -17,6 +17,7 @@ from typing import NamedTuple
 from bench.report import publish, ratio, table
 from harness import trainers
 from harness.cluster import REPOSITORY, eventually
+from harness.elastic_launch import TORCHRUN
 from harness.trainers import Launch, Step, launched, steps_in
 
 RANKS = 2
@@ -58,12 +59,10 @@ def roundel(library: str, protect: str = "1") -> Iterator[Launch]:
 
 @contextmanager
 def torchrun(library: str, save_steps: int) -> Iterator[Launch]:
-    on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    flags = [f"--nproc-per-node={RANKS}", "--max-restarts=1000", "--monitor-interval=0.01"]
     script = [str(trainers.SCRIPT), library, *MODEL, "--resume", f"--save-steps={save_steps}"]
     # With its own store, a restart would find the addresses of the dead ranks.
     variables = trainers.environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
-    command = [sys.executable, "-m", "torch.distributed.run", *on_loopback, *flags, *script]
+    command = [sys.executable, *TORCHRUN, f"--nproc-per-node={RANKS}", *script]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         launch = Launch(Path(folder))
         with subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log) as launch.process:

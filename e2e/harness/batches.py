@@ -7,12 +7,12 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from harness.cluster import REPOSITORY, eventually
+from harness.elastic_launch import ElasticLaunch
 
 TRAINER = REPOSITORY / "e2e/cluster/batches_trainer.py"
 # The step from which each size is to hold. Each lies two steps after a commit.
@@ -36,20 +36,7 @@ def require_close_to_one_calm_rank(log: str, *arguments: str) -> None:
         assert distance < 1e-9, f"The {name} are {distance} from the calm run's."
 
 
-class Launch:
-    """Each name for this machine is a host of its own."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.process: subprocess.Popen[bytes]
-
-    def offer(self, *hosts: int) -> None:
-        (self.folder / "new").write_text("\n".join(f"127.0.0.{host}" for host in hosts))
-        (self.folder / "new").replace(self.folder / "hosts")
-
-    def log(self) -> str:
-        return (self.folder / "log").read_text()
-
+class Launch(ElasticLaunch):
     def until(self, words: str, times: int) -> None:
         def is_there() -> bool:
             assert self.process.poll() is None, f"The job ended before {words!r}."
@@ -79,23 +66,14 @@ def _is_alive(pid: int) -> bool:
         return False
 
 
-@contextmanager
-def launched(folder: Path, ranks: int, flags: str, *arguments: str, **variables: str) -> Iterator[Launch]:
-    folder.mkdir(exist_ok=True)
+def launched(
+    folder: Path, ranks: int, flags: str, *arguments: str, **variables: str
+) -> AbstractContextManager[Launch]:
     launch = Launch(folder)
-    launch.offer(*range(1, ranks + 1))
-    elastic = ["-np", str(ranks), "--host-discovery-script", "cat hosts", *flags.split()]
-    command = ["horovodrun", *elastic, sys.executable, str(TRAINER), *arguments]
-    with (folder / "log").open("w") as log:
-        launch.process = subprocess.Popen(
-            command, cwd=folder, env=os.environ | variables, stdout=log, stderr=log
-        )
-    try:
-        yield launch
-    finally:
-        launch.process.kill()
-        launch.process.wait()
-        print(launch.log()[-6000:])
+    (folder / "log").unlink(missing_ok=True)
+    launch.offer(range(1, ranks + 1))
+    command = ["-np", str(ranks), *flags.split(), sys.executable, str(TRAINER), *arguments]
+    return launch.running(command, os.environ | variables)
 
 
 def through_all_sizes(folder: Path, *arguments: str) -> str:
@@ -115,7 +93,7 @@ def through_all_sizes(folder: Path, *arguments: str) -> str:
             os.kill(launch.living_ranks()[4 - size], signal.SIGKILL)
         launch.until("waiting at step 17 on 2", 2)
         before = launch.living_ranks()
-        launch.offer(1, 2, 3, 4, 5)
+        launch.offer([1, 2, 3, 4, 5])
         # Only the one that joined is left.
         for size, pid in zip((3, 2), before, strict=True):
             launch.until(f"waiting at step 26 on {size}", size)

@@ -5,15 +5,15 @@ import os
 import random
 import re
 import signal
-import subprocess
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.cluster import REPOSITORY, eventually
+from harness.elastic_launch import ElasticLaunch
 
 SCRIPT = REPOSITORY / "e2e/cluster/stock_trainer.py"
 LIBRARIES = "transformers", "lightning"
@@ -71,21 +71,7 @@ def environment(**variables: str) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
 
 
-class Launch:
-    """Each name for this machine is a host of its own."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.hosts = folder, list[int]()
-        self.process: subprocess.Popen[bytes]
-
-    def offer(self, hosts: Sequence[int], slots: int = 1) -> None:
-        self.hosts = list(hosts)
-        (self.folder / "new").write_text("\n".join(f"127.0.0.{host}:{slots}" for host in hosts))
-        (self.folder / "new").replace(self.folder / "hosts")
-
-    def log(self) -> str:
-        return (self.folder / "log").read_text()
-
+class Launch(ElasticLaunch):
     def until_training(self, size: int, steps: int = 1, but_not: Sequence[Step] = ()) -> list[Step]:
         """Waits for so many steps of other processes than those of `but_not`. Gives the last of each rank."""
         old = {each.pid for each in but_not}
@@ -110,7 +96,6 @@ class Launch:
         return result
 
 
-@contextmanager
 def launched(
     folder: Path,
     hosts: int,
@@ -120,27 +105,10 @@ def launched(
     python: str = "python",
     script: Path = SCRIPT,
     **variables: str,
-) -> Iterator[Launch]:
-    folder.mkdir(exist_ok=True)
+) -> AbstractContextManager[Launch]:
     launch = Launch(folder)
     launch.offer(range(1, hosts + 1), slots)
-    command = ["horovodrun", "--host-discovery-script", "cat hosts", *flags.split(), python, str(script)]
-    with (folder / "log").open("a") as log:
-        launch.process = subprocess.Popen(
-            [*command, *arguments], cwd=folder, env=environment(**variables), stdout=log, stderr=log
-        )
-    try:
-        yield launch
-    except BaseException:
-        print(
-            "\n".join(line[:150] if " samples [" in line else line for line in launch.log().splitlines())[
-                -6000:
-            ]
-        )
-        raise
-    finally:
-        launch.process.kill()
-        launch.process.wait()
+    return launch.running([*flags.split(), python, str(script), *arguments], environment(**variables))
 
 
 def calm_run(folder: Path, ranks: int, *arguments: str, **variables: Any) -> tuple[dict[str, Any], str]:

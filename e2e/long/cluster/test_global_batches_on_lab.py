@@ -2,20 +2,12 @@
 
 import pytest
 
-from harness import batches, cluster, manifests
+from harness import batches, manifests
 from harness.cluster import CommandFailed, eventually
 from harness.job import Job
 from harness.script_job import script_job
 
 pytestmark = pytest.mark.timeout(900)
-
-
-@pytest.fixture
-def namespace():
-    with cluster.operator(), cluster.scratch_namespace("roundel-batches") as namespace:
-        yield namespace
-        # Shown only if the test fails.
-        print(namespace.kubectl("get", "hvd,pods,events", "--output=wide"))
 
 
 def members(job):

@@ -4,19 +4,10 @@ import json
 
 import pytest
 
-from harness import cluster, trainers, trainers_on_lab
+from harness import trainers, trainers_on_lab
 from harness.trainers_on_lab import TrainerJob
 
 pytestmark = pytest.mark.timeout(1800)
-
-
-@pytest.fixture
-def namespace():
-    with cluster.operator(), cluster.scratch_namespace("roundel-trainers") as namespace:
-        yield namespace
-        # Shown only if the test fails.
-        print(namespace.kubectl("get", "hvd,pods,events", "--output=wide"))
-        print(namespace.kubectl("logs", "--selector=roundel.dev/job", "--prefix", "--tail=30"))
 
 
 @pytest.mark.parametrize("library", trainers.LIBRARIES)

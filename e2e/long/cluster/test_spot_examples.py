@@ -1,4 +1,4 @@
-"""The manifests of the examples for stock scripts. The LoRA example needs a model hub, which the lab lacks."""
+"""The manifests of the stock scripts' examples. The LoRA example needs a model hub, which the lab lacks."""
 
 import re
 

@@ -1,5 +1,6 @@
 """Reads, rewinds and seeds random generators. It imports no framework that the script has not."""
 
+import hashlib
 import json
 import math
 import random
@@ -26,6 +27,11 @@ class Generator(ABC):
     @abstractmethod
     def seed(self, seed: int) -> None:
         """`seed` has up to 63 bits."""
+
+    def seed_from(self, *sources: bytes) -> None:
+        """Begin a stream that is unlike that of any other `sources`."""
+        digest = hashlib.sha256(b"".join(sources)).digest()
+        self.seed(int.from_bytes(digest[:8], "little") >> 2)
 
 
 class _Python(Generator):

@@ -3,7 +3,6 @@
 It belongs to a rank's number and not to its process, since survivors are renumbered.
 """
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -279,7 +278,6 @@ def _hand_over_generator(name: str, generator: Generator, sharing: _Sharing, tab
             own = first
         elif own is None:
             # The joiner's own seed may be that of rank 0, or follow from its provisional rank.
-            digest = hashlib.sha256(b"".join((f"{name} {rank()}".encode(), *first))).digest()
-            generator.seed(int.from_bytes(digest[:8], "little") >> 2)
+            generator.seed_from(f"{name} {rank()}".encode(), *first)
     if own is not None:
         generator.write(b"".join(own))

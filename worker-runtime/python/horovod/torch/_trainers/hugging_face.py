@@ -190,7 +190,9 @@ class _Adapter:
             return
         trainer = self._trainer
         self._load(self._run.snapshot)
-        _, shares = self._run.restore_own_values(self)
+        shares = [self._run.restore_own_values(self)]
+        if (count := self._run.snapshot_size) != size():
+            shares = [*map(self._run.own_values_of, range(count))]
         trainer._tr_loss.copy_(sum(each["loss"] for each in shares) / len(shares))
         trainer.current_flos = sum(each["flos"] for each in shares) / (size() if len(shares) > 1 else 1)
 

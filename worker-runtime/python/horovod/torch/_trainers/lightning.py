@@ -94,7 +94,7 @@ class _Adapter:
         for owner, name, wrapper in wrappers:
             run.overrides.wrap(owner, name, wrapper)
         if run.snapshot is not None:
-            (first,) = run.own_values_of_all(limit=1)
+            first = run.own_values_of(0)
             step = run.snapshot["trainer"]["loop"]["epoch_loop.state_dict"]["_batches_that_stepped"]
             lightning_logs.reopen(trainer.loggers, first["loggers"], step, rank() == 0)
 
@@ -228,7 +228,7 @@ class _Adapter:
             trainer.checkpoint_callbacks, snapshot["trainer"]["last_saves"], strict=False
         ):
             callback._last_global_step_saved = step
-        own, _ = self._run.restore_own_values(self)
+        own = self._run.restore_own_values(self)
         device = trainer.strategy.root_device
         for name, metrics in own["metrics"].items():
             moved = {key: each.to(device) if torch.is_tensor(each) else each for key, each in metrics.items()}

@@ -1,7 +1,6 @@
 """What each rank has for itself under any trainer: random generators, small buffers and metrics."""
 
 import copy
-import hashlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -56,8 +55,7 @@ def write(model: torch.nn.Module, saved: dict[str, Any], new_rank: int | None) -
         if new_rank is None:
             generator.write(state)
         else:
-            digest = hashlib.sha256(b"%d " % new_rank + state).digest()
-            generator.seed(int.from_bytes(digest[:8], "little") >> 2)
+            generator.seed_from(b"%d " % new_rank, state)
     with torch.no_grad():
         for name, buffer in _buffers(model).items():
             if name in saved["buffers"] and saved["buffers"][name].shape == buffer.shape:

@@ -168,21 +168,26 @@ class Run:
             self._peers.end()
             self._exit_when_asked()
 
-    def restore_own_values(self, trainer: Trainer) -> tuple[Any, list[Any]]:
-        """Sets this rank's generators and buffers. Gives the adapter's values of this rank, and of all."""
+    def restore_own_values(self, trainer: Trainer) -> Any:
+        """Sets this rank's generators and buffers, and gives its adapter's values."""
         assert self.snapshot is not None
-        count = len(self.snapshot[RANKS])
+        count = self.snapshot_size
         own = stored_own_values(self.snapshot, rank() % count)
         own_values.write(trainer.model(), own, rank() if rank() >= count else None)
         trained = set(self._facts["trained"])
         for name, parameter in trainer.model().named_parameters():
             parameter.requires_grad_(name in trained)
-        return own["trainer"], self.own_values_of_all() if count != size() else [own["trainer"]]
+        return own["trainer"]
 
-    def own_values_of_all(self, limit: int | None = None) -> list[Any]:
+    @property
+    def snapshot_size(self) -> int:
+        """How many ranks took the snapshot."""
         assert self.snapshot is not None
-        ranks = range(len(self.snapshot[RANKS]))[:limit]
-        return [stored_own_values(self.snapshot, each)["trainer"] for each in ranks]
+        return len(self.snapshot[RANKS])
+
+    def own_values_of(self, rank: int) -> Any:
+        assert self.snapshot is not None
+        return stored_own_values(self.snapshot, rank)["trainer"]
 
     def snapshot_soon(self) -> None:
         """The trainer has done what it should not do twice, such as saving a checkpoint of its own."""

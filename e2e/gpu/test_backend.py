@@ -9,7 +9,7 @@ import pytest
 from harness.cluster import REPOSITORY
 
 PYTEST = ["-m", "pytest", "-xqs", "-p", "no:cacheprovider"]
-EARLY = {"HOROVOD_ENABLE_ASYNC_COMPLETION": "1"}
+BLOCKING = {"HOROVOD_ENABLE_ASYNC_COMPLETION": "0"}
 THREE_HOSTS = "-np 3 --min-np 1 -H localhost,127.0.0.1,127.0.0.2"
 
 
@@ -17,11 +17,11 @@ THREE_HOSTS = "-np 3 --min-np 1 -H localhost,127.0.0.1,127.0.0.2"
     "flags, variables",
     [
         ("-np 2", {}),
-        ("-np 3", EARLY | {"DOUBLE_NCCL_VERSION": "22501"}),
+        ("-np 3", BLOCKING | {"DOUBLE_NCCL_VERSION": "22501"}),
         ("-np 4 -H localhost:2,127.0.0.1:2", {"HOROVOD_HIERARCHICAL_ALLREDUCE": "1"}),
         ("-np 3", {"GPU": "0"}),
     ],
-    ids=["plain", "early on NCCL 2.25", "hierarchical", "shared GPU"],
+    ids=["plain", "blocking on NCCL 2.25", "hierarchical", "shared GPU"],
 )
 def test_every_collective(on_doubles, flags, variables):
     code, output = on_doubles(flags, *PYTEST, str(Path(__file__).with_name("on_ranks")), **variables)
@@ -50,7 +50,7 @@ def test_early_completion_returns_while_the_gpu_is_busy(script):
         assert driver.call("cuEventQuery", event) == 600, "the call waited for the GPU"
         assert array.read() == 2
     """
-    code, output = script("-np 2", source, **EARLY)
+    code, output = script("-np 2", source)
     assert code == 0, output
 
 
@@ -167,7 +167,7 @@ ELASTIC = """
 """
 
 
-@pytest.mark.parametrize("variables", [{}, EARLY], ids=["plain", "early"])
+@pytest.mark.parametrize("variables", [BLOCKING, {}], ids=["blocking", "early"])
 def test_survivors_abort_keep_their_commit_and_get_new_communicators(script, variables):
     fates = """
     interfere = lambda total: None

@@ -2,7 +2,7 @@
 
 import pytest
 
-EARLY = {"HOROVOD_ENABLE_ASYNC_COMPLETION": "1"}
+BLOCKING = {"HOROVOD_ENABLE_ASYNC_COMPLETION": "0"}
 
 TRAINING = """
     from horovod.common._elastic_loop import run
@@ -50,7 +50,7 @@ TRAINING = """
 """
 
 
-@pytest.mark.parametrize("variables", [{}, EARLY], ids=["plain", "early"])
+@pytest.mark.parametrize("variables", [BLOCKING, {}], ids=["blocking", "early"])
 def test_an_elastic_job_commits_no_rubbish(script, variables):
     code, output = script("-np 2 --min-np 1", TRAINING, **variables)
     assert code == 0 and output.count("total 12") == 2 and "saved rubbish" not in output, output

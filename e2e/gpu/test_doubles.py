@@ -79,5 +79,5 @@ def test_a_back_end_that_broke_the_order_of_streams_would_be_caught(script, faul
         hvd.init()
         {fault}
     """
-    code, output = script("-np 2", source, HOROVOD_ENABLE_ASYNC_COMPLETION="1")
+    code, output = script("-np 2", source)
     assert code == 1 and f"VIOLATION: {words}" in output, output

@@ -2,14 +2,14 @@
 
 import pytest
 
-EARLY = {"HOROVOD_ENABLE_ASYNC_COMPLETION": "1"}
+BLOCKING = {"HOROVOD_ENABLE_ASYNC_COMPLETION": "0"}
 
 
 @pytest.mark.parametrize(
     "before_settling, variables",
     [
-        ("pending.wait()", EARLY),
-        ("until(lambda: driver.count('NCCL groups') > groups)", {}),
+        ("pending.wait()", {}),
+        ("until(lambda: driver.count('NCCL groups') > groups)", BLOCKING),
         ("time.sleep(0.05)", {}),
     ],
     ids=["handed back early", "still on the GPU", "not yet matched"],
@@ -108,5 +108,5 @@ def test_a_rank_that_ends_with_work_queued_runs_it_first(script):
             hvd.shutdown()
         print("sum", array.read()[0], "aborts", driver.count("aborts"))
     """
-    code, output = script("-np 2", source, **EARLY)
+    code, output = script("-np 2", source)
     assert code == 0 and output.count("sum 2 aborts 0") == 2, output

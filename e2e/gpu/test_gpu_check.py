@@ -37,10 +37,7 @@ def rehearse(tmp_path):
 def test_it_runs_to_its_end_and_says_what_it_left_out(rehearse, tmp_path):
     code, output = rehearse()
     assert code == 0 and output.endswith("All checks passed.\n"), output
-    assert (
-        "  - models that compute on several streams\n" in output
-        and "  - the stage early-completion" in output
-    )
+    assert "  - models that compute on several streams\n" in output and "  - a step in a CUDA graph" in output
     assert "a_gan" in (tmp_path / "logs/training.log").read_text()
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from harness.cluster import REPOSITORY
 
+HOST_RUNS_DEFAULT_STREAM = "the host runs the default stream"
+
 
 @functools.cache
 def _built() -> Path:
@@ -77,10 +79,11 @@ class Driver:
 
 
 def pretend_torch_is_on_gpu(ordinal: int) -> None:
-    """Send PyTorch's CPU tensors down the GPU's path. They know no stream, so the host waits."""
+    """Send PyTorch's CPU tensors down the GPU's path. They know no stream, so the double waits for them."""
     from horovod._roundel import GpuStream
     from horovod.torch import _calls
 
     os.environ["DOUBLE_ANY_MEMORY"] = "1"
+    Driver(ordinal).plant(HOST_RUNS_DEFAULT_STREAM)
     real_stream = _calls._current_stream
     vars(_calls).update(_current_stream=lambda tensor: real_stream(tensor) or GpuStream(ordinal, 0))

@@ -6,6 +6,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use roundel_collectives::{DataType, ReduceOp, Reducer, Reduction};
 
 use crate::ffi::{exports, text, violation};
+use crate::graphs;
 use crate::machine::{MACHINE, Machine, Region, StreamPoint, await_kernels, read, stall, write};
 
 const SUCCESS: c_uint = 0;
@@ -62,14 +63,26 @@ fn copy(
         [Region { address: to, bytes, writes: true }, Region { address: from, bytes, writes: false }];
     let regions: Vec<_> =
         regions.into_iter().zip(on_gpu).filter(|(_, on_gpu)| *on_gpu).map(|(region, _)| region).collect();
-    on_device(|machine| {
-        machine.count(what, 1);
-        machine.enqueue(stream, what, &regions, move || {
-            stall("stall in copies");
-            write(to, &read(from, bytes));
-        });
-        SUCCESS
+    MACHINE.lock().count(what, 1);
+    enqueue(stream, what, regions, move || {
+        stall("stall in copies");
+        write(to, &read(from, bytes));
     })
+}
+
+fn enqueue(
+    stream: usize,
+    what: &'static str,
+    regions: Vec<Region>,
+    work: impl Fn() + Clone + Send + Sync + 'static,
+) -> c_uint {
+    let status = on_device(|_| SUCCESS);
+    if status == SUCCESS {
+        graphs::run_or_capture(stream, move |stream| {
+            MACHINE.lock().enqueue(stream, what, &regions, work.clone())
+        });
+    }
+    status
 }
 
 exports! {
@@ -84,7 +97,7 @@ exports! {
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) { put(least, 0) + put(greatest, GREATEST_PRIORITY) }
     fn cuStreamCreate(stream: *mut usize, _: c_uint) { on_device(|machine| put(stream, machine.new_handle("streams"))) }
     fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint) { put(mode, CAPTURE_MODE.replace(unsafe { *mode })) }
-    fn cuStreamIsCapturing(_: usize, status: *mut c_uint) { on_device(|_| put(status, 0)) }
+    fn cuStreamIsCapturing(stream: usize, status: *mut c_uint) { on_device(|_| put(status, graphs::is_capturing(stream).into())) }
 
     fn cuStreamCreateWithPriority(stream: *mut usize, flags: c_uint, priority: c_int) {
         if (flags, priority) != (NON_BLOCKING, GREATEST_PRIORITY) {
@@ -94,6 +107,12 @@ exports! {
     }
 
     fn cuStreamWaitEvent(stream: usize, event: usize, _: c_uint) {
+        if graphs::wait(stream, event) {
+            return SUCCESS;
+        }
+        if stream == 0 && MACHINE.lock().has_fault("the host runs the default stream") {
+            return cuEventSynchronize(event);
+        }
         on_device(|machine| {
             if !machine.has_fault("no waits") {
                 machine.make_wait(stream, point_of(machine, event));
@@ -111,6 +130,9 @@ exports! {
     }
 
     fn cuEventRecord(event: usize, stream: usize) {
+        if graphs::record(event, stream) {
+            return SUCCESS;
+        }
         on_device(|machine| {
             let point = machine.record(stream);
             done(machine.events.insert(event, Some(point)))
@@ -118,6 +140,8 @@ exports! {
     }
 
     fn cuEventQuery(event: usize) {
+        graphs::refuse_query(event);
+        MACHINE.lock().count("queries", 1);
         if CAPTURE_MODE.get() == GLOBAL_CAPTURE_MODE && MACHINE.lock().has_fault("graph capture") {
             violation("a query of an event has broken another thread's capture of a graph");
         }
@@ -220,8 +244,5 @@ fn launch(kernel: usize, stream: usize, [from, to, count, factor, divisor]: [u64
         Region { address: from, bytes: count * from_size, writes: false },
         Region { address: to, bytes: count * to_size, writes: true },
     ];
-    on_device(|machine| {
-        machine.enqueue(stream, "a kernel", &regions, work);
-        SUCCESS
-    })
+    enqueue(stream, "a kernel", regions.into(), work)
 }

@@ -20,5 +20,6 @@ mod control;
 mod cuda;
 mod endpoint;
 mod ffi;
+mod graphs;
 mod machine;
 mod nccl;

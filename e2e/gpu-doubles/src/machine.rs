@@ -183,6 +183,7 @@ impl Machine {
         let address = memory.as_mut_ptr() as usize;
         self.allocations.insert(address, (memory, Vec::new()));
         self.count("allocations", 1);
+        self.count("allocations ever", 1);
         self.enqueue(stream, "an allocation", &[Region { address, bytes, writes: true }], || {});
         address
     }

@@ -14,6 +14,7 @@ use crate::collectives::{Call, Kind};
 use crate::cuda::current_device;
 use crate::endpoint::Endpoint;
 use crate::ffi::{exports, text, violation};
+use crate::graphs;
 use crate::machine::{MACHINE, POLL_INTERVAL, UNFINISHED, await_kernels, stall};
 
 const SUCCESS: c_uint = 0;
@@ -73,10 +74,15 @@ pub fn break_network() {
     }
 }
 
-fn communicator(handle: usize) -> MappedMutexGuard<'static, Communicator> {
-    let found = MutexGuard::map(COMMUNICATORS.lock(), |all| {
+/// A graph's replay is no call of NCCL's, so any thread may make it.
+fn on_any_thread(handle: usize) -> MappedMutexGuard<'static, Communicator> {
+    MutexGuard::map(COMMUNICATORS.lock(), |all| {
         all.get_mut(&handle).unwrap_or_else(|| violation("use after abort or destroy"))
-    });
+    })
+}
+
+fn communicator(handle: usize) -> MappedMutexGuard<'static, Communicator> {
+    let found = on_any_thread(handle);
     if found.thread != std::thread::current().id() {
         violation("a communicator is used from a second thread");
     }
@@ -143,7 +149,7 @@ fn announce(handle: usize, calls: &[Call]) -> Vec<String> {
         let history: String =
             all.values().map(|each| format!("\n{} {}", each.endpoint.id, each.collectives)).collect();
         drop(all);
-        let (mut own, header) = (communicator(handle), call.shape() + &history);
+        let (mut own, header) = (on_any_thread(handle), call.shape() + &history);
         own.collectives += 1;
         own.endpoint.send_to_all("header", header.as_bytes());
         header
@@ -161,7 +167,7 @@ fn compare(mine: &str, theirs: &str) {
 }
 
 fn launch(handle: usize, calls: Vec<Call>, stream: usize) {
-    let (headers, endpoint) = (announce(handle, &calls), communicator(handle).endpoint.clone());
+    let (headers, endpoint) = (announce(handle, &calls), on_any_thread(handle).endpoint.clone());
     let regions: Vec<_> = calls.iter().flat_map(|call| call.regions(&endpoint)).collect();
     let mut machine = MACHINE.lock();
     machine.count("NCCL groups", 1);
@@ -225,10 +231,13 @@ fn progress(handle: usize) -> c_uint {
         }
         State::Launching { calls, stream, .. } => {
             drop(own);
-            launch(handle, calls, stream);
+            graphs::run_or_capture(stream, move |stream| launch(handle, calls.clone(), stream));
             return SUCCESS;
         }
-        State::Finalizing if MACHINE.lock().has_fault("stall in finalize") => own.state = State::Finalizing,
+        // A graph holds on to the communicators that it has captured.
+        State::Finalizing if graphs::any_exists() || MACHINE.lock().has_fault("stall in finalize") => {
+            own.state = State::Finalizing
+        }
         State::Finalizing => own.state = State::Finalized,
         settled => own.state = settled,
     }

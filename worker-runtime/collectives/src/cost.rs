@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Algorithm;
-use crate::algorithms::may_reduce_in_place;
+use crate::algorithms::in_place::may_reduce_in_place;
 
 /// Adding up a byte that is in the processor's cache.
 const REDUCE_SECONDS_PER_BYTE: f64 = 0.03e-9;

@@ -14,6 +14,7 @@ mod error;
 mod group;
 mod kernels;
 mod mesh;
+mod segments;
 pub mod transport;
 mod tuner;
 
@@ -29,5 +30,6 @@ pub use group::{Group, Rank};
 pub use kernels::Reducer;
 pub use mesh::{ConnectProblem, Mesh, MeshConfig, WaitPolicy};
 pub use roundel_net::Waker;
+pub use segments::Segments;
 pub use transport::Peer;
 pub use tuner::{Tuner, Tuning};

@@ -4,10 +4,10 @@ use std::time::Instant;
 
 use bytemuck::cast_slice_mut;
 
-use crate::algorithms::{self, Levels};
+use crate::algorithms::{self, Levels, in_place};
 use crate::{
-    Algorithm, CostModel, DataType, Group, LinkCost, Mesh, Overrides, Placement, Plan, ReduceOp, Reduction,
-    Result,
+    Algorithm, CostModel, DataType, Group, LinkCost, Mesh, Overrides, Placement, Plan, ReduceOp, Reducer,
+    Reduction, Result, Segments,
 };
 
 /// The time of a smaller tensor says more of latency and buffers than of bandwidth.
@@ -15,6 +15,7 @@ const MIN_TIMED_BYTES: usize = 1 << 20;
 /// The model is corrected whenever the count of timed tensors reaches a power of this.
 const CORRECTION_BASE: u64 = 4;
 const LATENCY_SAMPLES: usize = 8;
+const PAIRWISE: Plan = Plan { algorithm: Algorithm::Pairwise, hierarchical: false };
 
 /// Whether timing may decide the order in which floats are added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,8 @@ pub struct Tuner {
     timed: u64,
     /// The lowest cost measured since the last correction.
     seconds_per_byte: f64,
+    /// Where segments are gathered for an algorithm that needs one buffer.
+    gathered: Vec<u8>,
 }
 
 impl Tuner {
@@ -48,6 +51,7 @@ impl Tuner {
             all_ranks,
             timed: 0,
             seconds_per_byte: f64::INFINITY,
+            gathered: Vec::new(),
         }
     }
 
@@ -65,32 +69,63 @@ impl Tuner {
         reduction: Reduction,
         data: &mut [u8],
     ) -> Result<()> {
+        self.planned(mesh, group, (dtype, wire), data.len(), |mesh, levels, plan| {
+            run(mesh, group, levels, plan, (dtype, wire), reduction, data)
+        })
+    }
+
+    /// As [`allreduce`](Self::allreduce), with which other ranks may answer it. Within a host it copies nothing.
+    pub fn allreduce_segments(
+        &mut self,
+        mesh: &mut Mesh,
+        group: Group<'_>,
+        (dtype, wire): (DataType, Option<DataType>),
+        reduction: Reduction,
+        data: &mut Segments<'_>,
+    ) -> Result<()> {
+        let mut gathered = std::mem::take(&mut self.gathered);
+        let outcome = self.planned(mesh, group, (dtype, wire), data.len(), |mesh, levels, plan| {
+            let is_pairwise = plan == PAIRWISE && wire.is_none() && group.size() > 1 && !data.is_empty();
+            if is_pairwise && in_place::is_available(mesh, group)? {
+                let reducer = Reducer::new(dtype, reduction, group.size());
+                data.pieces(0..data.len()).for_each(|(_, piece)| reducer.prepare(piece));
+                return in_place::allreduce(mesh, group, &reducer, data);
+            }
+            gathered.resize(gathered.len().max(data.len()), 0);
+            let whole = &mut gathered[..data.len()];
+            data.read(0, whole);
+            run(mesh, group, levels, plan, (dtype, wire), reduction, whole).map(|()| data.write(0, whole))
+        });
+        self.gathered = gathered;
+        outcome
+    }
+
+    /// Has `allreduce` follow the best plan for so many bytes, and learns from its time.
+    fn planned(
+        &mut self,
+        mesh: &mut Mesh,
+        group: Group<'_>,
+        (dtype, wire): (DataType, Option<DataType>),
+        bytes: usize,
+        allreduce: impl FnOnce(&mut Mesh, &Levels, Plan) -> Result<()>,
+    ) -> Result<()> {
         let subset = (group.size() < mesh.size()).then(|| Levels::of(mesh, group.ranks()));
         let levels = subset.as_ref().unwrap_or(&self.all_ranks);
         let started = Instant::now();
-        let mut plan = self.model.best(self.overrides, levels.placement, data.len());
-        if dtype.is_half_precision() {
-            plan = Plan { algorithm: Algorithm::Pairwise, hierarchical: false };
-        }
-        mesh.chunk_bytes = self.model.chunk_bytes(levels.placement);
-        let flat = |mesh: &mut Mesh, group: Group<'_>, reduction, data: &mut [u8]| match wire {
-            Some(wire) if dtype == DataType::Float32 => {
-                algorithms::compressed(mesh, group, wire, reduction, data)
-            }
-            _ => algorithms::allreduce(mesh, group, plan.algorithm, dtype, reduction, data),
-        };
-        if plan.hierarchical {
-            levels.allreduce(mesh, dtype, reduction, data, flat)?;
+        let plan = if dtype.is_half_precision() {
+            PAIRWISE
         } else {
-            flat(mesh, group, reduction, data)?;
-        }
+            self.model.best(self.overrides, levels.placement, bytes)
+        };
+        mesh.chunk_bytes = self.model.chunk_bytes(levels.placement);
+        allreduce(mesh, levels, plan)?;
         if self.tuning == Tuning::Adaptive
             && subset.is_none()
             && wire.is_none()
             && group.size() > 1
-            && data.len() >= MIN_TIMED_BYTES
+            && bytes >= MIN_TIMED_BYTES
         {
-            self.learn(mesh, group, plan, data.len(), started.elapsed().as_secs_f64())?;
+            self.learn(mesh, group, plan, bytes, started.elapsed().as_secs_f64())?;
         }
         Ok(())
     }
@@ -158,5 +193,27 @@ impl Tuner {
         allreduce_max(&mut values)?;
         *self.model.bottleneck(placement) = LinkCost { latency: values[0], seconds_per_byte: values[1] };
         Ok(())
+    }
+}
+
+fn run(
+    mesh: &mut Mesh,
+    group: Group<'_>,
+    levels: &Levels,
+    plan: Plan,
+    (dtype, wire): (DataType, Option<DataType>),
+    reduction: Reduction,
+    data: &mut [u8],
+) -> Result<()> {
+    let flat = |mesh: &mut Mesh, group: Group<'_>, reduction, data: &mut [u8]| match wire {
+        Some(wire) if dtype == DataType::Float32 => {
+            algorithms::compressed(mesh, group, wire, reduction, data)
+        }
+        _ => algorithms::allreduce(mesh, group, plan.algorithm, dtype, reduction, data),
+    };
+    if plan.hierarchical {
+        levels.allreduce(mesh, dtype, reduction, data, flat)
+    } else {
+        flat(mesh, group, reduction, data)
     }
 }

@@ -36,6 +36,7 @@ fn can_batch(one: &ReadyOp, next: &ReadyOp) -> bool {
     let (one, next) = (&one.signature, &next.signature);
     !runs_alone
         && matches!(one.operation, Operation::Allreduce(_) | Operation::Compressed(..))
+        && one.is_captured == next.is_captured
         && (one.set, &one.operation, one.on_device) == (next.set, &next.operation, next.on_device)
 }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use roundel_collectives::{BruckAllgather, Mesh, MeshConfig, Rank, WaitPolicy};
+use roundel_gpu::Event;
 
 use crate::caller::Caller;
 use crate::capabilities::Capabilities;
@@ -33,12 +34,16 @@ const CALLER_SPIN_TIME: Duration = Duration::from_micros(500);
 /// thread takes over, so that the caller can be interrupted with no harm to the engine.
 const CALLER_PROGRESS_TIMEOUT: Duration = Duration::from_millis(100);
 const INTERRUPT_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const NO_GRAPHS: &str = "a job that is elastic or has checkpoints cannot capture a collective in a CUDA graph, \
+    since its replays could be neither counted nor recovered from. Use torch.cuda.make_graphed_callables.";
 
 /// One rank's engine, for one membership. Any thread may use it.
 pub struct Engine {
     shared: Shared,
     scheduler: Arc<Scheduler>,
     interrupted: Option<fn() -> bool>,
+    /// Whether the job is elastic or has checkpoints.
+    may_roll_back: bool,
     background: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -84,7 +89,8 @@ impl Engine {
         let dispatcher = Dispatcher::new(backends, settings.slots, shared.clone());
         let progress = ProgressEngine::new(mesh, rounds, dispatcher, shared.clone());
         let (scheduler, background) = Scheduler::start(progress, shared.clone(), abort_signal)?;
-        Ok(Self { shared, scheduler, interrupted, background: Mutex::new(Some(background)) })
+        let may_roll_back = settings.is_elastic || settings.has_checkpoints;
+        Ok(Self { shared, scheduler, interrupted, may_roll_back, background: Mutex::new(Some(background)) })
     }
 
     /// The record of this rank's requests, which the monitor reads.
@@ -224,9 +230,9 @@ impl Engine {
         let layouts = tensors.iter().map(|tensor| tensor.layout.clone()).collect();
         let on_device = tensors.iter().any(Tensor::is_on_device);
         let caller = Caller::current(name.as_deref(), &operation);
-        let signature = Signature { set, name, operation, layouts, on_device, caller };
+        let mut signature =
+            Signature { set, name, operation, layouts, on_device, is_captured: false, caller };
         let invalid = |problem: &str| Error::Invalid(format!("{signature}: {problem}"));
-        let encoded = signature.encode()?;
         validate::tensors(&signature, &mut tensors).map_err(invalid)?;
 
         // The events must be recorded on the caller's thread, before the framework queues more work.
@@ -237,9 +243,14 @@ impl Engine {
                     error => error.into(),
                 },
             )?;
+        let is_captured = ready.iter().any(Event::is_captured);
+        if is_captured && self.may_roll_back {
+            return Err(invalid(NO_GRAPHS));
+        }
+        signature.is_captured = is_captured;
         self.shared.queue.submit(PendingOp {
+            encoded: signature.encode()?,
             signature,
-            encoded,
             tensors,
             ready,
             allocator,

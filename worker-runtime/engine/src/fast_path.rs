@@ -43,6 +43,7 @@ impl SmallAllreduce<'_> {
             operation: Operation::Allreduce(self.reduction),
             layouts,
             on_device: false,
+            is_captured: false,
             caller: self.caller(),
         }
     }

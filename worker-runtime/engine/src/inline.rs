@@ -29,7 +29,7 @@ pub(crate) fn payload<'a>(signature: &Signature, tensors: &'a mut [Tensor], mesh
         _ => false,
     };
     (is_needed_by_all && !signature.on_device && fits_in_round(tensor.layout.bytes(), mesh))
-        .then_some(tensor.host_bytes())
+        .then(|| &*tensor.host_bytes())
 }
 
 fn payloads<Own>(op: &MatchedOp<Own>) -> impl Iterator<Item = &[u8]> {

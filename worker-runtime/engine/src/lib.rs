@@ -18,6 +18,7 @@ mod backend;
 mod caller;
 mod capabilities;
 mod codec;
+mod concatenation;
 mod config_check;
 mod counts;
 mod deadlock;
@@ -49,6 +50,7 @@ mod validate;
 
 pub use allocator::OutputAllocator;
 pub use caller::ThreadRole;
+pub use concatenation::Concatenation;
 pub use deadlock::{Deadlock, DeadlockHandler};
 pub use engine::{Engine, EngineControl};
 pub use error::{AllocationError, Error, ErrorKind, Result};

@@ -54,6 +54,11 @@ fn disagreement<Own>(op: &MatchedOp<Own>) -> Option<String> {
             compare("CPU/GPU device selection", "Keep the tensor on one kind of device.", &place)
         })
         .or_else(|| {
+            let manner =
+                |signature: &Signature| if signature.is_captured { "captured" } else { "run" }.into();
+            compare("use of CUDA graphs", "Capture and replay on every rank.", &manner)
+        })
+        .or_else(|| {
             (0..op.signature.layouts.len()).find_map(|index| {
                 let which = if op.signature.layouts.len() > 1 {
                     format!(" of tensor {index}")
@@ -71,10 +76,14 @@ fn disagreement<Own>(op: &MatchedOp<Own>) -> Option<String> {
 fn conflict_with_join<Own>(op: &MatchedOp<Own>) -> Option<String> {
     let signature = &op.signature;
     let joined: Vec<_> = op.missing_ranks().collect();
-    let needs_everyone = !matches!(
-        signature.operation,
-        Operation::Allreduce(_) | Operation::Adasum { .. } | Operation::Compressed(..) | Operation::Barrier
-    );
+    let needs_everyone = signature.is_captured
+        || !matches!(
+            signature.operation,
+            Operation::Allreduce(_)
+                | Operation::Adasum { .. }
+                | Operation::Compressed(..)
+                | Operation::Barrier
+        );
     (needs_everyone && !joined.is_empty())
         .then(|| format!("not supported with Join, which {} called.", ranks(&joined)))
 }

@@ -15,6 +15,7 @@ use crate::failure::FailureLatch;
 use crate::operation::SetId;
 use crate::pending::PendingOp;
 use crate::request::{Outcome, Output};
+use crate::tensor::HostMemory;
 use crate::tracker::{self, OpTracker};
 use crate::validate;
 
@@ -106,7 +107,10 @@ impl SubmissionQueue {
 
     /// Ends a request. Its name is free again before its waiter hears of that.
     pub(crate) fn complete(&self, op: PendingOp, output: Result<Output>, pending: Option<Arc<Event>>) {
-        let PendingOp { signature, tensors, handle, op_id, .. } = op;
+        let PendingOp { signature, mut tensors, handle, op_id, .. } = op;
+        if output.is_ok() {
+            tensors.iter_mut().filter_map(|tensor| tensor.buffer.host_memory()).for_each(HostMemory::flush);
+        }
         self.tracker.close(op_id, &signature.layouts, output.is_err());
         let mut state = self.state.lock();
         state.gpu_requests -= usize::from(signature.on_device);

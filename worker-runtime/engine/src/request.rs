@@ -77,6 +77,8 @@ pub(crate) struct Signature<Name = String, Layouts = Vec<Layout>> {
     pub(crate) operation: Operation,
     pub(crate) layouts: Layouts,
     pub(crate) on_device: bool,
+    /// Whether it is to be captured in a CUDA graph, and not to run now.
+    pub(crate) is_captured: bool,
     pub(crate) caller: Caller,
 }
 

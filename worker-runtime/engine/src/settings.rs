@@ -59,7 +59,7 @@ impl Default for Settings {
             nccl_host_id: None,
             nccl_may_share_gpus: false,
             require_nccl: false,
-            async_completion: false,
+            async_completion: true,
             gpu_abort_timeout: Duration::from_secs(30),
             frameworks: Vec::new(),
         }

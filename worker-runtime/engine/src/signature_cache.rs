@@ -122,6 +122,7 @@ mod tests {
                 operation: Operation::Allreduce(ReduceOp::Sum.into()),
                 layouts: vec![Layout { dtype: DataType::Uint8, shape: vec![3] }],
                 on_device: false,
+                is_captured: false,
                 caller: Caller::Any,
             };
             let mut cache = SignatureCache::default();

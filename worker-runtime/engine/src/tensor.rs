@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use roundel_collectives::DataType;
+use roundel_collectives::{DataType, Segments};
 use roundel_gpu::{Device, Event, Stream};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +36,19 @@ impl Layout {
 pub trait HostMemory: Send {
     /// All of it.
     fn bytes(&mut self) -> &mut [u8];
+
+    /// How many bytes it has.
+    fn length(&mut self) -> usize {
+        self.bytes().len()
+    }
+
+    /// Its parts, if [`bytes`](Self::bytes) would have to gather them.
+    fn segments(&mut self) -> Option<Segments<'_>> {
+        None
+    }
+
+    /// Writes back what [`bytes`](Self::bytes) has gathered. The engine calls this when a request succeeds.
+    fn flush(&mut self) {}
 }
 
 impl HostMemory for Vec<u8> {
@@ -78,6 +91,13 @@ impl Buffer {
         match self {
             Self::Host(memory) => memory.bytes(),
             Self::Device(_) => &mut [],
+        }
+    }
+
+    pub(crate) fn host_memory(&mut self) -> Option<&mut dyn HostMemory> {
+        match self {
+            Self::Host(memory) => Some(&mut **memory),
+            Self::Device(_) => None,
         }
     }
 

@@ -17,7 +17,7 @@ pub(crate) fn tensors(signature: &Signature, tensors: &mut [Tensor]) -> Result<(
         if tensor.is_on_device() != signature.on_device {
             return Err("all tensors of a group must be on the same device.");
         }
-        if !signature.on_device && tensor.host_bytes().len() != tensor.layout.bytes() {
+        if tensor.buffer.host_memory().is_some_and(|memory| memory.length() != tensor.layout.bytes()) {
             return Err("the tensor's memory does not fit its shape.");
         }
         match &signature.operation {

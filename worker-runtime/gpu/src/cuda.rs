@@ -156,13 +156,10 @@ impl Device {
         let (mut capture, mut handle) = (no_capture, null_mut());
         // SAFETY: the framework vouches for its stream.
         self.call(|cuda| unsafe { (cuda.cuStreamIsCapturing)(stream.raw(), &mut capture) })?;
-        if capture != no_capture {
-            return Err(Error::Unsupported("a collective cannot be captured in a CUDA graph.".into()));
-        }
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint;
         // SAFETY: it writes one handle.
         self.call(|cuda| unsafe { (cuda.cuEventCreate)(&mut handle, flags) })?;
-        let event = Event { device: self, handle: handle as usize };
+        let event = Event { device: self, handle: handle as usize, is_captured: capture != no_capture };
         // SAFETY: the event is new, and the stream is as above.
         self.call(|cuda| unsafe { (cuda.cuEventRecord)(handle, stream.raw()) })?;
         Ok(event)
@@ -229,9 +226,15 @@ impl Device {
 pub struct Event {
     pub(crate) device: &'static Device,
     handle: usize,
+    is_captured: bool,
 }
 
 impl Event {
+    /// Whether its stream was being captured in a graph. Then it orders streams, but never passes.
+    pub fn is_captured(&self) -> bool {
+        self.is_captured
+    }
+
     /// Its device.
     pub fn device(&self) -> &'static Device {
         self.device

@@ -10,6 +10,7 @@ use std::time::Duration;
 use crate::communicators::{CommSet, Communicators, check_all};
 use crate::cuda::{Buffer, Device, Event};
 use crate::error::{Error, Result};
+use crate::host_wait::MAX_POLL_INTERVAL;
 use crate::launch::Launcher;
 use crate::mailbox::{Command, Mailbox};
 use crate::nccl::{CommInit, Communicator, Library};
@@ -43,6 +44,8 @@ pub(crate) struct Executor {
     /// The communicators that are being set up. If that fails, they are aborted with the others.
     opening: Vec<Communicator>,
     in_flight: VecDeque<InFlight>,
+    /// Whether a CUDA graph has captured a task.
+    has_graphs: bool,
 }
 
 impl Executor {
@@ -56,6 +59,7 @@ impl Executor {
             communicators: Communicators::new(),
             opening: Vec::new(),
             in_flight: VecDeque::new(),
+            has_graphs: false,
         }
     }
 
@@ -87,6 +91,11 @@ impl Executor {
                         Command::Release(set) => self.release(set)?,
                     }
                     self.poller.restart();
+                }
+                // A task that has been handed back can wait to be retired. Whoever needs that notifies.
+                None if !self.in_flight.is_empty() && self.mailbox.options.finish_early => {
+                    self.mailbox.arrived.wait_for(&mut state, MAX_POLL_INTERVAL);
+                    drop(state);
                 }
                 None if !self.in_flight.is_empty() => {
                     drop(state);
@@ -130,6 +139,12 @@ impl Executor {
     }
 
     fn launch(&mut self, task: Task) -> Result<()> {
+        let is_captured = task.ready.iter().any(Event::is_captured);
+        if is_captured {
+            // The stream is about to join the capture, and then nothing may ask how far it is.
+            self.retire_all()?;
+            self.has_graphs = true;
+        }
         let Task { set, collective, operands, ready, owners } = task;
         let task = self.in_flight.push_back_mut(InFlight { done: None, ready, buffers: Vec::new(), owners });
         let device = self.device;
@@ -144,9 +159,14 @@ impl Executor {
         }
         .launch(&collective, &operands)?;
         task.done = Some(Arc::new(device.record(device.collectives)?));
-        if self.mailbox.options.finish_early {
-            let outputs = std::mem::take(&mut task.buffers);
-            self.mailbox.finish(Finished { outputs, pending: task.done.clone() });
+        if is_captured || self.mailbox.options.finish_early {
+            let finished =
+                Finished { outputs: std::mem::take(&mut task.buffers), pending: task.done.clone() };
+            if is_captured {
+                self.in_flight.clear();
+                self.mailbox.state.lock().completed += 1;
+            }
+            self.mailbox.finish(finished);
         }
         Ok(())
     }
@@ -171,16 +191,26 @@ impl Executor {
         Ok(())
     }
 
-    fn release(&mut self, set: usize) -> Result<()> {
+    fn retire_all(&mut self) -> Result<()> {
         while !self.in_flight.is_empty() {
             self.poller.pause()?;
             self.retire()?;
         }
+        Ok(())
+    }
+
+    fn release(&mut self, set: usize) -> Result<()> {
+        self.retire_all()?;
         self.close(|each| each == set)
     }
 
     /// Ends the chosen sets' communicators. Peers may still need data that is on its way, so this does not simply abort.
     fn close(&mut self, is_chosen: impl Fn(usize) -> bool) -> Result<()> {
+        if self.has_graphs {
+            // NCCL would wait for the script to destroy its graphs, which may also be replayed still.
+            self.communicators.extract_if(.., |set, _| is_chosen(*set)).for_each(std::mem::forget);
+            return Ok(());
+        }
         let chosen = self.communicators.iter().filter(|(set, _)| is_chosen(**set));
         for communicator in chosen.flat_map(|(_, set)| set.each()) {
             communicator.finalize()?;

@@ -58,7 +58,7 @@ impl MailboxState {
 
 pub(crate) struct Mailbox {
     pub(crate) state: Mutex<MailboxState>,
-    /// Notified of a new command or deadline.
+    /// Notified of a new command or deadline, and by a thread that waits for the GPU.
     pub(crate) arrived: Condvar,
     /// Notified when `end` is set.
     pub(crate) ended: Condvar,

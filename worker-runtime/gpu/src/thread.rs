@@ -77,6 +77,9 @@ impl NcclThread {
     /// Whether the GPU has run the first `count` tasks. It fails if it never will.
     pub fn has_run(&self, count: u64) -> Result<bool> {
         let state = self.mailbox.state.lock();
+        if state.completed < count {
+            self.mailbox.arrived.notify_one();
+        }
         match &state.end {
             Some(error) if state.completed < count => Err(error.clone()),
             _ => Ok(state.completed >= count),

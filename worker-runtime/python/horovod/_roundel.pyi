@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import Enum
-from typing import ClassVar, Protocol, TypeAlias, TypedDict, final
+from typing import Any, ClassVar, Protocol, TypeAlias, TypedDict, final
 
 @final
 class DataType:
@@ -65,6 +65,13 @@ class TensorRef:
 
 def import_dlpack(source: object) -> TensorRef: ...
 
+@final
+class HostTensors:
+    def __init__(self, examples: Sequence[object], describe: Callable[[Any], TensorRef | None]) -> None: ...
+    def concatenation(self, tensors: list[Any], owner: object) -> TensorRef | None: ...
+    def copy(self, targets: list[Any], sources: list[Any], max_bytes: int) -> list[int]: ...
+    def checksum_of_middles(self, tensors: list[Any], bytes: int) -> int: ...
+
 # Makes the output of this shape for the input of this index. Any thread may call it.
 _Allocate: TypeAlias = Callable[[int, list[int]], TensorRef]
 
@@ -119,7 +126,7 @@ class Engine:
         process_set_id: int = 0,
     ) -> Work: ...
     def try_small_allreduce(
-        self, address: int, dtype: DataType, shape: tuple[int, ...], name: str | None, spec: ReduceSpec
+        self, framework: HostTensors, tensor: object, name: str | None, spec: ReduceSpec
     ) -> bool: ...
     def allreduce_max(self, name: str, numbers: Sequence[int], process_set_id: int = 0) -> list[int]: ...
     def barrier(self, process_set_id: int) -> None: ...

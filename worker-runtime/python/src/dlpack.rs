@@ -81,7 +81,7 @@ fn is_on_gpu(device: DLDeviceType) -> PyResult<bool> {
 }
 
 /// Unlike `dlpark`'s own check, this lets an axis of extent 1 have any stride, as frameworks do.
-fn is_contiguous(shape: &[i64], strides: Option<&[i64]>) -> bool {
+pub(crate) fn is_contiguous(shape: &[i64], strides: Option<&[i64]>) -> bool {
     let Some(strides) = strides.filter(|_| !shape.contains(&0)) else { return true };
     let mut expected = 1;
     for (&extent, &stride) in shape.iter().zip(strides).rev() {
@@ -93,7 +93,7 @@ fn is_contiguous(shape: &[i64], strides: Option<&[i64]>) -> bool {
     true
 }
 
-fn data_type(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<DataType> {
+pub(crate) fn data_type(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<DataType> {
     Ok(match (code, bits, lanes) {
         // MXNet is older than the code for booleans, and calls them integers of one bit.
         (DLDataTypeCode::BOOL, 8, 1) | (DLDataTypeCode::UINT, 1, 1) => DataType::Bool,

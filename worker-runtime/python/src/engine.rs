@@ -3,21 +3,17 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 use roundel_collectives::Rank;
 use roundel_engine::{Deadlock, DeadlockHandler, HostMemory, Output, Request, SetId, SmallAllreduce};
 
-use crate::data_type::DataType;
 use crate::errors::exception;
+use crate::host_tensors::HostTensors;
 use crate::operation::Operation;
 use crate::outcome::Outcome;
 use crate::reduce::ReduceSpec;
-use crate::tensor::{self, TensorRef};
+use crate::tensor::TensorRef;
 use crate::threads::identify_thread;
 use crate::work::Work;
-
-/// The fast path keeps a tensor's shape on the stack, so it declines one with more dimensions.
-const MAX_FAST_PATH_DIMENSIONS: usize = 8;
 
 /// Runs collectives among the ranks of one membership.
 #[pyclass(frozen, module = "horovod._roundel")]
@@ -54,35 +50,32 @@ impl Engine {
         Ok(Work { session: self.0.clone(), handle })
     }
 
-    /// The fast path of a small blocking allreduce in host memory, among all ranks. It takes a bare
-    /// address, since making a `TensorRef` would show in its time. If it returns false, nothing has happened.
+    /// The fast path of a small blocking allreduce in host memory, among all ranks. It takes the tensor
+    /// itself, since making a `TensorRef` would show in its time. If it returns false, nothing has happened.
     fn try_small_allreduce(
         &self,
         py: Python<'_>,
-        address: usize,
-        dtype: DataType,
-        shape: &Bound<'_, PyTuple>,
+        framework: &HostTensors,
+        tensor: &Bound<'_, PyAny>,
         name: Option<&str>,
         spec: &ReduceSpec,
     ) -> PyResult<bool> {
         if name.is_none() {
             identify_thread(py)?;
         }
-        let mut extents = [0; MAX_FAST_PATH_DIMENSIONS];
-        let (Some(extents), Some(reduction), None) =
-            (extents.get_mut(..shape.len()), spec.elementwise(), spec.wire)
+        let (Some(view), Some(reduction), None) = (framework.view(tensor), spec.elementwise(), spec.wire)
         else {
             return Ok(false);
         };
-        for (extent, item) in extents.iter_mut().zip(shape.iter_borrowed()) {
-            *extent = item.extract()?;
-        }
-        let dtype = roundel_collectives::DataType::from(dtype);
-        let length = extents.iter().product::<usize>() * dtype.size();
-        let Some(mut memory) = tensor::held_by_caller(address, length) else { return Ok(false) };
+        let (mut memory, dtype) = (view.region, view.dtype);
         let name = name.map(|name| ["allreduce.", name].concat());
-        let call =
-            SmallAllreduce { name: name.as_deref(), reduction, dtype, shape: extents, data: memory.bytes() };
+        let call = SmallAllreduce {
+            name: name.as_deref(),
+            reduction,
+            dtype,
+            shape: view.shape(),
+            data: memory.bytes(),
+        };
         py.detach(|| self.0.try_small_allreduce(call)).map_err(|error| exception(py, error))
     }
 

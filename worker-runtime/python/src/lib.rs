@@ -14,6 +14,7 @@ mod dlpack;
 mod engine;
 mod errors;
 mod gpu_libraries;
+mod host_tensors;
 mod launch;
 mod operation;
 mod outcome;
@@ -33,6 +34,7 @@ fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<data_type::DataType>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<gpu_libraries::NcclLibrary>()?;
+    module.add_class::<host_tensors::HostTensors>()?;
     module.add_class::<operation::Operation>()?;
     module.add_class::<outcome::Gathered>()?;
     module.add_class::<outcome::Outcome>()?;

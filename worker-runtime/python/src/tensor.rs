@@ -3,7 +3,8 @@
 
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
-use roundel_engine::{Buffer, DeviceMemory, HostMemory, Layout, Tensor};
+use roundel_collectives::Segments;
+use roundel_engine::{Buffer, Concatenation, DeviceMemory, HostMemory, Layout, Tensor};
 
 use crate::data_type::DataType;
 
@@ -36,11 +37,17 @@ pub(crate) enum Access {
 pub(crate) struct TensorRef {
     /// Keeps the memory alive. If an engine thread drops it, Python frees it later, under the GIL.
     owner: Py<PyAny>,
-    address: usize,
+    place: Place,
     layout: Layout,
-    /// The stream on which a GPU tensor's data becomes ready. A tensor in host memory has none.
-    stream: Option<GpuStream>,
     access: Access,
+}
+
+enum Place {
+    Host(Region),
+    /// Tensors in host memory that count as one.
+    Concatenation(Vec<Region>),
+    /// An address, and the stream on which the data becomes ready.
+    Gpu(usize, GpuStream),
 }
 
 #[pymethods]
@@ -69,19 +76,38 @@ impl TensorRef {
         if address == 0 && layout.bytes() > 0 {
             return Err(PyValueError::new_err("a tensor that has no memory of its own is not supported"));
         }
-        Ok(Self { owner, address, layout, stream, access })
+        let place = match stream {
+            Some(stream) => Place::Gpu(address, stream),
+            None => Place::Host(Region { address, length: layout.bytes() }),
+        };
+        Ok(Self { owner, place, layout, access })
+    }
+
+    pub(crate) fn concatenation(
+        owner: Py<PyAny>,
+        dtype: roundel_collectives::DataType,
+        regions: Vec<Region>,
+    ) -> Self {
+        let count = regions.iter().map(|region| region.length).sum::<usize>() / dtype.size();
+        let layout = Layout { dtype, shape: vec![count] };
+        Self { owner, place: Place::Concatenation(regions), layout, access: Access::Writable }
+    }
+
+    /// Where it lies and its layout, if it is in one piece in host memory.
+    pub(crate) fn on_host(&self) -> Option<(Region, &Layout)> {
+        let Place::Host(region) = self.place else { return None };
+        Some((region, &self.layout))
     }
 
     /// The engine's view of it, for an operation that leaves it as it is.
     pub(crate) fn for_reading(&self, py: Python<'_>) -> Tensor {
-        let (address, owner) = (self.address, self.owner.clone_ref(py));
-        let buffer = match self.stream {
-            None => Buffer::Host(Box::new(FrameworkMemory {
-                address,
-                length: self.layout.bytes(),
-                _owner: Some(owner),
-            })),
-            Some(GpuStream { device, handle }) => {
+        let owner = self.owner.clone_ref(py);
+        let buffer = match self.place {
+            Place::Host(memory) => Buffer::Host(Box::new(Owned { memory, _owner: owner })),
+            Place::Concatenation(ref regions) => {
+                Buffer::Host(Box::new(Owned { memory: Concatenation::new(regions.clone()), _owner: owner }))
+            }
+            Place::Gpu(address, GpuStream { device, handle }) => {
                 Buffer::Device(DeviceMemory { address, device, stream: handle, owner: Box::new(owner) })
             }
         };
@@ -99,26 +125,55 @@ impl TensorRef {
     }
 }
 
-struct FrameworkMemory {
-    address: usize,
-    length: usize,
-    _owner: Option<Py<PyAny>>,
+/// Host memory of a framework's. Whoever holds this sees to it that the memory stays alive.
+#[derive(Clone, Copy)]
+pub(crate) struct Region {
+    pub(crate) address: usize,
+    pub(crate) length: usize,
 }
 
-impl HostMemory for FrameworkMemory {
+impl Region {
+    /// Copies as much as both have. They may overlap.
+    pub(crate) fn copy_from(self, source: Self) {
+        let length = self.length.min(source.length);
+        // SAFETY: as for `bytes`.
+        unsafe { std::ptr::copy(source.address as *const u8, self.address as *mut u8, length) }
+    }
+}
+
+impl HostMemory for Region {
     fn bytes(&mut self) -> &mut [u8] {
         if self.length == 0 {
             return &mut [];
         }
-        // SAFETY: the Python side passes the address of a contiguous tensor of this size, and the
-        // owner keeps it alive. As with Horovod, a script must leave it alone while it is in flight.
+        // SAFETY: the Python side passes the address of a contiguous tensor of this size. As with
+        // Horovod, a script must leave it alone while it is in flight.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.length) }
     }
 }
 
-/// Host memory for the length of one call, whose caller keeps it alive. `None` if the address is null.
-pub(crate) fn held_by_caller(address: usize, length: usize) -> Option<impl HostMemory> {
-    (address != 0).then_some(FrameworkMemory { address, length, _owner: None })
+/// Memory, with the object that keeps it alive.
+struct Owned<Memory> {
+    memory: Memory,
+    _owner: Py<PyAny>,
+}
+
+impl<Memory: HostMemory> HostMemory for Owned<Memory> {
+    fn bytes(&mut self) -> &mut [u8] {
+        self.memory.bytes()
+    }
+
+    fn length(&mut self) -> usize {
+        self.memory.length()
+    }
+
+    fn segments(&mut self) -> Option<Segments<'_>> {
+        self.memory.segments()
+    }
+
+    fn flush(&mut self) {
+        self.memory.flush();
+    }
 }
 
 /// Has the frameworks that are loaded give their unused GPU memory back to the driver. If one cannot,

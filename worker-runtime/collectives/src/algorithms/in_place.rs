@@ -7,7 +7,7 @@ use super::butterfly;
 use super::partition::part;
 use crate::mesh::Waiter;
 use crate::transport::{Direction, MAX_REQUEST_BYTES};
-use crate::{DataType, Group, Mesh, Rank, ReduceOp, Reducer, Result};
+use crate::{DataType, Group, Mesh, Rank, ReduceOp, Reducer, Result, Segments};
 
 /// Every pair needs a link, so memory grows with the square of the ranks.
 const MAX_RANKS: usize = 8;
@@ -18,7 +18,7 @@ pub(crate) fn may_reduce_in_place(ranks: usize, on_one_host: bool) -> bool {
 
 /// Whether every two ranks of the group have a shared buffer. Only a link's ends know which transport it
 /// got, so the ranks agree on this the first time.
-pub(super) fn is_available(mesh: &mut Mesh, group: Group<'_>) -> Result<bool> {
+pub(crate) fn is_available(mesh: &mut Mesh, group: Group<'_>) -> Result<bool> {
     if !may_reduce_in_place(group.size(), group.ranks().iter().all(|rank| mesh.shares_host_with(*rank))) {
         return Ok(false);
     }
@@ -59,7 +59,13 @@ fn first_block(range: &Range<usize>) -> Range<usize> {
     range.start..range.end.min(range.start + MAX_REQUEST_BYTES)
 }
 
-pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, data: &mut [u8]) -> Result<()> {
+/// `data` must be prepared.
+pub(crate) fn allreduce(
+    mesh: &mut Mesh,
+    group: Group<'_>,
+    reducer: &Reducer,
+    data: &mut Segments<'_>,
+) -> Result<()> {
     mesh.check_abort()?;
     let whole = 0..data.len();
     let range = |step: usize| part(&whole, reducer.dtype(), group.size(), group.position_ahead(step));
@@ -77,8 +83,10 @@ pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, da
         let mut moved = false;
         for part in &mut parts {
             let block = first_block(&part.unposted);
+            let mut fill = |request: &mut [u8]| data.read(block.start, request);
             if !block.is_empty()
-                && mesh.on_shared_buffer(part.peer, |buffer| Ok(buffer.post_request(&data[block.clone()])))?
+                && mesh
+                    .on_shared_buffer(part.peer, |buffer| Ok(buffer.post_request(block.len(), &mut fill)))?
             {
                 part.unposted.start = block.end;
                 moved = true;
@@ -90,11 +98,22 @@ pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, da
             let block = first_block(&own);
             own.start = block.end;
             moved = true;
-            reduce_block(mesh, &parts, reducer, &mut data[block], &mut total)?;
+            for (offset, piece) in data.pieces(block) {
+                reduce_piece(mesh, &parts, reducer, offset, piece, &mut total)?;
+            }
+            for part in &parts {
+                mesh.on_shared_buffer(part.peer, |buffer| {
+                    buffer.reply();
+                    Ok(())
+                })?;
+            }
         }
         for part in parts.iter_mut().filter(|part| part.awaits_reply()) {
             let block = first_block(&part.unreduced);
-            if mesh.on_shared_buffer(part.peer, |buffer| buffer.take_reply(&mut data[block.clone()]))? {
+            let taken = mesh.on_shared_buffer(part.peer, |buffer| {
+                Ok(buffer.take_reply(block.len())?.map(|reply| data.write(block.start, reply)))
+            })?;
+            if taken.is_some() {
                 part.unreduced.start = block.end;
                 moved = true;
             }
@@ -108,37 +127,31 @@ pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, da
     Ok(())
 }
 
-/// Reduces `mine` with every peer's request, and replies to each with the result. `total` is room for
-/// the float32 sum of half precision.
-fn reduce_block(
+/// Reduces `mine` with what every peer's request holds from `offset` on, and writes the result over each.
+/// `total` is room for the float32 sum of half precision.
+fn reduce_piece(
     mesh: &mut Mesh,
     parts: &[PeerPart],
     reducer: &Reducer,
+    offset: usize,
     mine: &mut [u8],
     total: &mut Vec<f32>,
 ) -> Result<()> {
     let length = mine.len();
     let with_request = |mesh: &mut Mesh, part: &PeerPart, action: &mut dyn FnMut(&mut [u8])| {
         mesh.on_shared_buffer(part.peer, |buffer| {
-            if let Some(request) = buffer.peek_request(length)? {
-                action(request);
+            if let Some(request) = buffer.peek_request(offset + length)? {
+                action(&mut request[offset..]);
             }
             Ok(())
         })
     };
-    let reply = |mesh: &mut Mesh, part: &PeerPart| {
-        mesh.on_shared_buffer(part.peer, |buffer| {
-            buffer.reply();
-            Ok(())
-        })
-    };
-    let without_reply = match parts {
+    let without_result = match parts {
         [others @ .., last] if !reducer.dtype().is_half_precision() => {
             for part in others {
                 with_request(mesh, part, &mut |theirs| reducer.combine(mine, theirs))?;
             }
             with_request(mesh, last, &mut |theirs| reducer.complete_both(mine, theirs))?;
-            reply(mesh, last)?;
             others
         }
         _ => {
@@ -151,9 +164,8 @@ fn reduce_block(
             parts
         }
     };
-    for part in without_reply {
+    for part in without_result {
         with_request(mesh, part, &mut |theirs| theirs.copy_from_slice(mine))?;
-        reply(mesh, part)?;
     }
     Ok(())
 }

@@ -25,7 +25,7 @@ impl Combiner for Total<'_> {
 /// Each rank collects one chunk from all the others, and the results go round the ring.
 pub(super) fn allreduce(mesh: &mut Mesh, group: Group<'_>, reducer: &Reducer, data: &mut [u8]) -> Result<()> {
     if in_place::is_available(mesh, group)? {
-        return in_place::allreduce(mesh, group, reducer, data);
+        return in_place::allreduce(mesh, group, reducer, &mut [data].into_iter().collect());
     }
     let size = group.size();
     let me = group.position();

@@ -115,8 +115,9 @@ pub const MAX_REQUEST_BYTES: usize = 64 << 10;
 /// A cache line then changes cores twice for a round trip. Through two streams it does so four times,
 /// since each writer must first take the line back from its last reader.
 pub trait SharedBuffer {
-    /// Posts a request. Returns `false` if there is no room until a reply has been taken.
-    fn post_request(&mut self, bytes: &[u8]) -> bool;
+    /// Posts a request of `length` bytes, which `fill` writes. Returns `false` if there is no room until a
+    /// reply has been taken.
+    fn post_request(&mut self, length: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool;
 
     /// The first `length` bytes of the peer's oldest request that has no reply, if it has come.
     fn peek_request(&mut self, length: usize) -> io::Result<Option<&mut [u8]>>;
@@ -124,6 +125,6 @@ pub trait SharedBuffer {
     /// Returns the request of [`peek_request`](Self::peek_request) to the peer, with whatever it holds now.
     fn reply(&mut self);
 
-    /// Copies the reply to this rank's oldest request. Returns `false` if it has not come.
-    fn take_reply(&mut self, into: &mut [u8]) -> io::Result<bool>;
+    /// The first `length` bytes of the reply to this rank's oldest request, if it has come. It comes once.
+    fn take_reply(&mut self, length: usize) -> io::Result<Option<&[u8]>>;
 }

@@ -81,6 +81,11 @@ impl Collective<'_, '_> {
         if self.device.is_some() { MemoryKind::Gpu } else { MemoryKind::Host }
     }
 
+    /// Whether it is to be captured in a CUDA graph. Then no thread may wait for the GPU.
+    pub(crate) fn is_captured(&self) -> bool {
+        self.ready.iter().any(Event::is_captured)
+    }
+
     /// The same collective on other operands, which are in host memory.
     pub(crate) fn on_host<'a, 'm>(&self, operands: &'a mut [Operand<'m>]) -> Collective<'a, 'm> {
         let Self { set, kind, has_joined_ranks, total_bytes, .. } = *self;

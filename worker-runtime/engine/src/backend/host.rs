@@ -8,6 +8,7 @@ use super::fusion::{FusionBuffer, MAX_FUSED_TENSOR_BYTES};
 use super::interface::{Backend, Context, Execution, Support};
 use crate::error::Result;
 use crate::settings::Settings;
+use crate::tensor::HostMemory;
 
 /// Supports every collective in host memory, so it comes last.
 pub(super) struct Host {
@@ -28,9 +29,9 @@ impl Host {
         }
     }
 
-    /// Timing decides which tensors are ready together. So a tensor is fused only if a butterfly may reduce
-    /// it, which gives the same bits whatever its neighbours are.
-    fn allreduce_repeatably(
+    /// Small neighbours are fused. But timing decides which tensors are ready together, so where the bits
+    /// must repeat, only those are that a butterfly may reduce, whose result does not depend on neighbours.
+    fn allreduce(
         &mut self,
         mesh: &mut Mesh,
         group: Group<'_>,
@@ -38,23 +39,28 @@ impl Host {
         wire: Option<DataType>,
         operands: &mut [Operand<'_>],
     ) -> Result<()> {
+        let Self { tuner, fusion, .. } = self;
+        let must_repeat = self.tuning == Tuning::Repeatable;
         let allows_butterfly = wire.is_none() && self.overrides == Overrides::default();
         let is_fusable = |operand: &Operand<'_>| {
-            allows_butterfly && operand.bytes <= MAX_FUSED_TENSOR_BYTES && !operand.dtype.is_half_precision()
+            operand.bytes <= MAX_FUSED_TENSOR_BYTES
+                && (!must_repeat || (allows_butterfly && !operand.dtype.is_half_precision()))
         };
         for neighbours in operands.chunk_by_mut(|one, next| is_fusable(one) && is_fusable(next)) {
             match neighbours {
                 [alone] if !is_fusable(alone) => {
-                    self.tuner.allreduce(
-                        mesh,
-                        group,
-                        (alone.dtype, wire),
-                        reduction,
-                        alone.buffer.host_bytes(),
-                    )?;
+                    let types = (alone.dtype, wire);
+                    if let Some(mut segments) = alone.buffer.host_memory().and_then(HostMemory::segments) {
+                        tuner.allreduce_segments(mesh, group, types, reduction, &mut segments)?;
+                        continue;
+                    }
+                    tuner.allreduce(mesh, group, types, reduction, alone.buffer.host_bytes())?;
                 }
-                _ => self.fusion.reduce(neighbours, |dtype, data| {
-                    Ok(self.tuner.allreduce_by_butterfly(mesh, group, dtype, reduction, data)?)
+                _ if must_repeat => fusion.reduce(neighbours, |dtype, data| {
+                    Ok(tuner.allreduce_by_butterfly(mesh, group, dtype, reduction, data)?)
+                })?,
+                _ => fusion.reduce(neighbours, |dtype, data| {
+                    Ok(tuner.allreduce(mesh, group, (dtype, wire), reduction, data)?)
                 })?,
             }
         }
@@ -77,13 +83,8 @@ impl Backend for Host {
         let operands = &mut *collective.operands;
         let mut results = Results::default();
         match collective.kind {
-            CollectiveKind::Allreduce { reduction, wire } if self.tuning == Tuning::Repeatable => {
-                self.allreduce_repeatably(mesh, group, reduction, wire, operands)?;
-            }
             CollectiveKind::Allreduce { reduction, wire } => {
-                self.fusion.reduce(operands, |dtype, data| {
-                    Ok(self.tuner.allreduce(mesh, group, (dtype, wire), reduction, data)?)
-                })?
+                self.allreduce(mesh, group, reduction, wire, operands)?;
             }
             CollectiveKind::Adasum { prescale, postscale, block_size } => {
                 let block = group.block(block_size);

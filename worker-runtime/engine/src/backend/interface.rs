@@ -10,6 +10,9 @@ use crate::error::{Error, Result};
 use crate::failure::StopCause;
 use crate::operation::SetId;
 
+const CAPTURE_NEEDS_NCCL: &str = "only NCCL's collectives can be captured in a CUDA graph, and only once \
+    it has connected the ranks. Run a few steps before the capture.";
+
 /// One way to run collectives. Every rank of a process set calls its back ends with the same collectives
 /// in the same order. An `Err` from any method stops the engine, since the ranks are then out of step.
 ///
@@ -111,8 +114,13 @@ impl Context<'_> {
         while let Some((backend, later)) = remaining.split_first_mut() {
             let mut context =
                 Context { mesh: self.mesh, members: self.members, group: self.group, backends: later };
-            backend.prepare(&mut context, collective)?;
+            if !collective.is_captured() {
+                backend.prepare(&mut context, collective)?;
+            }
             match backend.supports(collective) {
+                Support::Yes if collective.is_captured() && backend.async_work().is_none() => {
+                    return Ok(Execution::Refused(CAPTURE_NEEDS_NCCL.into()));
+                }
                 Support::Yes => return backend.execute(&mut context, collective),
                 Support::Refused(reason) => return Ok(Execution::Refused(reason)),
                 Support::No => remaining = later,

@@ -7,17 +7,21 @@ from typing import NamedTuple
 
 from horovod.common._objects import allgather_among_present
 from horovod.common.process_sets import ProcessSet
-from horovod.torch._buckets import Bucket, FlatBucket, SingleTensorBucket, SparseBucket
+from horovod.torch._buckets import Bucket, SparseBucket
+from horovod.torch._calls import calls
 from horovod.torch._gradient import Gradient
+from horovod.torch._lossy import LossyCompressor
 from horovod.torch._model_check import TensorMeta, require_same_meta
 from horovod.torch.compression import Compression
 
-# From this size on, copying a gradient into a bucket costs more than a collective of its own.
+# In host memory, a gradient of this size has a collective of its own, and so needs no copy on any link.
 _MIN_SINGLE_TENSOR_BYTES = 512 << 10
 # A bucket is small enough to be on its way while the backward pass goes on.
 _MAX_BUCKET_BYTES = 2 << 20
-# Both limits are this much higher on a GPU, which copies faster, and where NCCL needs megabytes to be fast.
-_GPU_FACTOR = 12
+# On a GPU a bucket is full once it has this much, as under DDP. NCCL needs megabytes to be fast.
+FULL_GPU_BUCKET_BYTES = 25 << 20
+# No computing is left to hide the last bucket behind.
+_FULL_LAST_GPU_BUCKET_BYTES = 1 << 20
 # Only these may get several gradients in one tensor. A user's compressor may treat each differently.
 _BUCKETABLE_COMPRESSORS = Compression.none, Compression.fp16, Compression.bf16
 
@@ -48,6 +52,8 @@ class BucketPlan:
         self.gradients: dict[int, Gradient] = {}
         self.numbers: dict[Gradient, int] = {}
         self.buckets: dict[int, Bucket] = {}
+        # Each bucket's gradients that have a number in it. None is empty.
+        self.members: dict[Bucket, dict[Gradient, None]] = {}
         self._next_number = 0
         # Ranks that have called `join` know nothing of the numbers from this one on.
         self._first_provisional: int | None = None
@@ -63,7 +69,10 @@ class BucketPlan:
 
     def forget(self, gradient: Gradient) -> None:
         """Have `gradient` planned anew. Its old bucket sends zeros in its place."""
-        self.numbers.pop(gradient, None)
+        if (bucket := self.bucket_of(gradient)) is not None:
+            del self.numbers[gradient], self.members[bucket][gradient]
+            if not self.members[bucket]:
+                del self.members[bucket]
 
     def extend(
         self, optimizers: Sequence[Iterable[Gradient]], shares: Sequence[Gradient], process_set: ProcessSet
@@ -104,9 +113,9 @@ class BucketPlan:
 
     def _drop(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            del self.buckets[number]
             if self.numbers.get(gradient := self.gradients.pop(number)) == number:
                 self.forget(gradient)
+            del self.buckets[number]
 
     def _keys(
         self, optimizers: Sequence[Iterable[Gradient]]
@@ -144,35 +153,57 @@ class BucketPlan:
         for gradient in gradients:
             self.gradients[self._next_number], self.buckets[self._next_number] = gradient, bucket
             self.numbers[gradient] = self._next_number
+            self.members.setdefault(bucket, {})[gradient] = None
             self._next_number += 1
 
 
-def _limit(cpu_bytes: int, gradient: Gradient) -> int:
-    return cpu_bytes if gradient.parameter.is_cpu else cpu_bytes * _GPU_FACTOR
+def _is_on_gpu(gradient: Gradient) -> bool:
+    return calls.current_stream(gradient.parameter) is not None
 
 
 def _is_small(gradient: Gradient) -> bool:
     """Whether it is to share a bucket."""
-    limit = _limit(_MIN_SINGLE_TENSOR_BYTES, gradient)
-    return gradient.config.compression in _BUCKETABLE_COMPRESSORS and gradient.parameter.nbytes < limit
+    compression = gradient.config.compression
+    if not (compression in _BUCKETABLE_COMPRESSORS or isinstance(compression, LossyCompressor)):
+        return False
+    return gradient.parameter.nbytes < _MIN_SINGLE_TENSOR_BYTES or _is_on_gpu(gradient)
 
 
 def _runs(small: Iterable[Gradient], owners: dict[Gradient, int]) -> list[list[Gradient]]:
     """Fill buckets in order. A pass may reach one optimizer and not another, so they share none."""
-    runs: dict[object, list[list[Gradient]]] = {}
-    room: dict[object, int] = {}
-    for gradient in small:
-        parameter = gradient.parameter
-        kind = owners[gradient], parameter.dtype, parameter.device
-        if room.get(kind, -1) < parameter.nbytes:
-            runs.setdefault(kind, []).append([])
-            room[kind] = _limit(_MAX_BUCKET_BYTES, gradient)
-        runs[kind][-1].append(gradient)
-        room[kind] -= parameter.nbytes
-    return [run for kind in runs.values() for run in kind]
+    kinds: dict[object, list[Gradient]] = {}
+    for each in small:
+        kinds.setdefault((owners[each], each.parameter.dtype, each.parameter.device), []).append(each)
+    return [
+        run for kind in kinds.values() for run in (_gpu_runs if _is_on_gpu(kind[0]) else _host_runs)(kind)
+    ]
+
+
+def _host_runs(gradients: list[Gradient]) -> list[list[Gradient]]:
+    runs: list[list[Gradient]] = []
+    room = -1
+    for gradient in gradients:
+        if room < gradient.parameter.nbytes:
+            runs.append([])
+            room = _MAX_BUCKET_BYTES
+        runs[-1].append(gradient)
+        room -= gradient.parameter.nbytes
+    return runs
+
+
+def _gpu_runs(gradients: list[Gradient]) -> list[list[Gradient]]:
+    """They are filled from the last gradient to arrive, so that the last bucket is the small one."""
+    runs: list[list[Gradient]] = []
+    room = 0
+    for gradient in reversed(gradients):
+        if room <= 0:
+            room = FULL_GPU_BUCKET_BYTES if runs else _FULL_LAST_GPU_BUCKET_BYTES
+            runs.append([])
+        runs[-1].append(gradient)
+        room -= gradient.parameter.nbytes
+    return [run[::-1] for run in reversed(runs)]
 
 
 def _dense_bucket(gradients: list[Gradient], label: str) -> Bucket:
-    if len(gradients) == 1:
-        return SingleTensorBucket(f"{gradients[0].name} ({label})", gradients)
-    return FlatBucket(f"{gradients[0].name} and {len(gradients) - 1} more ({label})", gradients)
+    others = f" and {len(gradients) - 1} more" if len(gradients) > 1 else ""
+    return Bucket(f"{gradients[0].name}{others} ({label})", gradients)

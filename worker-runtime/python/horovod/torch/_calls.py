@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
-from horovod._roundel import DATA_TYPES, DataType, GpuStream, TensorRef
+from horovod._roundel import DATA_TYPES, DataType, GpuStream, HostTensors, TensorRef
 from horovod.common._calls import FrameworkCalls
 from horovod.torch import _streams
 
@@ -99,3 +99,13 @@ class _TorchCalls(FrameworkCalls[torch.Tensor]):
 
 
 calls = _TorchCalls()
+
+
+def _describe_on_host(tensor: torch.Tensor) -> TensorRef | None:
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()
+    dtype = TORCH_DATA_TYPES.get(tensor.dtype) if is_plain else None
+    return None if dtype is None else TensorRef(tensor, tensor.data_ptr(), dtype, tensor.shape)
+
+
+_example = torch.empty(0, device="cpu")
+host_tensors = HostTensors([_example, torch.nn.Parameter(_example)], _describe_on_host)

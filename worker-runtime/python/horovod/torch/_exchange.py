@@ -49,11 +49,7 @@ class Exchanges:
 
     def send_early(self, bucket: Bucket) -> None:
         """Start a full bucket while the pass goes on. The exchange that ends the pass waits for it."""
-        shares = {
-            each: None
-            for each in bucket.gradients
-            if each.has_share() and self.plan.bucket_of(each) is bucket
-        }
+        shares = {each: None for each in self.plan.members.get(bucket, ()) if each.has_share()}
         self._sent_early += shares
         self.in_flight[bucket] = bucket.start(shares, bucket.config)
 

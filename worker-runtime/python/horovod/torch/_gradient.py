@@ -6,10 +6,12 @@ A rank's *share* of a gradient is the part that it has computed and that has not
 import enum
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from horovod.torch import _streams
-from horovod.torch._dynamo import dynamo_disable
+from horovod.torch import _backward, _streams
+from horovod.torch._dynamo import dynamo_disable, is_compiling
+from horovod.torch._lossy import Feedback
 from horovod.torch._norms import norms
 from horovod.torch._reduce_config import ReduceConfig
 
@@ -25,6 +27,18 @@ class Stage(enum.Enum):
     REDUCED = enum.auto()
 
 
+@dataclass(slots=True)
+class Countdown:
+    """The gradients that a bucket still waits for in one backward pass."""
+
+    awaited: "set[Gradient]"
+    # It is called with the last of them.
+    on_full: "Callable[[Gradient], None]"
+    # These two are the pass's.
+    arrivals: "dict[Gradient, int]"
+    end: "weakref.ref[_backward.EndOfPass]"
+
+
 class Gradient:
     """The state of one parameter's gradient, however many optimizers have it. Its hooks keep it alive."""
 
@@ -34,6 +48,8 @@ class Gradient:
         # These are None while no optimizer with peers has the parameter.
         self.before_accumulating: Callable[[Gradient], None] | None = None
         self.after_accumulating: Callable[[Gradient], None] | None = None
+        # While it is set, the pass has found that the gradient's next arrival need only be counted.
+        self.countdown: Countdown | None = None
         # How often the last pass reached the parameter. A bucket that is sent sooner must be sent twice.
         self.expected_arrivals = 1
         self.times_reduced = 0
@@ -42,6 +58,8 @@ class Gradient:
         self.stream: torch.cuda.Stream | None = None
         # The share's norm when a backward pass last left it local.
         self.local_norm: torch.Tensor | None = None
+        # What a lossy compressor has kept.
+        self.feedback: Feedback | None = None
         # What earlier passes have reduced. It waits here during a pass, so that it is not sent again.
         self._earlier: torch.Tensor | None = None
         # The same between passes, while `.grad` holds it together with a share.
@@ -70,24 +88,57 @@ class Gradient:
 
     def release(self) -> None:
         """Let go of the parameter. Its shape stays, since a rank that still has it may ask for zeros."""
-        self.before_accumulating = self.after_accumulating = None
+        self.before_accumulating = self.after_accumulating = self.countdown = self.feedback = None
         self.parameter = torch.empty((), dtype=self.parameter.dtype, device=self.parameter.device).expand(
             self.parameter.shape
         )
         self.note_cleared()
 
-    @dynamo_disable
     def _on_computed(self, value: torch.Tensor | None) -> None:
-        if self.before_accumulating is not None and value is not None:
-            self.before_accumulating(self)
+        # A pass that has raised leaves its countdowns behind.
+        if (
+            is_compiling()
+            or self.countdown is None
+            or self.countdown.end() is None
+            or torch.is_grad_enabled()
+        ):
+            self._prepare(value)
 
     _on_computed.__torch_unserializable__ = True  # type: ignore[attr-defined]
 
     @dynamo_disable
+    def _prepare(self, value: torch.Tensor | None) -> None:
+        self.countdown = None
+        if self.before_accumulating is not None and value is not None:
+            self.before_accumulating(self)
+
     def _on_accumulated(self, parameter: torch.Tensor) -> None:
+        if is_compiling() or (countdown := self.countdown) is None:
+            self._report_arrival(parameter)
+        elif parameter.grad is not None:
+            self.countdown, self.stage, self.stream = None, Stage.LOCAL, _streams.current(parameter)
+            countdown.arrivals[self] = 1
+            countdown.awaited.discard(self)
+            if not countdown.awaited:
+                countdown.on_full(self)
+
+    @dynamo_disable
+    def _report_arrival(self, parameter: torch.Tensor) -> None:
         if self.after_accumulating is not None and parameter.grad is not None:
             self.stream = _streams.current(parameter)
             self.after_accumulating(self)
+
+    def needs_only_counting(self) -> bool:
+        """Whether its next arrival is its only one in the pass, and finds nothing to set aside."""
+        if self.expected_arrivals != 1 or self.holds_earlier_work():
+            return False
+        return self.stage is not Stage.LOCAL or self.parameter.grad is not None
+
+    def feedback_like(self, value: torch.Tensor) -> Feedback | None:
+        """None also if the parameter has changed its shape or its device."""
+        kept = self.feedback
+        fits = kept is not None and (kept.residual.shape, kept.residual.device) == (value.shape, value.device)
+        return kept if fits else None
 
     def stamp(self) -> None:
         """Note the present `.grad`, for `is_edited`."""
@@ -176,7 +227,9 @@ class Gradient:
         return value.detach() if value is not None and value.requires_grad else value
 
     def was_edited_in_flight(self) -> bool:
-        return self.stage is Stage.SENT and self.is_edited()
+        """Views of one buffer share a version, which autograd raises as it adds to any of them."""
+        value = self.parameter.grad
+        return self.stage is Stage.SENT and self.is_edited() and not (value is None or value._is_view())
 
     def receive(self, result: torch.Tensor) -> None:
         value = self.parameter.grad

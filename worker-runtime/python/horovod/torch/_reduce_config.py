@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from horovod._roundel import ReduceSpec
+from horovod._roundel import Operation, ReduceSpec
+from horovod.common._basics import engine
 from horovod.common._calls import Request
 from horovod.common._reduce_ops import Sum, reduce_spec
-from horovod.common.process_sets import ProcessSet
+from horovod.common.process_sets import ProcessSet, _id_of
 from horovod.torch import _streams
-from horovod.torch._calls import calls
+from horovod.torch._calls import calls, host_tensors
+from horovod.torch._lossy import LossyCompressor
 from horovod.torch.compression import Compression, Compressor
 
 
@@ -17,7 +19,7 @@ class ReduceConfig(NamedTuple):
     """What the user asked `DistributedOptimizer` to do with gradients."""
 
     spec: ReduceSpec
-    compression: type[Compressor]
+    compression: type[Compressor] | LossyCompressor
     sparse_as_dense: bool
     process_set: ProcessSet
 
@@ -31,6 +33,7 @@ class ReduceConfig(NamedTuple):
 
     def start(self, tensor: torch.Tensor, name: str) -> Callable[[], None]:
         """Start reducing `tensor` in place, and return the function that waits for it."""
+        assert not isinstance(self.compression, LossyCompressor)
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)
         compression, spec = calls.offload_compression(self.compression, [tensor], self.spec)
@@ -42,5 +45,23 @@ class ReduceConfig(NamedTuple):
             result = compression.decompress(_streams.record_use(started.wait()[0]), context)
             if result is not tensor:
                 tensor.copy_(result)
+
+        return finish
+
+    def start_concatenated(
+        self, tensors: list[torch.Tensor], owner: object, name: str
+    ) -> Callable[[], None] | None:
+        """`start` for all of `tensors` as one, with no copy. None if the engine cannot reach them so."""
+        assert not isinstance(self.compression, LossyCompressor)
+        compression, spec = calls.offload_compression(self.compression, tensors[:1], self.spec)
+        if compression is not Compression.none or calls.current_stream(tensors[0]) is not None:
+            return None
+        if (whole := host_tensors.concatenation(tensors, owner)) is None:
+            return None
+        full_name, set_id = Request(name).full_name("allreduce"), _id_of(self.process_set)
+        work = engine().submit(Operation.allreduce(spec), [whole], full_name, set_id)
+
+        def finish() -> None:
+            work.wait()
 
         return finish

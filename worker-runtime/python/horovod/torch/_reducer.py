@@ -1,5 +1,6 @@
 """Follows the backward passes of this rank, and reduces gradients as they arrive."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,8 @@ from horovod.torch import _backward
 from horovod.torch._buckets import Bucket
 from horovod.torch._dynamo import dynamo_disable
 from horovod.torch._exchange import Exchanges
-from horovod.torch._gradient import Gradient, Stage
+from horovod.torch._gradient import Countdown, Gradient, Stage
+from horovod.torch._graph_splitting import split_graphs_while
 from horovod.torch._status import NO_SYNC_ADVICE, Activity, History, Tally
 from horovod.torch._stopwatch import Stopwatch
 from horovod.torch._wrapping import MicroBatchKind, Wrapping, record_norms
@@ -50,8 +52,13 @@ class _Pass:
     reached: set[Wrapping] = field(default_factory=set)
     # Which pass it is since a step, for the optimizer among those that has seen most.
     number: int = 0
-    # The gradients that each bucket still waits for.
-    awaited: dict[Bucket, set[Gradient]] = field(default_factory=dict)
+    countdowns: dict[Bucket, Countdown] = field(default_factory=dict)
+
+    def stop_counting(self) -> None:
+        for countdown in self.countdowns.values():
+            for gradient in countdown.awaited:
+                gradient.countdown = None
+        self.countdowns.clear()
 
 
 class _ThreadState(threading.local):
@@ -87,6 +94,7 @@ class Reducer:
 
     def add(self, wrapping: Wrapping) -> None:
         self._wrappings = [*self._wrappings, wrapping]
+        split_graphs_while(_has_optimizers)
 
     def remove(self, wrapping: Wrapping) -> None:
         """Stop sending the gradients of an optimizer that the script has dropped."""
@@ -109,7 +117,8 @@ class Reducer:
         """Record which optimizers have `gradient`. The newest one's configuration applies to it."""
         if gradient.config != owners[-1].config and self._exchanges is not None:
             self._exchanges.plan.forget(gradient)
-        self._owners[gradient], gradient.config = owners, owners[-1].config
+            gradient.feedback = None
+        self._owners[gradient], gradient.config, gradient.countdown = owners, owners[-1].config, None
 
     def _disown(self, wrapping: Wrapping, gradients: Iterable[Gradient]) -> None:
         for gradient in gradients:
@@ -177,24 +186,49 @@ class Reducer:
                 current.reached.add(owner)
                 owner.passes += 1
                 current.number = max(current.number, owner.passes)
-        if (
-            current.exchanges is None
-            or arrivals < gradient.expected_arrivals
-            or not self._is_due(gradient, current)
-        ):
+                self._leave_to_hooks(owner, current)
+        if current.exchanges is None or arrivals < gradient.expected_arrivals:
             return
-        plan = current.exchanges.plan
-        bucket = plan.bucket_of(gradient)
-        if bucket is None or bucket in current.exchanges.in_flight:
+        if (bucket := current.exchanges.plan.bucket_of(gradient)) is not None:
+            countdown = current.countdowns.get(bucket) or self._start_countdown(bucket, current)
+            countdown.awaited.discard(gradient)
+            if not countdown.awaited:
+                countdown.on_full(gradient)
+
+    def _leave_to_hooks(self, owner: Wrapping, current: _Pass) -> None:
+        """The steady step: the hooks of planned gradients only count, until their bucket is full.
+
+        All else comes to `_prepare` and `_count`, such as a gradient that is new or arrives twice.
+        """
+        if current.exchanges is None or _backward.is_compiled():
             return
-        if (awaited := current.awaited.get(bucket)) is None:
-            awaited = current.awaited[bucket] = {
-                each
-                for each in bucket.gradients
-                if each.parameter.requires_grad and plan.bucket_of(each) is bucket
-            }
-        awaited.discard(gradient)
-        if not awaited:
+        bucket_of, countdowns, alone = current.exchanges.plan.bucket_of, current.countdowns, [owner]
+        for gradient in owner.gradients.values():
+            if (bucket := bucket_of(gradient)) is None or self._owners.get(gradient) != alone:
+                continue
+            countdown = countdowns.get(bucket) or self._start_countdown(bucket, current)
+            if (
+                gradient in countdown.awaited
+                and gradient not in current.arrivals
+                and gradient.needs_only_counting()
+            ):
+                gradient.countdown = countdown
+
+    def _start_countdown(self, bucket: Bucket, current: _Pass) -> Countdown:
+        assert current.exchanges is not None
+        awaited = {each for each in current.exchanges.plan.members[bucket] if each.parameter.requires_grad}
+        send = functools.partial(self._send_if_due, bucket)
+        return current.countdowns.setdefault(bucket, Countdown(awaited, send, current.arrivals, current.end))
+
+    @dynamo_disable
+    def _send_if_due(self, bucket: Bucket, last: Gradient) -> None:
+        current = self._pass
+        if current is None or current.exchanges is None or bucket in current.exchanges.in_flight:
+            return
+        members = current.exchanges.plan.members.get(bucket, ())
+        # Gradients of the same optimizers are due alike.
+        unlike = [each for each in members if self._owners.get(each) != self._owners.get(last)]
+        if all(self._is_due(each, current) for each in (last, *unlike)):
             current.exchanges.send_early(bucket)
 
     def finish_pass(self) -> None:
@@ -209,6 +243,7 @@ class Reducer:
             return
         with self._exchanging(ends_pass=True):
             self._pass = None
+            current.stop_counting()
             try:
                 shares = self._split_shares(current, is_connected=exchanges is not None)
                 if exchanges is not None and (shares or exchanges.in_flight):
@@ -242,6 +277,7 @@ class Reducer:
         """Clear the gradients of a pass that has failed, since they may be partly reduced."""
         current, self._pass = self._pass, None
         if current is not None:
+            current.stop_counting()
             for gradient in current.arrivals:
                 gradient.clear()
             if current.exchanges is not None:
@@ -324,6 +360,10 @@ def reducer_of(process_set: ProcessSet) -> Reducer:
     if process_set not in _reducers:
         _reducers[process_set] = Reducer(process_set)
     return _reducers[process_set]
+
+
+def _has_optimizers() -> bool:
+    return any(reducer._wrappings for reducer in _reducers.values())
 
 
 def _blocks_training() -> bool:

@@ -1,6 +1,5 @@
 """What Roundel keeps for one wrapped optimizer."""
 
-import ctypes
 import enum
 import math
 import weakref
@@ -10,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 from horovod._roundel import Engine
+from horovod.torch import _streams
+from horovod.torch._calls import host_tensors
 from horovod.torch._gradient import Gradient, Stage
 from horovod.torch._norms import as_numbers, norms, tolerance
 from horovod.torch._reduce_config import ReduceConfig
@@ -117,19 +118,17 @@ class Wrapping:
             for gradient in self.gradients.values()
             if gradient.stage is not Stage.LOCAL and (value := gradient.parameter.grad) is not None
         ]
-        edited = as_numbers(norms([value for gradient, value in held if gradient.is_edited()]))
-        checksum = zlib.crc32(repr((len(held), edited)).encode())
+        changed = [value for gradient, value in held if gradient.is_edited()]
+        edited = [] if _streams.is_capturing() else as_numbers(norms(changed))
         # An edit through `.data` leaves no trace. Looking for one on a GPU would make the host wait.
-        for _, value in held:
-            if value.is_cpu and value.layout is torch.strided and value.is_contiguous():
-                length = min(value.nbytes, _SAMPLE_BYTES)
-                middle = value.data_ptr() + (value.nbytes - length) // 2
-                checksum = zlib.crc32(ctypes.string_at(middle, length), checksum)
-        return checksum
+        samples = host_tensors.checksum_of_middles([value for _, value in held], _SAMPLE_BYTES)
+        return zlib.crc32(repr((len(held), edited)).encode(), samples)
 
 
 def record_norms(gradients: Sequence[Gradient]) -> None:
     """Note the norms of shares, for `scales_of`."""
+    if _streams.is_capturing():
+        return
     held = {each: value for each in gradients if (value := each.parameter.grad) is not None}
     for gradient, norm in zip(held, norms([*held.values()]), strict=True):
         gradient.local_norm = norm

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from horovod._roundel import DataType
 from horovod.common._compression import Compressor, NoneCompressor
+from horovod.torch._lossy import Int8Compressor, LowRankCompressor
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
@@ -34,8 +35,10 @@ class BF16Compressor(FP16Compressor):
 
 
 class Compression:
-    """The built-in compressors."""
+    """The built-in compressors. `int8` and `low_rank(r)` are lossy, and only for `DistributedOptimizer`."""
 
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    int8 = Int8Compressor()
+    low_rank = LowRankCompressor

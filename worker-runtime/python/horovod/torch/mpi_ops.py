@@ -11,12 +11,11 @@ from horovod.common._reduce_ops import UNSCALED as _UNSCALED
 from horovod.common._reduce_ops import reduce_spec as _reduce_spec
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _autograd, _sparse
-from horovod.torch._calls import TORCH_DATA_TYPES as _DATA_TYPES
+from horovod.torch._calls import host_tensors as _host_tensors
 from horovod.torch._dynamo import dynamo_disable as _dynamo_disable
 from horovod.torch._dynamo import is_compiling as _is_compiling
 
 _collectives = _Collectives(_autograd.differentiable)
-_Tensor, _STRIDED = _torch.Tensor, _torch.strided
 
 allreduce = _dynamo_disable(_collectives.allreduce, __name__)
 _allreduce_ = _dynamo_disable(_collectives.allreduce_)
@@ -77,19 +76,14 @@ def allreduce_(
     if (
         not _is_compiling()
         and (engine := _basics._engine) is not None
-        and type(tensor) is _Tensor
         and average is None
         and process_set is global_process_set
-        and tensor.is_cpu
-        and tensor.layout is _STRIDED
-        and tensor.is_contiguous()
-        and (dtype := _DATA_TYPES.get(tensor.dtype)) is not None
         and (name is None or type(name) is str)
     ):
         spec = _UNSCALED.get(op or Average)
         if spec is None or prescale_factor != 1.0 or postscale_factor != 1.0:
             spec = _reduce_spec(op or Average, prescale_factor, postscale_factor)
-        if engine.try_small_allreduce(tensor.data_ptr(), dtype, tensor.shape, name, spec):
+        if engine.try_small_allreduce(_host_tensors, tensor, name, spec):
             return tensor
     return _allreduce_(tensor, average, name, op, prescale_factor, postscale_factor, process_set)
 

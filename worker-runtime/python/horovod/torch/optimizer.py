@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from horovod.common._basics import is_elastic, is_initialized, runtime, size
-from horovod.common._reduce_ops import Adasum, Average, reduce_spec
+from horovod.common._reduce_ops import Adasum, Average, Sum, reduce_spec
 from horovod.common.exceptions import HorovodInternalError, _NonRetryableError
 from horovod.common.process_sets import ProcessSet, _id_of, _registered_as, global_process_set
 from horovod.torch._adasum import combined_step
 from horovod.torch._closure import ReducingClosure, reads_loss
 from horovod.torch._dynamo import dynamo_disable
+from horovod.torch._lossy import LossyCompressor
 from horovod.torch._optimizer_state import keeping_containers
 from horovod.torch._reduce_config import ReduceConfig
 from horovod.torch._reducer import Reducer, reducer_of
@@ -213,7 +214,7 @@ def _unpickle(
     plain: type[torch.optim.Optimizer],
     state: dict[str, Any],
     names: list[tuple[torch.Tensor, str]],
-    options: tuple[tuple[int, float, float], type[Compressor], bool],
+    options: tuple[tuple[int, float, float], type[Compressor] | LossyCompressor, bool],
     process_set_id: int,
     passes_per_step: int,
 ) -> torch.optim.Optimizer:
@@ -268,7 +269,7 @@ def _check_groups(num_groups: int, groups: int | list[list[torch.Tensor]] | None
 def DistributedOptimizer(
     optimizer: torch.optim.Optimizer,
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
-    compression: type[Compressor] = Compression.none,
+    compression: type[Compressor] | LossyCompressor = Compression.none,
     backward_passes_per_step: int = 1,
     op: int = Average,
     gradient_predivide_factor: float = 1.0,
@@ -303,6 +304,10 @@ def DistributedOptimizer(
     _check_groups(num_groups, groups)
     if gradient_predivide_factor != 1.0 and (op != Average or gradient_predivide_factor == 0):
         raise ValueError("gradient_predivide_factor needs op=hvd.Average, and must not be 0.")
+    if compression is Compression.low_rank:  # type: ignore[comparison-overlap]
+        raise ValueError("Compression.low_rank needs a rank, as in Compression.low_rank(4).")
+    if isinstance(compression, LossyCompressor) and op not in (Average, Sum):
+        raise ValueError(f"{compression} needs op=hvd.Average or op=hvd.Sum.")
     names = {} if named_parameters is None else _checked_names(optimizer, named_parameters)
     spec = reduce_spec(op, 1 / gradient_predivide_factor, gradient_predivide_factor)
     config = ReduceConfig(spec, compression, sparse_as_dense, process_set)

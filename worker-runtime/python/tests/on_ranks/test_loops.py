@@ -9,7 +9,7 @@ import horovod.torch as hvd
 import pytest
 import torch
 from horovod.torch import _streams
-from horovod.torch._reduce_config import ReduceConfig
+from horovod.torch._buckets import Bucket
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -28,10 +28,8 @@ def run():
 @pytest.fixture
 def sent(monkeypatch):
     """The names of the buckets that have left."""
-    names, start = [], ReduceConfig.start
-    monkeypatch.setattr(
-        ReduceConfig, "start", lambda *arguments: (names.append(arguments[2]), start(*arguments))[1]
-    )
+    names, start = [], Bucket.start
+    monkeypatch.setattr(Bucket, "start", lambda self, *rest: (names.append(self.name), start(self, *rest))[1])
     return names
 
 

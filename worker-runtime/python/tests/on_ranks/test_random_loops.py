@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import os
 import random
 
@@ -9,6 +10,7 @@ import horovod.torch as hvd
 import pytest
 import torch
 from horovod.torch._gradient import Gradient, Stage
+from horovod.torch._reducer import Reducer, _Pass
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -149,6 +151,28 @@ def check(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_loop_ends_where_one_process_ends(seed):
     check(seed)
+
+
+def test_the_loops_go_in_and_out_of_steady_steps(monkeypatch):
+    """A pass is steady if a hook has only counted, and it has differed if such a one waited in vain."""
+    kinds, stop_counting = [], _Pass.stop_counting
+
+    def note(self):
+        counted = [
+            each for countdown in self.countdowns.values() for each in countdown.awaited if each.countdown
+        ]
+        kinds.append("differed" if counted else "steady" if len(self.arrivals) > len(examined) else "matched")
+        examined.clear()
+        stop_counting(self)
+
+    examined, count = set(), Reducer._count
+    monkeypatch.setattr(Reducer, "_count", lambda self, each: (examined.add(each), count(self, each))[1])
+    monkeypatch.setattr(_Pass, "stop_counting", note)
+    for seed in range(12):
+        check(seed)
+    assert set(itertools.pairwise(kinds)) == set(
+        itertools.product(["steady", "differed", "matched"], repeat=2)
+    )
 
 
 def test_a_planted_fault_is_found(monkeypatch):

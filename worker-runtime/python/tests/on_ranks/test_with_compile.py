@@ -2,12 +2,17 @@ import horovod.torch as hvd
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.compilers import nop
 
 from gpu_check.loops import clipped_step
-from gpu_check.runs import compare
+from gpu_check.runs import FEATURES, compare
 
 # Dynamo's own, and not of our making.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*not a leaf Tensor")
+# An older PyTorch keeps its graphs whole.
+IS_SPLIT = hasattr(torch.compiler, "is_exporting")
 
 
 def test_a_compiled_model_and_step_with_collectives_inside_train_as_eager_ones_do():
@@ -40,3 +45,27 @@ def test_gradients_are_final_after_the_backward_pass_of_a_compiled_model():
         return model.state_dict()
 
     compare(loop, torch.device("cpu"))
+
+
+def test_a_compiled_models_buckets_leave_during_its_backward_pass_and_its_export_is_one_graph():
+    events = []
+
+    def noting_backward(graph, inputs):
+        return make_boxed_func(lambda *values: (events.append("computing"), graph(*values))[1])
+
+    def loop(run):
+        model = run.layers(FEATURES, 1100, 1100, 1100, 1100, 2)
+        optimizer = run.sgd(model)
+        model[6].weight.register_post_accumulate_grad_hook(lambda _: events.append("arrived"))
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend=aot_autograd(fw_compiler=nop, bw_compiler=noting_backward))
+        for step in range(2):
+            events.clear()
+            run.backward(compiled if run.is_distributed else model, step)
+            clipped_step(model, optimizer)
+        exported = torch.export.export(model, (run.batch(0),), strict=True) if IS_SPLIT else None
+        assert exported is None or not [*exported.graph_module.children()]
+        return model.state_dict()
+
+    compare(loop, torch.device("cpu"))
+    assert (events[-1] == "computing") == IS_SPLIT

@@ -147,12 +147,12 @@ impl Link for SharedMemoryLink {
 }
 
 impl SharedBuffer for SharedMemoryLink {
-    fn post_request(&mut self, bytes: &[u8]) -> bool {
+    fn post_request(&mut self, length: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool {
         if self.requests_posted - self.replies_taken == REQUEST_SLOTS {
             return false;
         }
         // SAFETY: the slot's last reply has been taken, and the peer leaves it alone until `posted` moves.
-        unsafe { &mut *self.outgoing.slot(self.requests_posted, bytes.len()) }.copy_from_slice(bytes);
+        fill(unsafe { &mut *self.outgoing.slot(self.requests_posted, length) });
         self.requests_posted += 1;
         let counters = self.outgoing.counters();
         counters.posted.0.store(self.requests_posted, SeqCst);
@@ -175,13 +175,12 @@ impl SharedBuffer for SharedMemoryLink {
         self.wake_peer_if(&counters.sender_sleeps);
     }
 
-    fn take_reply(&mut self, into: &mut [u8]) -> io::Result<bool> {
+    fn take_reply(&mut self, length: usize) -> io::Result<Option<&[u8]>> {
         if self.outgoing.counters().replied.0.load(SeqCst) <= self.replies_taken {
-            return self.check_open().map(|()| false);
+            return self.check_open().map(|()| None);
         }
-        // SAFETY: the peer has returned the slot, and leaves it alone until it holds a new request.
-        into.copy_from_slice(unsafe { &*self.outgoing.slot(self.replies_taken, into.len()) });
         self.replies_taken += 1;
-        Ok(true)
+        // SAFETY: the peer has returned the slot, and leaves it alone until it holds a new request.
+        Ok(Some(unsafe { &*self.outgoing.slot(self.replies_taken - 1, length) }))
     }
 }

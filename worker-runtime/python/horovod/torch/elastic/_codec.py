@@ -17,8 +17,9 @@ from horovod.common._serialization import (
 )
 from horovod.common._value_kinds import Kind, Pieces
 from horovod.torch._objects import is_plain_tensor
+from horovod.torch.elastic._download import to_host
 from horovod.torch.elastic._shards import Targets
-from horovod.torch.elastic._snapshot import OffloadedTensor, Shard, side_stream
+from horovod.torch.elastic._snapshot import OffloadedTensor, Shard
 from torch.optim.swa_utils import SWALR
 
 # A stock scheduler has these in its `state_dict`.
@@ -95,8 +96,7 @@ class TorchCodec(TensorCodec):
         tensor = held.detach()
 
         def fetch() -> HostBytes:
-            with side_stream(tensor):
-                on_host = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+            on_host = to_host(tensor).resolve_conj().resolve_neg().contiguous()
             return HostBytes(on_host, on_host.data_ptr(), on_host.numel() * on_host.element_size())
 
         packed = pack_elements(

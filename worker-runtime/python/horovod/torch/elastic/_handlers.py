@@ -7,6 +7,7 @@ from horovod.common._basics import rank
 from horovod.torch._objects import broadcast_with_tensors, is_dtensor, is_plain_tensor, own_gpu
 from horovod.torch._optimizer_state import keeping_containers
 from horovod.torch.elastic import _snapshot
+from horovod.torch.elastic._module_watch import ModuleWatch
 from horovod.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from torch.utils._pytree import tree_flatten
 
@@ -97,12 +98,35 @@ class _StateDictHandler(StateHandler):
         self.value.load_state_dict(broadcast_with_tensors(state, 0, "elastic.state_dict", gpu))
 
 
+def _has_stock_state_dict(module: torch.nn.Module) -> bool:
+    """Whether its `state_dict` has its parameters and buffers, and nothing else."""
+    methods = "state_dict", "_save_to_state_dict", "get_extra_state"
+    return not (module._state_dict_hooks or module._state_dict_pre_hooks) and all(
+        getattr(getattr(module, name), "__func__", None) is getattr(torch.nn.Module, name) for name in methods
+    )
+
+
 class ModelStateHandler(_StateDictHandler):
     """Handles a model.
 
     Args:
         value: The module.
     """
+
+    # While its watch sees no change, this state has the model's live tensors.
+    _known: tuple[torch.nn.Module, ModuleWatch, dict[str, Any]] | None = None
+
+    def _state_dict(self) -> Any:
+        if self._known is not None and self._known[0] is self.value and self._known[1].is_unchanged():
+            return self._known[2]
+        modules, self._known = (
+            [*self.value.modules()] if isinstance(self.value, torch.nn.Module) else [],
+            None,
+        )
+        if not modules or not all(map(_has_stock_state_dict, modules)):
+            return self.value.state_dict()
+        self._known = self.value, ModuleWatch(modules), self.value.state_dict(keep_vars=True)
+        return self._known[2]
 
     def restore(self) -> None:
         self.value.load_state_dict(_snapshot.view(self._saved))

@@ -1,6 +1,7 @@
 """Copies of a `state_dict`, in memory."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from horovod._roundel import flag
+from horovod.torch._copies import copy_by_kernels, copy_on_host
 from horovod.torch._objects import is_dtensor, is_plain_tensor
 from horovod.torch.elastic._shards import Sharding
 
@@ -81,7 +83,52 @@ def take(value: Any, old: Any, off_gpu: bool = False) -> Any:
         except torch.cuda.OutOfMemoryError:
             return _offload(tensor)
 
-    return _map(value, old, copy_tensor, Shard)
+    return _BulkCopy(lambda value, old: _map(value, old, copy_tensor, Shard)).run(value, old)
+
+
+_ORDINARY_TENSORS = {torch.Tensor, torch.nn.Parameter}
+_IMMUTABLE = {int, float, bool, str, type(None)}
+
+
+class _BulkCopy:
+    """Copies the tensors in nested dictionaries over those of an old copy, all in a few calls."""
+
+    def __init__(self, copy_other: Callable[[Any, Any], Any]) -> None:
+        self._copy_other = copy_other
+        self._targets: list[torch.Tensor] = []
+        self._sources: list[torch.Tensor] = []
+        # Where in the result each target stands.
+        self._places: list[tuple[dict[Any, Any], Any]] = []
+
+    def run(self, value: Any, old: Any) -> Any:
+        result, alike = self._collect(value, old), []
+        for index in copy_on_host(self._targets, self._sources):
+            target, source = self._targets[index], self._sources[index]
+            if _form(target) == _form(source) and source.layout is torch.strided and not source.is_quantized:
+                alike.append((target, source))
+            else:
+                holder, key = self._places[index]
+                holder[key] = self._copy_other(source, None)
+        copy_by_kernels(alike)
+        return result
+
+    def _collect(self, value: Any, old: Any) -> Any:
+        if not (isinstance(value, dict) and isinstance(old, dict)):
+            return self._copy_other(value, old)
+        result = value.copy() if type(value) is dict else copy.copy(value)
+        for key, item in value.items():
+            earlier = old.get(key)
+            if type(item) in _ORDINARY_TENSORS and type(earlier) is torch.Tensor:
+                result[key] = earlier
+                self._targets.append(earlier)
+                self._sources.append(item)
+                self._places.append((result, key))
+            elif type(item) not in _IMMUTABLE:
+                result[key] = self._collect(item, earlier)
+        return result
+
+
+_form = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
 def _offload(tensor: torch.Tensor) -> OffloadedTensor:

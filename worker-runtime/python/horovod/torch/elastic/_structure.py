@@ -4,17 +4,21 @@ That is their layout, the parameters that only an optimizer has, and gradients t
 """
 
 import json
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from horovod.common._basics import rank
 from horovod.common._objects import broadcast_object
 from horovod.common._state_compatibility import require_compatible
-from horovod.torch._gradient import Stage
+from horovod.torch._gradient import Gradient, Stage
+from horovod.torch._lossy import LossyCompressor
 from horovod.torch._objects import broadcast_with_tensors, is_plain_tensor
 from horovod.torch.elastic._handlers import _StateDictHandler
 from horovod.torch.elastic._layout import Parts
+from horovod.torch.elastic._module_watch import ModuleWatch, are_same
 from horovod.torch.optimizer import _Distributed
 from torch.utils._pytree import tree_flatten
 
@@ -22,6 +26,46 @@ from torch.utils._pytree import tree_flatten
 STRUCTURE = "torch.structure"
 
 _MEMBERS = "_parameters", "_buffers", "_modules", "_forward_pre_hooks"
+
+
+_FORM = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
+
+
+class _Survey:
+    """The structure at one time. Most commits find it as it was, and need not work it out again."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.parts = Parts(values)
+        self.layout = json.dumps(self.parts.layout())
+        self.members = [(each, [dict(vars(each)[kind]) for kind in _MEMBERS]) for each in _eager(self.parts)]
+        self._tensors = [*self.parts.parameters.values(), *self.parts.buffers.values()]
+        self._watch = ModuleWatch(self.parts.modules.values())
+        # A lazy module's tensor has no shape to ask for.
+        is_lazy = any(map(torch.nn.parameter.is_lazy, self._tensors))
+        self._objects, self._forms = self._read_objects(values), None if is_lazy else self._read_forms(values)
+
+    def _read_objects(self, values: Mapping[str, Any]) -> list[object]:
+        groups = (group["params"] for each in self.parts.optimizers.values() for group in each.param_groups)
+        return [*values.values(), *chain.from_iterable(groups)]
+
+    def _read_forms(self, values: Mapping[str, Any]) -> object:
+        return (
+            [*values],
+            [
+                [len(group["params"]) for group in each.param_groups]
+                for each in self.parts.optimizers.values()
+            ],
+            [each.training for each in self.parts.modules.values()],
+            [*map(_FORM, self._tensors)],
+        )
+
+    def still_holds(self, values: Mapping[str, Any]) -> bool:
+        return (
+            self._forms is not None
+            and self._watch.is_unchanged()
+            and are_same(self._read_objects(values), self._objects)
+            and self._read_forms(values) == self._forms
+        )
 
 
 class Structure:
@@ -34,11 +78,20 @@ class Structure:
     def wrapped(self) -> dict[str, _Distributed]:
         return {name: each for name, each in self._values().items() if isinstance(each, _Distributed)}
 
-    def state_dict(self, parts: Parts | None = None) -> dict[str, Any]:
-        parts = parts or self.parts()
+    def lossy_gradients(self) -> Iterator[Gradient]:
+        for optimizer in self.wrapped().values():
+            if isinstance(optimizer._wrapping.config.compression, LossyCompressor):
+                yield from optimizer._wrapping.gradients.values()
+
+    def survey(self, last: "_Survey | None" = None) -> "_Survey":
+        values = self._values()
+        return last if last is not None and last.still_holds(values) else _Survey(values)
+
+    def state_dict(self, survey: "_Survey | None" = None) -> dict[str, Any]:
+        survey = survey or self.survey()
         return {
-            "layout": json.dumps(parts.layout()),
-            "loose": self._otherwise_unsaved(parts.loose),
+            "layout": survey.layout,
+            "loose": self._otherwise_unsaved(survey.parts.loose),
             "steps": {name: _unfinished_step(optimizer) for name, optimizer in self.wrapped().items()},
         }
 
@@ -116,19 +169,22 @@ class StructureHandler(_StateDictHandler):
     value: Structure
 
     def _state_dict(self) -> Any:
-        self._parts = parts = self.value.parts()
-        self._members = [(each, [dict(vars(each)[kind]) for kind in _MEMBERS]) for each in _eager(parts)]
-        return self.value.state_dict(parts)
+        self._survey = self.value.survey(vars(self).get("_survey"))
+        # It is this rank's own, and as large as the model, so no other rank and no checkpoint gets it.
+        self._feedback = {each: each.feedback for each in self.value.lossy_gradients()}
+        return self.value.state_dict(self._survey)
 
     def prepare_restore(self) -> None:
         """This process still has every layer and parameter that it had at the commit."""
-        for module, members in self._members:
+        for gradient in self.value.lossy_gradients():
+            gradient.feedback = self._feedback.get(gradient)
+        for module, members in self._survey.members:
             for kind, saved in zip(_MEMBERS, members, strict=True):
                 vars(module)[kind].clear()
                 vars(module)[kind].update(saved)
         # The groups may have lost a parameter that only they had.
         parts = self.value.parts()
-        parts.parameters = self._parts.parameters
+        parts.parameters = self._survey.parts.parameters
         parts.take(json.loads(self._saved["layout"]))
 
     def prepare_sync(self, kinds: dict[str, str]) -> None:

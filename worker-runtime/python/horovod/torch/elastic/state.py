@@ -11,7 +11,7 @@ from horovod.common._generators import Generator, TorchGpus
 from horovod.common._per_rank import PerRank
 from horovod.common._state import ObjectState, missing_export
 from horovod.torch._objects import broadcast_with_tensors, own_gpu
-from horovod.torch.elastic import _snapshot
+from horovod.torch.elastic import _download, _snapshot
 from horovod.torch.elastic._codec import TorchCodec
 from horovod.torch.elastic._handlers import (
     ModelStateHandler,
@@ -238,7 +238,9 @@ class TorchState(ObjectState):
     def _take_snapshot(self) -> None:
         for handler in (*self._handlers.values(), self._structure):
             handler.save()
-        self._copied = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
+        if torch.cuda.is_initialized():
+            _download.staging_buffer()
+            self._copied = torch.cuda.current_stream().record_event()
         super()._take_snapshot()
 
     def export_commit(self) -> dict[str, Any]:

@@ -69,8 +69,9 @@ bench-elastic: installed ## Measure recovery beside torchrun, joins, commits, ch
 	python -m bench.trainers
 
 bench: bench-elastic bench-scale ## Measure those, and allreduce and training beside gloo, MPI and Horovod
-	@e2e/tools peers horovod
+	@e2e/tools peers horovod newest tensorflow data
 	python -m bench
+	python -m bench.training
 
 bench-scale: ## Measure the operator at 1,000 pods, beside Kubernetes' Job controller
 	cargo build --locked --release --package roundel-scale

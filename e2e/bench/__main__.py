@@ -13,7 +13,7 @@ from horovod._roundel import predict
 
 from bench import limits
 from bench.contenders import Place
-from bench.report import number, plot, publish, ratio, table, with_spread
+from bench.report import number, overhead, plot, publish, ratio, table, with_spread
 from bench.turns import Case, Samples, all_started, measure, started, take_turns
 from harness.cluster import REPOSITORY
 from harness.network import Network, network
@@ -28,8 +28,9 @@ SIZES = {
 }
 FEW_SIZES = {name: SIZES[name] for name in ["4 B", "256 KiB", "16 MiB"]}
 LARGEST = {"64 MiB": SIZES["64 MiB"]}
-PEERS = ["gloo", "Open MPI", "MVAPICH", "Horovod", "Horovod, no cycle"]
-VIEW = "Open MPI, on a view"
+VIEWS = ["Open MPI, on a view", "MVAPICH, on a view"]
+PEERS = ["gloo", *VIEWS, "Horovod", "Horovod, no cycle"]
+UNBOUND_STARTS = 3
 # Links are shaped to this share of their raw rate, so that they and not the cores set the pace.
 SHAPED_SHARE = 1 / 50
 RESNET_50_BYTES = 25_557_032 * 4
@@ -42,14 +43,14 @@ def times(samples: dict[str, list[float]], unit: float) -> dict[str, str]:
     return {name: with_spread(each, unit) for name, each in samples.items()}
 
 
-def lead(samples: dict[str, list[float]], peers: Sequence[str]) -> str:
-    return number(min(ratio(samples[peer], samples["Roundel"]) for peer in peers if peer in samples))
+def lead(samples: dict[str, list[float]], peers: Sequence[str], ours: str = "Roundel") -> str:
+    return number(min(ratio(samples[peer], samples[ours]) for peer in peers if peer in samples))
 
 
 def two_ranks(name: str, title: str, samples: Samples) -> Tables:
     plot(DOCS / f"allreduce-{name}.svg", title, samples, SIZES)
     yield name, table({"": case, **times(each, 1e-6)} for case, each in samples.items())
-    columns = {"the fastest peer": PEERS, "gloo": ["gloo"], "Horovod": ["Horovod"], VIEW: [VIEW]}
+    columns = {"the fastest peer": PEERS, "gloo": ["gloo"], "Horovod": ["Horovod"]}
     leads = (
         {"": case, **{key: lead(each, peers) for key, peers in columns.items()}}
         for case, each in samples.items()
@@ -58,14 +59,14 @@ def two_ranks(name: str, title: str, samples: Samples) -> Tables:
 
 
 def machine(hosts: Network) -> Tables:
-    samples = measure(["Roundel", *PEERS, VIEW], Place(1, 2), SIZES, 15, 0.02)
+    samples = measure(["Roundel", *PEERS], Place(1, 2), SIZES, 15, 0.02)
     yield from two_ranks("machine", "Allreduce, two ranks in one machine", samples)
     adds = (f"{limits.seconds_to_add(SIZES[size]) * 1e6:,.0f} µs for {size}" for size in ["4 MiB", "64 MiB"])
     yield "memory limit", f"The limit, `a += b` once on one core, is {' and '.join(adds)}."
 
 
 def tcp(hosts: Network) -> Tables:
-    samples = measure(["Roundel", *PEERS, VIEW], Place(2, 1, hosts), SIZES, 11, 0.02)
+    samples = measure(["Roundel", *PEERS], Place(2, 1, hosts), SIZES, 11, 0.02)
     yield from two_ranks("tcp", "Allreduce, two ranks over TCP", samples)
     latency, per_byte = limits.link(hosts)
     yield (
@@ -74,13 +75,32 @@ def tcp(hosts: Network) -> Tables:
     )
 
 
+def unbound(hosts: Network) -> Tables:
+    """Where the kernel puts the ranks differs from start to start."""
+    ours, *peers = names = [*(f"{name}, unbound" for name in ["Roundel", *VIEWS]), "gloo"]
+    starts = [measure(names, Place(2, 1, hosts), SIZES, 7, 0.02) for _ in range(UNBOUND_STARTS)]
+    rows = (
+        {
+            "": case,
+            **{f"start {number + 1}": lead(each[case], peers, ours) for number, each in enumerate(starts)},
+        }
+        for case in SIZES
+    )
+    yield "unbound", table(rows)
+
+
 def crowded(hosts: Network) -> Tables:
     rows = []
     for ranks in [4, 8]:
         for kind, place in [("one machine", Place(1, ranks)), ("TCP", Place(ranks, 1, hosts))]:
-            samples = measure(["Roundel", *PEERS[:4]], place, FEW_SIZES, 3, 0.02)
+            samples = measure(["Roundel", *PEERS[:4]], place, FEW_SIZES, 5, 0.02)
             rows += [
-                {"": f"{ranks} ranks, {kind}, {case}", **times(each, 1e-6)} for case, each in samples.items()
+                {
+                    "": f"{ranks} ranks, {kind}, {case}",
+                    **times(each, 1e-6),
+                    "the fastest peer's ratio": lead(each, PEERS),
+                }
+                for case, each in samples.items()
             ]
     yield "crowded", table(rows)
 
@@ -159,15 +179,14 @@ def training(hosts: Network) -> Tables:
         "Horovod": "alone, Horovod's PyTorch"
     }
     with all_started([*dict.fromkeys(baselines.values()), *baselines], Place(1, 2)) as running:
-        samples = take_turns(running, {"": ("mlp", 0)}, 31, 0.2)[""]
+        samples = take_turns(running, {"": ("MLP", 0)}, 31, 0.2)[""]
         # Freed memory is kept, so what a rank has now is its peak.
         peaks = {name: ranks.mebibytes() for name, ranks in running.items()}
     rows = []
     for name, each in samples.items():
         base = baselines.get(name, name)
-        overhead = median(own - alone for own, alone in zip(each, samples[base], strict=True))
         added = {
-            "overhead, ms": f"{overhead * 1e3:.1f}",
+            "overhead, ms": f"{overhead(each, samples[base]) * 1e3:.1f}",
             "added peak memory, MiB": f"{peaks[name] - peaks[base]:.0f}",
         }
         rows.append(
@@ -205,7 +224,9 @@ def smoke(hosts: Network) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in [machine, tcp, crowded, shaped, replay, training, endurance]}
+    parts = {
+        part.__name__: part for part in [machine, tcp, unbound, crowded, shaped, replay, training, endurance]
+    }
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="these parts, and not all")
     parser.add_argument("--smoke", action="store_true", help="only check that the contenders start")

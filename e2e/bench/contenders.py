@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import horovod as installed
+
 from harness.cluster import REPOSITORY
 from harness.network import INTERFACE, Network
 
@@ -93,11 +95,18 @@ class Contender(NamedTuple):
     launcher: Launcher = one_by_one
     variables: tuple[str, ...] = ()
     python: str = sys.executable
+    program: str = "bench.rank"
+    # Folders of packages that its Python lacks.
+    packages: tuple[Path, ...] = ()
 
     def commands(self, place: Place, folder: str) -> list[list[str]]:
-        settings = [f"PYTHONPATH={REPOSITORY / 'e2e'}", "OMP_NUM_THREADS=1"]
+        if self.python != str(HOROVOD / "bin/python"):
+            # Another environment's Python gets the installed package, and nothing else of this one.
+            Path(folder, "horovod").symlink_to(Path(installed.__file__).parent)
+        path = os.pathsep.join(map(str, [REPOSITORY / "e2e", folder, *self.packages]))
+        settings = [f"PYTHONPATH={path}", "OMP_NUM_THREADS=1", f"ROUNDEL_TOOLS={TOOLS}"]
         settings += [variable.replace("{folder}", folder) for variable in self.variables]
-        return self.launcher(place, ["env", *settings, self.python, "-m", "bench.rank", self.library, folder])
+        return self.launcher(place, ["env", *settings, self.python, "-m", self.program, self.library, folder])
 
 
 def roundel(*variables: str) -> Contender:
@@ -106,6 +115,15 @@ def roundel(*variables: str) -> Contender:
 
 def horovod(*variables: str) -> Contender:
     return Contender("Horovod", hydra(HOROVOD), variables, str(HOROVOD / "bin/python"))
+
+
+def on_newest_pytorch(library: str) -> Contender:
+    return Contender(library, python=str(TOOLS / "newest/bin/python"))
+
+
+def on_tensorflow(library: str) -> Contender:
+    quiet = ("TF_CPP_MIN_LOG_LEVEL=2",)
+    return Contender(library, variables=quiet, program="bench.keras_rank", packages=(TOOLS / "tensorflow",))
 
 
 _MVAPICH = TOOLS / "mvapich"
@@ -123,4 +141,19 @@ CONTENDERS = {
     "DDP on Roundel": Contender("RoundelBackend"),
     "alone": Contender("Alone"),
     "alone, Horovod's PyTorch": Contender("Alone", python=str(HOROVOD / "bin/python")),
+    "alone, newest": on_newest_pytorch("Alone"),
+    "Roundel, newest": on_newest_pytorch("Roundel"),
+    "Roundel with commits, newest": on_newest_pytorch("Committing"),
+    "DDP, newest": on_newest_pytorch("Gloo"),
+    "alone, Keras": on_tensorflow("Alone"),
+    "Roundel, Keras": on_tensorflow("Roundel"),
+    "TensorFlow's strategy": on_tensorflow("MultiWorker"),
+    "Roundel, int8": Contender("Int8"),
+    "Roundel, low rank": Contender("LowRank"),
+    "DDP, PowerSGD": Contender("PowerSgd"),
+}
+CONTENDERS["MVAPICH, on a view"] = CONTENDERS["MVAPICH"]._replace(library="MpiOnView")
+CONTENDERS |= {
+    f"{name}, unbound": CONTENDERS[name]._replace(variables=(*CONTENDERS[name].variables, "BENCH_UNBOUND=1"))
+    for name in ["Roundel", "Open MPI, on a view", "MVAPICH, on a view"]
 }

@@ -5,20 +5,17 @@ from statistics import median
 
 from bench.contenders import Place
 from bench.elastic_run import ddp, torchrun
-from bench.report import publish, table, with_spread
+from bench.report import overhead, publish, table, with_spread
 from bench.turns import measure
 from harness.cluster import REPOSITORY
 
 RANKS = 3
 
 
-def overhead(turns: int) -> str:
+def step_overhead(turns: int) -> str:
     titles = {"alone": "no communication", "DDP on Roundel": "DDP on Roundel", "DDP": "DDP on gloo"}
-    samples = measure([*titles], Place(1, 2), {"": ("mlp", 0)}, turns, 0.2)[""]
-    added = {
-        name: median(own - alone for own, alone in zip(each, samples["alone"], strict=True))
-        for name, each in samples.items()
-    }
+    samples = measure([*titles], Place(1, 2), {"": ("MLP", 0)}, turns, 0.2)[""]
+    added = {name: overhead(each, samples["alone"]) for name, each in samples.items()}
     rows = (
         {
             "": title,
@@ -56,7 +53,7 @@ def main() -> None:
     parser.add_argument("--smoke", action="store_true", help="run briefly, and publish nothing")
     options = parser.parse_args()
     turns, kills = (3, 1) if options.smoke else (21, 3)
-    text = f"{overhead(turns)}\n\n{recovery(kills)}"
+    text = f"{step_overhead(turns)}\n\n{recovery(kills)}"
     print(text)
     if not options.smoke:
         publish(REPOSITORY / "docs/performance.md", "distributed", text)

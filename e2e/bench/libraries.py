@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-Call = Callable[[], object]
+from bench.serving import Call
+from gpu_check.workloads import Workload
+
 Trained = tuple[nn.Module, torch.optim.Optimizer]
-
-
-def sgd(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.SGD(model.parameters(), lr=1e-3)
+LOW_RANK = 4
 
 
 def bind_to_a_core(rank: int, size: int) -> None:
     """Two ranks that spin on one core would wait for each other's turn."""
     cores = sorted(os.sched_getaffinity(0))
-    if size <= len(cores):
+    if size <= len(cores) and "BENCH_UNBOUND" not in os.environ:
         os.sched_setaffinity(0, {cores[rank]})
 
 
@@ -31,13 +29,15 @@ class Horovod:
 
         hvd.init()
         self.hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
+        self.batch_norm, self.compression = hvd.SyncBatchNorm, hvd.Compression.none
 
     def summer(self, tensor: torch.Tensor) -> Call:
         allreduce, op = self.hvd.allreduce_, self.hvd.Sum
         return lambda: allreduce(tensor, op=op)
 
-    def distribute(self, model: nn.Module) -> Trained:
-        return model, self.hvd.DistributedOptimizer(sgd(model), model.named_parameters())
+    def distribute(self, workload: Workload) -> Trained:
+        names = workload.model.named_parameters()
+        return workload.model, self.hvd.DistributedOptimizer(workload.optimizer(), names, self.compression)
 
 
 class Roundel(Horovod):
@@ -48,7 +48,26 @@ class Roundel(Horovod):
             bind_to_a_core(self.rank, self.size)
 
 
+class Committing(Roundel):
+    """It commits after each step."""
+
+
+class Int8(Roundel):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.compression = self.hvd.Compression.int8
+
+
+class LowRank(Roundel):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.compression = self.hvd.Compression.low_rank(LOW_RANK)
+
+
 class Gloo:
+    # PyTorch's synchronized one needs a GPU, so DDP is spared that work.
+    batch_norm = nn.BatchNorm2d
+
     def __init__(self, folder: Path) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         store = (folder / "store").as_uri()
@@ -58,8 +77,20 @@ class Gloo:
         allreduce = torch.distributed.all_reduce
         return lambda: allreduce(tensor)
 
-    def distribute(self, model: nn.Module) -> Trained:
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), sgd(model)
+    def distribute(self, workload: Workload) -> Trained:
+        options: dict[str, Any] = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+        return nn.parallel.DistributedDataParallel(workload.model, **options), workload.optimizer()
+
+
+class PowerSgd(Gloo):
+    def distribute(self, workload: Workload) -> Trained:
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+        # On gloo the hook's collectives can overtake each other, unless there is only one bucket.
+        model = nn.parallel.DistributedDataParallel(workload.model, bucket_cap_mb=100)
+        state = powerSGD_hook.PowerSGDState(None, LOW_RANK, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return model, workload.optimizer()
 
 
 class RoundelBackend(Gloo):
@@ -75,8 +106,8 @@ class RoundelBackend(Gloo):
 class Alone(Gloo):
     """The same step with no communication, with the cores as busy."""
 
-    def distribute(self, model: nn.Module) -> Trained:
-        return model, sgd(model)
+    def distribute(self, workload: Workload) -> Trained:
+        return workload.model, workload.optimizer()
 
 
 class Mpi:

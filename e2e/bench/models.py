@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-BATCH = 32
-
-
-def mlp(width: int = 2048, inputs: int = 784) -> tuple[nn.Module, torch.Tensor]:
-    hidden = [nn.Sequential(nn.Linear(before, width), nn.ReLU()) for before in [inputs, width, width]]
-    return nn.Sequential(*hidden, nn.Linear(width, 10)), torch.empty(BATCH, inputs)
+from gpu_check.resnet import Norm
+from gpu_check.workloads import CLASSES, WORKLOADS, Workload, mlp
 
 
 class _Pause(torch.autograd.Function):
@@ -58,7 +56,23 @@ class Replay(nn.Module):
         return signal
 
 
-def build(name: str, argument: float) -> tuple[nn.Module, torch.Tensor]:
+def build(name: str, argument: float, batch_norm: Norm) -> Workload:
     if name == "replay":
-        return Replay(argument), torch.empty(BATCH, 10)
-    return mlp() if name == "mlp" else mlp(16, 16)
+        return Workload(Replay(argument), (32, CLASSES))
+    return mlp(16, 16) if name == "tiny" else WORKLOADS[name](batch_norm)
+
+
+def classifier() -> Workload:
+    """For Fashion-MNIST. Its gradients take 2.6 MiB."""
+    layers = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, CLASSES)
+    return Workload(
+        nn.Sequential(*layers), (64, 784), functools.partial(torch.optim.SGD, lr=0.02, momentum=0.9)
+    )
+
+
+def fashion_mnist(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """The training images as rows, and their labels (Zalando Research, MIT licence)."""
+    from torchvision.datasets import FashionMNIST
+
+    data = FashionMNIST(folder)
+    return (data.data.flatten(1) / 255 - 0.29) / 0.35, data.targets

@@ -24,6 +24,10 @@ def ratio(over: list[float], under: list[float]) -> float:
     return statistics.median(one / other for one, other in zip(over, under, strict=True))
 
 
+def overhead(own: list[float], alone: list[float]) -> float:
+    return statistics.median(one - other for one, other in zip(own, alone, strict=True))
+
+
 def table(rows: Iterable[Mapping[str, str]]) -> str:
     rows = list(rows)
     lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]

@@ -48,10 +48,7 @@ def main() -> None:
         sys.exit("There is no wheel. Run `make wheel`, or pass --wheel.")
     logs = options.logs or Path(tempfile.mkdtemp(prefix="gpu-check-"))
     logs.mkdir(parents=True, exist_ok=True)
-    # The doubles know no stream of PyTorch's, which early completion needs.
-    chosen = options.stage or [
-        name for name in STAGES if not (options.rehearse and name == "early-completion")
-    ]
+    chosen = options.stage or [*STAGES]
     with tempfile.TemporaryDirectory() as unpacked, zipfile.ZipFile(wheel) as archive:
         archive.extractall(unpacked)
         paths = os.pathsep.join([unpacked, str(E2E), *filter(None, [os.environ.get("PYTHONPATH")])])

@@ -1,7 +1,6 @@
 """Roundel beside torch.distributed, in the same processes and taking turns."""
 
 import functools
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -9,14 +8,17 @@ from collections.abc import Callable
 import horovod.torch as hvd
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from gpu_check.hardware import DEVICE, REHEARSAL, peer_group, report, synchronize
-from gpu_check.resnet import resnet50
+from gpu_check.hardware import DEVICE, REHEARSAL, compiler, peer_group, report, synchronize
+from gpu_check.resnet import Norm, resnet50
+from gpu_check.workloads import WORKLOADS, Workload
 
 MIN_BANDWIDTH_RATIO = 0.98
 TURNS, TURN_SECONDS = (1, 0.001) if REHEARSAL else (7, 0.15)
 MEBIBYTES = [1] if REHEARSAL else [1, 4, 16, 64, 256]
-BATCH = (2, 3, 32, 32) if REHEARSAL else (64, 3, 224, 224)
+# The models' batches are sized for one core.
+BATCH_FACTOR = 1 if REHEARSAL else 16
 
 
 def _seconds(call: Callable[[], object], calls: int) -> float:
@@ -40,23 +42,26 @@ def _compare(title: str, ours: Callable[[], object], theirs: Callable[[], object
     report(f"{title}: {own:.3f} ms, torch.distributed {peer:.3f} ms, ratio {ratio:.2f}{judgement}")
 
 
-def _trainer(with_ddp: bool) -> Callable[[], None]:
+def _trainer(build: Callable[[Norm], Workload], with_ddp: bool) -> Callable[[], None]:
     torch.manual_seed(0)
-    model = resnet50(shortened=REHEARSAL).to(device=DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+    # PyTorch's own synchronized batch norm needs a GPU.
+    peer_norm = nn.BatchNorm2d if REHEARSAL else nn.SyncBatchNorm
+    workload = build(peer_norm if with_ddp else hvd.SyncBatchNorm)
+    batch = workload.batch_shape[0] * BATCH_FACTOR
+    model, inputs = workload.model.to(DEVICE), torch.randn(batch, *workload.batch_shape[1:], device=DEVICE)
+    optimizer, labels = workload.optimizer(), torch.zeros(batch, dtype=torch.long, device=DEVICE)
     if with_ddp:
-        model = torch.nn.parallel.DistributedDataParallel(
+        model = nn.parallel.DistributedDataParallel(
             model, broadcast_buffers=False, gradient_as_bucket_view=True
         )
     else:
-        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    images = torch.randn(BATCH, device=DEVICE).contiguous(memory_format=torch.channels_last)
-    labels = torch.zeros(BATCH[0], dtype=torch.long, device=DEVICE)
+        optimizer = hvd.DistributedOptimizer(optimizer, op=hvd.Average)
+    forward = torch.compile(model, backend=compiler()) if workload.is_compiled else model
 
     def step() -> None:
         optimizer.zero_grad()
         with torch.autocast(DEVICE.type, enabled=not REHEARSAL):
-            loss = torch.nn.functional.cross_entropy(model(images), labels)
+            loss = nn.functional.cross_entropy(forward(inputs), labels)
         loss.backward()
         optimizer.step()
 
@@ -66,20 +71,12 @@ def _trainer(with_ddp: bool) -> Callable[[], None]:
 @peer_group()
 def run() -> None:
     torch.backends.cudnn.benchmark = True
-    with_roundel, with_ddp = _trainer(with_ddp=False), _trainer(with_ddp=True)
-    for early in ["0"] if REHEARSAL else ["1", "0"]:
-        hvd.shutdown()
-        os.environ["HOROVOD_ENABLE_ASYNC_COMPLETION"] = early
-        hvd.init()
-        report(f"{hvd.size()} ranks, early completion {early}. Above a ratio of 1, Roundel is faster.")
-        for mebibytes in MEBIBYTES:
-            tensor = torch.zeros(mebibytes << 18, device=DEVICE)
-            # The default is measured, since an average may cost NCCL more than a sum.
-            ours, theirs = (
-                functools.partial(hvd.allreduce_, tensor),
-                functools.partial(dist.all_reduce, tensor),
-            )
-            _compare(
-                f"allreduce of {mebibytes} MiB", ours, theirs, MIN_BANDWIDTH_RATIO if mebibytes >= 4 else 0
-            )
-        _compare("ResNet-50 step", with_roundel, with_ddp, 1)
+    report(f"{hvd.size()} ranks. Above a ratio of 1, Roundel is faster.")
+    for mebibytes in MEBIBYTES:
+        tensor = torch.zeros(mebibytes << 18, device=DEVICE)
+        # The default is measured, since an average may cost NCCL more than a sum.
+        ours, theirs = functools.partial(hvd.allreduce_, tensor), functools.partial(dist.all_reduce, tensor)
+        _compare(f"allreduce of {mebibytes} MiB", ours, theirs, MIN_BANDWIDTH_RATIO if mebibytes >= 4 else 0)
+    large = {} if REHEARSAL else {"ResNet-50": lambda _: Workload(resnet50(), (4, 3, 224, 224))}
+    for title, build in (WORKLOADS | large).items():
+        _compare(f"a step of {title}", _trainer(build, with_ddp=False), _trainer(build, with_ddp=True), 1)

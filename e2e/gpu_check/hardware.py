@@ -1,5 +1,7 @@
 """This rank's GPU, or in a rehearsal the CPU."""
 
+import functools
+import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -56,3 +58,12 @@ def report(line: str) -> None:
 def report_gap(what: str) -> None:
     if FIRST_RANK == 0:
         print(f"NOT COVERED {what}")
+
+
+@functools.cache
+def compiler() -> str:
+    """The best back end that `torch.compile` has here."""
+    if REHEARSAL or importlib.util.find_spec("triton") is None:
+        report_gap("the kernels of torch.compile, which need Triton")
+        return "eager"
+    return "inductor"

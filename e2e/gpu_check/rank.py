@@ -40,6 +40,7 @@ PARTS = {
         training.devices_of_synced_state,
         training.checkpoints,
     ],
+    "graphs": [training.captured_step],
     "recovery": [training.recovery],
     "frameworks": [frameworks.cupy_arrays, frameworks.jax_arrays],
     "benchmarks": [benchmarks.run],

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 BATCH, FEATURES = 3, 4
-# A square of this side is too large for a shared bucket in float64, on the CPU and on a GPU.
-LARGE_SIDE = {"cpu": 260, "cuda": 900}
+# A square of this side in float64 is too large to share a bucket on the CPU, and fills one on a GPU.
+LARGE_SIDE = {"cpu": 260, "cuda": 1850}
 
 
 @dataclass

@@ -80,9 +80,12 @@ class Check:
     def training(self) -> None:
         self._either_way("training")
 
-    def early_completion(self) -> None:
+    def blocking_completion(self) -> None:
         for part in ("collectives", "training"):
-            self._through_nccl(f"early-completion-{part}", part, HOROVOD_ENABLE_ASYNC_COMPLETION="1")
+            self._through_nccl(f"blocking-completion-{part}", part, HOROVOD_ENABLE_ASYNC_COMPLETION="0")
+
+    def graphs(self) -> None:
+        self._through_nccl("graphs", "graphs")
 
     def hierarchical(self) -> None:
         hosts = "-H localhost:2,127.0.0.1:2"
@@ -107,7 +110,8 @@ STAGES: dict[str, Callable[[Check], None]] = {
         Check.collectives,
         Check.host_memory,
         Check.training,
-        Check.early_completion,
+        Check.blocking_completion,
+        Check.graphs,
         Check.hierarchical,
         Check.recovery,
         Check.frameworks,

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib.util
 import os
 import signal
 import time
@@ -13,7 +12,7 @@ import torch
 from torch.testing import assert_close
 
 from gpu_check.correctness import LARGE
-from gpu_check.hardware import DEVICE, FIRST_RANK, REHEARSAL, occupy, report_gap
+from gpu_check.hardware import DEVICE, FIRST_RANK, REHEARSAL, compiler, occupy, report_gap
 from gpu_check.loops import LOOPS, clipped_step
 from gpu_check.runs import FEATURES, Run, compare
 
@@ -77,14 +76,41 @@ def _clipped_training(run: Run, compile_with: str | None = None, **options: Any)
 def compression() -> None:
     for compressor in (hvd.Compression.fp16, hvd.Compression.bf16):
         compare(functools.partial(_clipped_training, compression=compressor), DEVICE, tolerance=2e-4)
+    for lossy in (hvd.Compression.int8, hvd.Compression.low_rank(16)):
+        compare(functools.partial(_clipped_training, compression=lossy), DEVICE, tolerance=2e-3)
+
+
+def captured_step() -> None:
+    if REHEARSAL:
+        report_gap("a step in a CUDA graph")
+        return
+
+    def loop(run: Run) -> object:
+        model = torch.nn.Sequential(run.mlp(), run.batch_norm(2))
+        optimizer, inputs = run.sgd(model), run.batch(0)
+
+        def step() -> None:
+            run.mean((model(inputs) - inputs[:, :1]).square().mean(1)).backward()
+            clipped_step(model, optimizer)
+
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                step()
+        with torch.cuda.graph(graph):
+            step()
+        for number in range(1, 5):
+            inputs.copy_(run.batch(number))
+            graph.replay()
+        torch.cuda.synchronize()
+        return model.state_dict()
+
+    compare(loop, DEVICE)
 
 
 def compiled() -> None:
-    has_triton = not REHEARSAL and importlib.util.find_spec("triton") is not None
-    if not has_triton:
-        report_gap("the kernels of torch.compile, which need Triton")
-    backend = "inductor" if has_triton else "eager"
-    compare(functools.partial(_clipped_training, compile_with=backend), DEVICE, tolerance=1e-5)
+    compare(functools.partial(_clipped_training, compile_with=compiler()), DEVICE, tolerance=1e-5)
 
 
 def devices_of_synced_state() -> None:

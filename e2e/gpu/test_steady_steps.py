@@ -5,6 +5,7 @@ import pytest
 STEADY_STEP = """
     import torch, torch.distributed as dist, horovod.torch as hvd
     from harness import doubles
+    from horovod.torch._reducer import reducer_of
     from torch.utils._python_dispatch import TorchDispatchMode
 
     doubles.pretend_torch_is_on_gpu(RANK)
@@ -45,19 +46,28 @@ STEADY_STEP = """
 
     # The ranks' gradients are equal, so the step may go on with results that the GPU has yet to write.
     driver.mend(doubles.HOST_RUNS_DEFAULT_STREAM)
-    names = "NCCL groups", "allocations ever", "pinned", "a copy to the host"
+    names = "NCCL groups", "allocations ever", "pinned", "a copy to the host", "registered buffers"
     before = [driver.count(name) for name in names]
     driver.plant("stall in copies")
     number = np.zeros(1)
     driver.call("cuMemcpyDtoDAsync_v2", number.ctypes.data, number.ctypes.data, 8, 0)
     assert step() == plain_step(), "Roundel has allocated a tensor"
     groups, *others = (driver.count(name) - count for name, count in zip(names, before))
-    assert 0 < groups <= ddp_buckets and others == [0, 0, 0], (groups, ddp_buckets, others)
+    assert 0 < groups <= ddp_buckets and others == [0, 0, 0, 0], (groups, ddp_buckets, others)
 
     queries = driver.count("queries")
     time.sleep(1)
     assert driver.count("queries") - queries < 1000, "the NCCL thread spins"
     driver.mend("stall in copies")
+    engine().synchronize()
+    driver.plant(doubles.HOST_RUNS_DEFAULT_STREAM)
+
+    # A new membership or a new plan must not leave its buffers registered for good.
+    registered = driver.count("registered buffers")
+    for _ in range(2):
+        reducer_of(hvd.global_process_set)._exchanges = None
+        step(), step()
+    assert 0 < registered == driver.count("registered buffers")
 """
 
 

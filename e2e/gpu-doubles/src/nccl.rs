@@ -43,6 +43,8 @@ struct Communicator {
     endpoint: Arc<Endpoint>,
     state: State,
     collectives: u64,
+    /// The addresses of its registered buffers.
+    registered: Vec<usize>,
     thread: std::thread::ThreadId,
 }
 
@@ -149,7 +151,10 @@ fn announce(handle: usize, calls: &[Call]) -> Vec<String> {
         let history: String =
             all.values().map(|each| format!("\n{} {}", each.endpoint.id, each.collectives)).collect();
         drop(all);
-        let (mut own, header) = (on_any_thread(handle), call.shape() + &history);
+        let mut own = on_any_thread(handle);
+        // Ranks must not mix registered buffers with others.
+        let registration = if own.registered.contains(&call.to) { " registered" } else { "" };
+        let header = call.shape() + registration + &history;
         own.collectives += 1;
         own.endpoint.send_to_all("header", header.as_bytes());
         header
@@ -294,7 +299,7 @@ exports! {
         let endpoint = Arc::new(Endpoint::new(text(id.0.as_ptr().cast()), rank as usize, size as usize));
         endpoint.send_to_all("gpu", format!("{} {:?}", current_device(), std::env::var("NCCL_HOSTID")).as_bytes());
         let (handle, thread) = (MACHINE.lock().new_handle("communicators"), std::thread::current().id());
-        COMMUNICATORS.lock().insert(handle, Communicator { endpoint, state: State::Joining, collectives: 0, thread });
+        COMMUNICATORS.lock().insert(handle, Communicator { endpoint, state: State::Joining, collectives: 0, registered: Vec::new(), thread });
         open_call(handle);
         unsafe { *comm = handle };
         IN_PROGRESS
@@ -349,6 +354,19 @@ exports! {
         await_kernels();
         MACHINE.lock().count("aborts", 1);
         remove(comm)
+    }
+
+    fn ncclCommRegister(comm: usize, buffer: usize, _: usize, handle: *mut usize) {
+        communicator(comm).registered.push(buffer);
+        MACHINE.lock().count("registered buffers", 1);
+        unsafe { *handle = buffer };
+        SUCCESS
+    }
+
+    fn ncclCommDeregister(comm: usize, handle: usize) {
+        communicator(comm).registered.retain(|buffer| *buffer != handle);
+        MACHINE.lock().count("registered buffers", -1);
+        SUCCESS
     }
 
     fn ncclGroupStart() { GROUP.set(Some(Vec::new())); SUCCESS }

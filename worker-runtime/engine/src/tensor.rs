@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use roundel_collectives::{DataType, Segments};
-use roundel_gpu::{Device, Event, Stream};
+use roundel_gpu::{Device, Event, LastingMemory, Stream};
 use serde::{Deserialize, Serialize};
 
 /// A tensor's type and shape. Its elements are contiguous, in row-major order.
@@ -67,6 +67,8 @@ pub struct DeviceMemory {
     pub stream: usize,
     /// Keeps the memory alive.
     pub owner: Box<dyn Any + Send>,
+    /// Set if all ranks will use this same memory for many collectives.
+    pub lasting: Option<LastingMemory>,
 }
 
 /// Where a tensor's elements are.
@@ -107,6 +109,11 @@ impl Buffer {
             Self::Host(_) => 0,
             Self::Device(memory) => memory.address as u64,
         }
+    }
+
+    pub(crate) fn take_lasting(&mut self) -> Option<LastingMemory> {
+        let Self::Device(memory) = self else { return None };
+        memory.lasting.take()
     }
 
     /// Takes what keeps GPU memory alive, for a holder that may outlast the request.

@@ -187,9 +187,12 @@ impl Launcher<'_> {
         Ok(NcclArray { at, count, element, kind, op })
     }
 
-    fn allreduce(&mut self, _: &[Operand], arrays: &[NcclArray]) -> Result<()> {
+    fn allreduce(&mut self, operands: &[Operand], arrays: &[NcclArray]) -> Result<()> {
         let CommSet { all, levels } = self.set;
         let Some([local, cross]) = levels else {
+            for Operand { lasting, address, bytes, .. } in operands {
+                lasting.iter().try_for_each(|memory| all.register(memory, *address, *bytes))?;
+            }
             return self.issue(all, arrays.iter().map(|array| array.all_reduce()));
         };
         let gather = |array: &NcclArray| {

@@ -34,5 +34,5 @@ pub use kernels::scale;
 pub use mailbox::{Observer, Options};
 pub use ptx::ptx;
 pub use staging::{Pinned, Staging};
-pub use task::{Collective, Completion, Finished, Operand, Task};
+pub use task::{Collective, Completion, Finished, LastingMemory, Operand, Task};
 pub use thread::NcclThread;

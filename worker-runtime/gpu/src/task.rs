@@ -36,7 +36,12 @@ pub struct Operand {
     pub counts: Vec<usize>,
     /// Where the result of an allgather or an alltoall goes, if not to a new buffer.
     pub output: Option<u64>,
+    /// Set if all ranks will use this same memory for many collectives, so that it is worth registering.
+    pub lasting: Option<LastingMemory>,
 }
+
+/// Keeps a buffer alive. NCCL's thread holds a clone while that is registered, and lets go once it is the last.
+pub type LastingMemory = Arc<dyn Any + Send + Sync>;
 
 /// A task's outcome.
 pub struct Finished {

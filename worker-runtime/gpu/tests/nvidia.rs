@@ -48,7 +48,8 @@ fn judge(release: &str, assertions: &[String]) -> (Version, Vec<String>) {
 #[test]
 fn every_symbol_constant_and_layout_is_that_of_the_oldest_and_the_newest_nccl() {
     let versions = ["oldest", "newest"].map(|release| {
-        let (version, wrong) = judge(release, &abi::c_assertions());
+        let (version, _) = judge(release, &[]);
+        let (_, wrong) = judge(release, &abi::c_assertions(version));
         assert_eq!(wrong, [""; 0], "in NCCL {version}");
         assert_eq!(
             Library::load(&nvidia(release).join("nvidia/nccl/lib/libnccl.so.2")).unwrap().version,
@@ -66,7 +67,7 @@ fn a_wrong_constant_offset_or_signature_would_be_caught() {
             holds.replace("ncclMin == 3", "ncclMin == 5").replace("blocking) == 16", "blocking) == 20");
         Some(spoilt.replace("(int *)", "(size_t)")).filter(|spoilt| spoilt != holds)
     };
-    let spoilt: Vec<_> = abi::c_assertions().iter().filter_map(spoil).collect();
+    let spoilt: Vec<_> = abi::c_assertions(abi::MIN_VERSION).iter().filter_map(spoil).collect();
     assert_eq!((spoilt.len(), judge("newest", &spoilt).1), (3, spoilt));
 }
 

@@ -53,6 +53,10 @@ class GpuStream:
     def handle(self) -> int: ...
 
 @final
+class Lasting:
+    def __init__(self, owner: object) -> None: ...
+
+@final
 class TensorRef:
     def __init__(
         self,

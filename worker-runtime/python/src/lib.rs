@@ -41,6 +41,7 @@ fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<reduce::ReduceOp>()?;
     module.add_class::<reduce::ReduceSpec>()?;
     module.add_class::<tensor::GpuStream>()?;
+    module.add_class::<tensor::Lasting>()?;
     module.add_class::<tensor::TensorRef>()?;
     module.add_class::<work::Work>()?;
     module.add_function(wrap_pyfunction!(commands::agent, module)?)?;

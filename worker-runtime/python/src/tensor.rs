@@ -1,10 +1,13 @@
 //! Memory that a framework lends to the engine.
 #![expect(unsafe_code, reason = "frameworks hand over raw addresses")]
 
+use std::sync::Arc;
+
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use roundel_collectives::Segments;
 use roundel_engine::{Buffer, Concatenation, DeviceMemory, HostMemory, Layout, Tensor};
+use roundel_gpu::LastingMemory;
 
 use crate::data_type::DataType;
 
@@ -23,6 +26,18 @@ impl GpuStream {
     #[new]
     fn new(device: u32, handle: usize) -> Self {
         Self { device, handle }
+    }
+}
+
+/// As the owner of a `TensorRef`, it says that all ranks will use this same memory for many collectives.
+#[pyclass(frozen, module = "horovod._roundel")]
+pub(crate) struct Lasting(LastingMemory);
+
+#[pymethods]
+impl Lasting {
+    #[new]
+    fn new(owner: Py<PyAny>) -> Self {
+        Self(Arc::new(owner))
     }
 }
 
@@ -108,7 +123,14 @@ impl TensorRef {
                 Buffer::Host(Box::new(Owned { memory: Concatenation::new(regions.clone()), _owner: owner }))
             }
             Place::Gpu(address, GpuStream { device, handle }) => {
-                Buffer::Device(DeviceMemory { address, device, stream: handle, owner: Box::new(owner) })
+                let lasting = owner.bind(py).cast::<Lasting>().ok().map(|lasting| lasting.get().0.clone());
+                Buffer::Device(DeviceMemory {
+                    address,
+                    device,
+                    stream: handle,
+                    owner: Box::new(owner),
+                    lasting,
+                })
             }
         };
         Tensor { layout: self.layout.clone(), buffer }

@@ -142,6 +142,7 @@ impl Backend for Nccl {
             dtype: operand.dtype,
             counts: std::mem::take(&mut operand.counts),
             output: operand.output.as_ref().map(|output| output.device_address()),
+            lasting: operand.buffer.take_lasting(),
         });
         let task = gpu::Task {
             set: collective.set.0,

@@ -101,6 +101,7 @@ c_types! {
     *const c_char => "const char *",
     *const c_void => "const void *",
     *mut c_void => "void *",
+    *mut *mut c_void => "void **",
     Comm => "ncclComm_t",
     *mut Comm => "ncclComm_t *",
     CudaStream => "cudaStream_t",
@@ -110,12 +111,12 @@ c_types! {
 }
 
 macro_rules! functions {
-    ($($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        pub(crate) struct Functions {
+    ($table:ident, $in_c:ident; $($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
+        pub(crate) struct $table {
             $(pub(crate) $field: unsafe extern "C" fn($($parameter),*) -> $result,)*
         }
 
-        impl Functions {
+        impl $table {
             /// The library must never be unloaded.
             pub(crate) fn find(library: &libloading::os::unix::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each type is the one that `nccl.h` declares.
@@ -123,12 +124,13 @@ macro_rules! functions {
             }
         }
 
-        const FUNCTIONS: &[(&str, &str, &[&str])] =
+        const $in_c: &[(&str, &str, &[&str])] =
             &[$((stringify!($symbol), <$result>::NAME, &[$(<$parameter>::NAME),*])),*];
     };
 }
 
 functions! {
+    Functions, FUNCTIONS;
     get_version = ncclGetVersion(*mut c_int) -> c_uint;
     get_unique_id = ncclGetUniqueId(*mut UniqueId) -> c_uint;
     get_error_string = ncclGetErrorString(c_uint) -> *const c_char;
@@ -150,10 +152,19 @@ functions! {
     receive = ncclRecv(*mut c_void, usize, c_uint, c_int, Comm, CudaStream) -> c_uint;
 }
 
-/// All that this file takes for granted, as C expressions over `nccl.h` and its `ncclConfig_t defaults`.
-pub fn c_assertions() -> Vec<String> {
+// NCCL has these from 2.19 on.
+functions! {
+    Registration, REGISTRATION;
+    register = ncclCommRegister(Comm, *mut c_void, usize, *mut *mut c_void) -> c_uint;
+    deregister = ncclCommDeregister(Comm, *mut c_void) -> c_uint;
+}
+
+/// All that this file takes for granted of a `version`, as C expressions over its `nccl.h` and a
+/// `ncclConfig_t defaults`.
+pub fn c_assertions(version: Version) -> Vec<String> {
+    let later = if version > MIN_VERSION { REGISTRATION } else { &[] };
     let constants = CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}"));
-    let functions = FUNCTIONS.iter().map(|(name, result, parameters)| {
+    let functions = FUNCTIONS.iter().chain(later).map(|(name, result, parameters)| {
         let parameters = if parameters.is_empty() { "void".into() } else { parameters.join(", ") };
         format!("__builtin_types_compatible_p(__typeof__({name}), {result} ({parameters}))")
     });

@@ -1,13 +1,19 @@
 //! A non-blocking communicator. One thread at a time holds it, which makes aborting safe.
 #![expect(unsafe_code, reason = "calls into NCCL")]
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_uint, c_void};
+use std::sync::Arc;
 
 use super::abi::{Comm, Config, CudaStream, UINT8, UniqueId};
 use super::library::Library;
 use crate::cuda::Device;
 use crate::error::Result;
+use crate::task::LastingMemory;
+
+/// NCCL registers whole pages. Frameworks put small tensors side by side, so a neighbour could count as
+/// registered on some ranks only, which NCCL forbids.
+const MIN_REGISTERED_BYTES: usize = 2 << 20;
 
 /// What this rank needs to make its end of a communicator.
 #[derive(Clone, Copy, Debug)]
@@ -85,6 +91,8 @@ pub(crate) struct Communicator {
     comm: Comm,
     /// Whether a call has been made whose end has not been seen.
     is_in_call: Cell<bool>,
+    /// The buffers that it has registered, each with NCCL's handle.
+    registered: RefCell<Vec<(LastingMemory, *mut c_void)>>,
     pub(crate) position: usize,
     pub(crate) size: usize,
 }
@@ -96,8 +104,14 @@ impl Communicator {
     /// It is usable once it [`is_idle`](Self::is_idle). The device must be current on this thread.
     pub(crate) fn start(nccl: &'static Library, init: &CommInit) -> Result<Self> {
         let CommInit { id, position, size } = *init;
-        let mut communicator =
-            Self { nccl, comm: Comm(std::ptr::null_mut()), is_in_call: Cell::new(true), position, size };
+        let mut communicator = Self {
+            nccl,
+            comm: Comm(std::ptr::null_mut()),
+            is_in_call: Cell::new(true),
+            registered: RefCell::default(),
+            position,
+            size,
+        };
         let mut config = Config::NON_BLOCKING;
         // SAFETY: NCCL copies the id and the configuration before it returns.
         let code = unsafe {
@@ -125,6 +139,28 @@ impl Communicator {
 
     pub(crate) fn is_in_call(&self) -> bool {
         self.is_in_call.get()
+    }
+
+    /// Lets NCCL work on a buffer with no copy, where the hardware can. Every rank must do so before the
+    /// same collective. It also gives up the buffers that nobody else holds any more.
+    pub(crate) fn register(&self, memory: &LastingMemory, address: u64, bytes: usize) -> Result<()> {
+        let Some(nccl) = &self.nccl.registration else { return Ok(()) };
+        let mut registered = self.registered.borrow_mut();
+        if bytes < MIN_REGISTERED_BYTES || registered.iter().any(|(known, _)| Arc::ptr_eq(known, memory)) {
+            return Ok(());
+        }
+        while let Some(unused) = registered.iter().position(|(known, _)| Arc::strong_count(known) == 1) {
+            // SAFETY: the communicator is alive and idle, and a collective on the buffer would hold it too.
+            let code = unsafe { (nccl.deregister)(self.comm, registered[unused].1) };
+            self.nccl.check("ncclCommDeregister", code)?;
+            registered.swap_remove(unused);
+        }
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the communicator is alive and idle, and keeps the memory alive from here on.
+        let code = unsafe { (nccl.register)(self.comm, address as *mut c_void, bytes, &mut handle) };
+        self.nccl.check("ncclCommRegister", code)?;
+        registered.push((memory.clone(), handle));
+        Ok(())
     }
 
     /// Issues `calls` as one group. The caller vouches for their memory, and waits for
@@ -180,6 +216,7 @@ impl Communicator {
     pub(crate) fn destroy(self) {
         // SAFETY: it has been finalized, and is not used or dropped afterwards.
         unsafe { (self.nccl.functions.destroy)(self.comm) };
+        self.registered.take();
         std::mem::forget(self);
     }
 }

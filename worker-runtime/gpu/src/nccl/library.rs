@@ -9,7 +9,7 @@ use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 use parking_lot::Mutex;
 use roundel_config::Environment;
 
-use super::abi::{self, Comm, Functions, MIN_VERSION, UniqueId};
+use super::abi::{self, Comm, Functions, MIN_VERSION, Registration, UniqueId};
 use super::version::Version;
 use crate::error::{Error, Result};
 
@@ -22,6 +22,7 @@ static PYTHON_PATH: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 /// A loaded NCCL.
 pub struct Library {
     pub(crate) functions: Functions,
+    pub(crate) registration: Option<Registration>,
     /// Its version.
     pub version: Version,
     /// Where it was found, for people.
@@ -78,6 +79,7 @@ impl Library {
 
     fn bind(library: unix::Library, origin: String) -> Result<Self> {
         let functions = Functions::find(&library).map_err(|error| unusable(&origin, &error))?;
+        let registration = Registration::find(&library).ok();
         std::mem::forget(library);
         let mut code = 0;
         // SAFETY: it writes one integer.
@@ -86,7 +88,7 @@ impl Library {
         if version < MIN_VERSION {
             return Err(Error::Unsupported(format!("NCCL {version} ({origin}) is older than {MIN_VERSION}")));
         }
-        Ok(Self { functions, version, origin })
+        Ok(Self { functions, registration, version, origin })
     }
 
     /// Starts listening for the ranks of a new communicator.

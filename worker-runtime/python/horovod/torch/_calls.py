@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
-from horovod._roundel import DATA_TYPES, DataType, GpuStream, HostTensors, TensorRef
+from horovod._roundel import DATA_TYPES, DataType, GpuStream, HostTensors, Lasting, TensorRef
 from horovod.common._calls import FrameworkCalls
 from horovod.torch import _streams
 
@@ -33,6 +33,12 @@ def _reference(contiguous: torch.Tensor, dtype: DataType, shape: tuple[int, ...]
     # The engine holds the storage, because the tensor could be pointed at another in the meantime.
     storage = contiguous.untyped_storage()
     return TensorRef(storage, contiguous.data_ptr(), dtype, shape, _current_stream(contiguous))
+
+
+def describe_lasting(buffer: torch.Tensor, lasting: Lasting) -> TensorRef:
+    """`lasting` holds the buffer."""
+    dtype = TORCH_DATA_TYPES[buffer.dtype]
+    return TensorRef(lasting, buffer.data_ptr(), dtype, buffer.shape, _current_stream(buffer))
 
 
 def _allocate(

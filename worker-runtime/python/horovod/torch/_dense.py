@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from horovod._roundel import Lasting
 from horovod.torch import _streams
 from horovod.torch._copies import copy_all, views_of
 from horovod.torch._reduce_config import ReduceConfig
@@ -31,6 +32,7 @@ class DenseReduction:
     def __init__(self, name: str) -> None:
         self._name = name
         self._buffer = torch.empty(0, device="cpu")
+        self._lasting: Lasting | None = None
         self._views: list[torch.Tensor] = []
         # What the buffer was made for.
         self._form: tuple[object, ...] = ()
@@ -50,13 +52,20 @@ class DenseReduction:
         first = values[0]
         if (form := (first.dtype, first.device, *[each.shape for each in values])) != self._form:
             self._form, self._buffer = form, first.new_empty(sum(each.numel() for each in values))
+            self._lasting = Lasting(self._buffer)
             self._views = views_of(self._buffer, [each.shape for each in values])
         # A capture begins on an idle GPU, and must not wait for a stream outside it.
         if not _streams.is_capturing():
             _streams.wait_for([self._last_stream], first)
         views = self._views
         copy_all(views, values)
-        finish = config.start(views[0] if len(views) == 1 else self._buffer, self._name)
+        # Other ranks may reduce a single gradient where it lies.
+        is_single = len(views) == 1
+        finish = (
+            config.start(views[0], self._name)
+            if is_single
+            else config.start(self._buffer, self._name, self._lasting)
+        )
 
         def unpack() -> None:
             finish()

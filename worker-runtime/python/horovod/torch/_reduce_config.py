@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from horovod._roundel import Operation, ReduceSpec
+from horovod._roundel import Lasting, Operation, ReduceSpec
 from horovod.common._basics import engine
 from horovod.common._calls import Request
 from horovod.common._reduce_ops import Sum, reduce_spec
 from horovod.common.process_sets import ProcessSet, _id_of
 from horovod.torch import _streams
-from horovod.torch._calls import calls, host_tensors
+from horovod.torch._calls import calls, describe_lasting, host_tensors
 from horovod.torch._lossy import LossyCompressor
 from horovod.torch.compression import Compression, Compressor
 
@@ -31,15 +31,21 @@ class ReduceConfig(NamedTuple):
     def exact_sum(self) -> "ReduceConfig":
         return self._replace(spec=reduce_spec(Sum), compression=Compression.none)
 
-    def start(self, tensor: torch.Tensor, name: str) -> Callable[[], None]:
-        """Start reducing `tensor` in place, and return the function that waits for it."""
+    def start(self, tensor: torch.Tensor, name: str, lasting: Lasting | None = None) -> Callable[[], None]:
+        """Start reducing `tensor` in place, and return the function that waits for it.
+
+        `lasting` holds the tensor, if every rank will use its own again in each step.
+        """
         assert not isinstance(self.compression, LossyCompressor)
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)
         compression, spec = calls.offload_compression(self.compression, [tensor], self.spec)
         compressed, context = compression.compress(tensor)
         staged = calls.contiguous(compressed)
-        started = calls.allreduce_([staged], Request(name, self.process_set), spec).start()
+        call = calls.allreduce_([staged], Request(name, self.process_set), spec)
+        if lasting is not None and staged is tensor:
+            call.tensors = [describe_lasting(tensor, lasting)]
+        started = call.start()
 
         def finish() -> None:
             result = compression.decompress(_streams.record_use(started.wait()[0]), context)

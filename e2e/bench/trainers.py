@@ -11,10 +11,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
+from statistics import mean, median, stdev
+from typing import Any, NamedTuple
 
-from bench.report import publish, ratio, table
+from bench.report import publish, table
 from harness import trainers
 from harness.cluster import REPOSITORY, eventually
 from harness.elastic_launch import TORCHRUN
@@ -26,7 +26,11 @@ MODEL = "--width=1024", "--batch=256", "--samples=400000", "--epochs=100"
 NEVER = 10**9
 # What a protected trainer spends on snapshots.
 TIME_SHARE = 0.01
-TURN_SECONDS = 2
+TURN_SECONDS = 1.5
+# By then the fork server has done its imports, which come once.
+SETTLING_STEPS = 300
+# Otherwise luck decides which job faults its tensors' pages in again at each step, at a cost of up to 4%.
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}
 
 
 class Loss(NamedTuple):
@@ -48,11 +52,10 @@ def gaps(steps: list[Step]) -> list[float]:
 @contextmanager
 def roundel(library: str, protect: str = "1") -> Iterator[Launch]:
     arguments = library, *MODEL, f"--save-steps={NEVER}"
+    variables: dict[str, Any] = KEEP_FREED_MEMORY | {"ROUNDEL_PROTECT": protect}
     with (
         tempfile.TemporaryDirectory() as folder,
-        launched(
-            Path(folder), RANKS, f"-np {RANKS} --min-np {RANKS}", *arguments, ROUNDEL_PROTECT=protect
-        ) as launch,
+        launched(Path(folder), RANKS, f"-np {RANKS} --min-np {RANKS}", *arguments, **variables) as launch,
     ):
         yield launch
 
@@ -61,7 +64,7 @@ def roundel(library: str, protect: str = "1") -> Iterator[Launch]:
 def torchrun(library: str, save_steps: int) -> Iterator[Launch]:
     script = [str(trainers.SCRIPT), library, *MODEL, "--resume", f"--save-steps={save_steps}"]
     # With its own store, a restart would find the addresses of the dead ranks.
-    variables = trainers.environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    variables = trainers.environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", **KEEP_FREED_MEMORY)
     command = [sys.executable, *TORCHRUN, f"--nproc-per-node={RANKS}", *script]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         launch = Launch(Path(folder))
@@ -74,10 +77,10 @@ def torchrun(library: str, save_steps: int) -> Iterator[Launch]:
                 launch.process.terminate()
 
 
-def cost(library: str, turns: int) -> tuple[float, float]:
-    """The seconds of a plain step, and the share that protection adds. The two jobs run in turns."""
+def cost(library: str, turns: int) -> str:
+    """The share of a step that protection adds, with its standard error. The two jobs run in turns."""
     with roundel(library) as protected, roundel(library, protect="0") as plain:
-        jobs = [(each, each.until_training(RANKS, 100)) for each in (protected, plain)]
+        jobs = [(each, each.until_training(RANKS, SETTLING_STEPS)) for each in (protected, plain)]
         means: list[list[float]] = [[], []]
         for _ in range(turns):
             for (launch, ranks), (_, others), found in zip(jobs, jobs[::-1], means, strict=True):
@@ -93,16 +96,17 @@ def cost(library: str, turns: int) -> tuple[float, float]:
                     os.kill(step.pid, signal.SIGSTOP)
                 taken = gaps([each for each in steps_of(launch) if began + 0.2 < each.time < ended])
                 found.append(sum(taken) / len(taken))
-    return median(means[1]), ratio(*means) - 1
+    shares = [own / plain - 1 for own, plain in zip(*means, strict=True)]
+    return f"{mean(shares):+.1%} ± {stdev(shares) / turns**0.5:.1%} of {median(means[1]) * 1e3:.0f} ms"
 
 
-def steps_between_saves(library: str) -> int:
-    """So many that the trainer's own checkpoints cost as much as our snapshots."""
+def steps_between_saves(library: str) -> tuple[int, float]:
+    """So many that the trainer's own checkpoints cost as much as our snapshots, and the seconds of one."""
     with torchrun(library, 10) as launch:
         launch.until_training(RANKS, 62)
         taken = gaps(steps_of(launch))
     step = median(taken)
-    return max(1, round((median(taken[9::10]) - step) / step / TIME_SHARE))
+    return max(1, round((median(taken[9::10]) - step) / step / TIME_SHARE)), step
 
 
 def _loss_after(launch: Launch, old_pid: int, killed_at: float | None, step_seconds: float) -> Loss:
@@ -139,16 +143,15 @@ def lose(launch: Launch, faults: int, spread: float, is_notice: bool = False) ->
 
 
 def measure(library: str, faults: int, turns: int) -> list[dict[str, str]]:
-    step_seconds, added = cost(library, turns)
-    save_steps = steps_between_saves(library)
+    added = cost(library, turns)
+    save_steps, step_seconds = steps_between_saves(library)
     with roundel(library) as launch:
-        # The fork server's imports come once, at the start.
-        launch.until_training(RANKS, 300)
+        launch.until_training(RANKS, SETTLING_STEPS)
         ours, noticed = lose(launch, faults, 1), lose(launch, 1, 1, is_notice=True)
     with torchrun(library, save_steps) as launch:
         theirs = lose(launch, faults, save_steps * step_seconds)
     rows = {
-        "Roundel, `kill -9`": (ours, f"{added:+.1%} of {step_seconds * 1e3:.0f} ms"),
+        "Roundel, `kill -9`": (ours, added),
         "torchrun, `kill -9`": (theirs, f"a save in {save_steps} steps"),
         "Roundel, notice and a new host": (noticed, ""),
     }
@@ -169,7 +172,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.trainers", description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="run briefly, and publish nothing")
     options = parser.parse_args()
-    faults, turns = (1, 1) if options.smoke else (5, 11)
+    faults, turns = (1, 2) if options.smoke else (5, 41)
     text = "\n\n".join(table(measure(library, faults, turns)) for library in trainers.LIBRARIES)
     print(text)
     if not options.smoke:

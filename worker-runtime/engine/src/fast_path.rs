@@ -7,6 +7,7 @@ use roundel_collectives::{DataType, Reduction};
 
 use crate::caller::Caller;
 use crate::handle::Handle;
+use crate::inline::MAX_PAYLOAD_BYTES_BETWEEN_TWO_HOSTS;
 use crate::operation::{Operation, SetId};
 use crate::pending::PendingOp;
 use crate::request::Signature;
@@ -31,6 +32,9 @@ pub struct SmallAllreduce<'a> {
 }
 
 impl SmallAllreduce<'_> {
+    /// The fast path takes no larger one, on any layout of ranks.
+    pub const MAX_BYTES: usize = MAX_PAYLOAD_BYTES_BETWEEN_TWO_HOSTS;
+
     pub(crate) fn caller(&self) -> Caller {
         Caller::current(self.name, &Operation::Allreduce(self.reduction))
     }

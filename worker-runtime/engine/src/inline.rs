@@ -13,7 +13,7 @@ use crate::tensor::{Buffer, Tensor};
 /// A round carries every rank's payload to every rank, so this is shared among them.
 const MAX_PAYLOAD_BYTES_PER_ROUND: usize = 32 << 10;
 /// Two ranks would swap as many bytes anyway, and across a network the step saved outweighs the copies.
-const MAX_PAYLOAD_BYTES_BETWEEN_TWO_HOSTS: usize = 64 << 10;
+pub(crate) const MAX_PAYLOAD_BYTES_BETWEEN_TWO_HOSTS: usize = 64 << 10;
 
 pub(crate) fn fits_in_round(bytes: usize, mesh: &Mesh) -> bool {
     bytes * mesh.size() <= MAX_PAYLOAD_BYTES_PER_ROUND

@@ -50,9 +50,9 @@ impl Engine {
         Ok(Work { session: self.0.clone(), handle })
     }
 
-    /// The fast path of a small blocking allreduce in host memory, among all ranks. It takes the tensor
+    /// A blocking allreduce in host memory among all ranks, in one call from Python. It takes the tensor
     /// itself, since making a `TensorRef` would show in its time. If it returns false, nothing has happened.
-    fn try_small_allreduce(
+    fn try_allreduce(
         &self,
         py: Python<'_>,
         framework: &HostTensors,
@@ -60,6 +60,10 @@ impl Engine {
         name: Option<&str>,
         spec: &ReduceSpec,
     ) -> PyResult<bool> {
+        // Python admits a process that has come to join.
+        if !self.0.is_admitted() {
+            return Ok(false);
+        }
         if name.is_none() {
             identify_thread(py)?;
         }
@@ -76,7 +80,14 @@ impl Engine {
             shape: view.shape(),
             data: memory.bytes(),
         };
-        py.detach(|| self.0.try_small_allreduce(call)).map_err(|error| exception(py, error))
+        let is_small = view.region.length <= SmallAllreduce::MAX_BYTES;
+        if is_small && py.detach(|| self.0.try_small_allreduce(call)).map_err(|error| exception(py, error))? {
+            return Ok(true);
+        }
+        let tensors = vec![framework.lend(tensor, &view)?];
+        let request =
+            Request { set: SetId::GLOBAL, name, operation: spec.allreduce(), tensors, allocator: None };
+        py.detach(|| self.0.run(request)).map(|_| true).map_err(|error| exception(py, error))
     }
 
     /// A collective that gives the largest value that any member of the set has for each number.

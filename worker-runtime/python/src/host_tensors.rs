@@ -1,15 +1,17 @@
 //! Works on many of a framework's tensors in one call, where a loop in Python would cost more than the work.
 #![expect(unsafe_code, reason = "frameworks hand over raw addresses")]
 
-use dlpark::ffi::{DLDeviceType, DLTensor};
-use dlpark::python::consumer::exchange::ExchangeApi;
+use dlpark::ffi::{
+    DLDeviceType, DLPACK_MAJOR_VERSION, DLPackDLTensorFromPyObjectNoSync, DLPackExchangeAPI,
+    DLPackExchangeAPIHeader, DLTensor,
+};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyType};
+use pyo3::types::{PyCapsule, PyList, PyType};
 use roundel_collectives::DataType;
-use roundel_engine::HostMemory;
+use roundel_engine::{HostMemory, Layout, Tensor};
 
 use crate::dlpack::{data_type, is_contiguous};
-use crate::tensor::{Region, TensorRef};
+use crate::tensor::{Access, Region, TensorRef};
 
 /// A view keeps its shape on the stack, so a tensor with more dimensions has none.
 const MAX_DIMENSIONS: usize = 8;
@@ -36,9 +38,9 @@ impl HostView {
 
     fn of(tensor: &DLTensor) -> Option<Self> {
         let dimensions = usize::try_from(tensor.ndim).ok()?;
-        // SAFETY: from DLPack 1.2 on, both arrays have `ndim` entries, and may be null only if that is 0.
         let [shape, strides] = [tensor.shape, tensor.strides].map(|array| match dimensions {
             0 => &[],
+            // SAFETY: from DLPack 1.2 on, both arrays have `ndim` entries, and may be null only if that is 0.
             _ => unsafe { std::slice::from_raw_parts(array, dimensions) },
         });
         if tensor.device.device_type != DLDeviceType::CPU || !is_contiguous(shape, Some(strides)) {
@@ -53,33 +55,41 @@ impl HostView {
     }
 }
 
-/// DLPack's C exchange interface, which describes a tensor with no call into Python.
-struct Exchange(ExchangeApi);
-
-// SAFETY: it points to a constant table of functions, which lasts as long as the process.
-unsafe impl Send for Exchange {}
-// SAFETY: as above.
-unsafe impl Sync for Exchange {}
+/// The function of DLPack's C exchange interface that describes a tensor, if the tensor's type has one.
+///
+/// `dlpark` calls it only together with one that asks for a stream, which takes as long again.
+fn exchange_function(tensor: &Bound<'_, PyAny>) -> PyResult<DLPackDLTensorFromPyObjectNoSync> {
+    let Some(capsule) = tensor.get_type().getattr_opt("__dlpack_c_exchange_api__")? else { return Ok(None) };
+    let table = capsule.cast::<PyCapsule>()?.pointer_checked(Some(c"dlpack_exchange_api"))?;
+    // SAFETY: a capsule of this name points to a table that lasts for good, and begins with its version.
+    if unsafe { table.cast::<DLPackExchangeAPIHeader>().as_ref() }.version.major != DLPACK_MAJOR_VERSION {
+        return Ok(None);
+    }
+    // SAFETY: that version has this layout.
+    Ok(unsafe { table.cast::<DLPackExchangeAPI>().as_ref() }.dltensor_from_py_object_no_sync)
+}
 
 /// One framework's tensors, as far as they are contiguous, in host memory and of a type that the engine knows.
 #[pyclass(frozen, module = "horovod._roundel")]
 pub(crate) struct HostTensors {
     /// A subclass may keep its elements elsewhere, so only these exact types count.
     types: Vec<Py<PyType>>,
-    exchange: Option<Exchange>,
+    exchange: DLPackDLTensorFromPyObjectNoSync,
     /// Gives a `TensorRef` or `None`, for a framework that is older than the exchange interface.
     describe: Py<PyAny>,
+    /// Gives what keeps a tensor's memory alive, even if the tensor is pointed at other memory.
+    owner_of: Py<PyAny>,
 }
 
 #[pymethods]
 impl HostTensors {
     #[new]
-    fn new(examples: Vec<Bound<'_, PyAny>>, describe: Py<PyAny>) -> PyResult<Self> {
-        let exchange = examples.first().map(|first| ExchangeApi::from_object(first.as_borrowed()));
+    fn new(examples: Vec<Bound<'_, PyAny>>, describe: Py<PyAny>, owner_of: Py<PyAny>) -> PyResult<Self> {
         Ok(Self {
             types: examples.iter().map(|example| example.get_type().unbind()).collect(),
-            exchange: exchange.transpose()?.flatten().map(Exchange),
+            exchange: examples.first().map(exchange_function).transpose()?.flatten(),
             describe,
+            owner_of,
         })
     }
 
@@ -122,14 +132,30 @@ impl HostTensors {
 }
 
 impl HostTensors {
+    /// The tensor of which `view` is, for a request that may outlast the call.
+    pub(crate) fn lend(&self, tensor: &Bound<'_, PyAny>, view: &HostView) -> PyResult<Tensor> {
+        let (owner, layout) = (
+            self.owner_of.call1(tensor.py(), (tensor,))?,
+            Layout { dtype: view.dtype, shape: view.shape().into() },
+        );
+        Ok(TensorRef::new(owner, view.region.address, layout, None, Access::Writable)?
+            .for_reading(tensor.py()))
+    }
+
     /// `None` also for a tensor that the framework refuses to describe, such as a sparse one.
     pub(crate) fn view(&self, tensor: &Bound<'_, PyAny>) -> Option<HostView> {
         if !self.types.iter().any(|kind| kind.as_ptr() == tensor.get_type_ptr().cast()) {
             return None;
         }
-        match &self.exchange {
-            Some(Exchange(api)) => {
-                api.with_tensor_view_no_sync(tensor.as_borrowed(), |tensor, _| HostView::of(tensor)).ok()?
+        match self.exchange {
+            Some(describe) => {
+                let mut described = DLTensor::default();
+                // SAFETY: the tensor is of the type that the function came from, or of a subclass.
+                if unsafe { describe(tensor.as_ptr().cast(), &mut described) } != 0 {
+                    PyErr::take(tensor.py());
+                    return None;
+                }
+                HostView::of(&described)
             }
             None => {
                 let described = self.describe.bind(tensor.py()).call1((tensor,)).ok()?;

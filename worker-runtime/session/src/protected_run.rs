@@ -5,14 +5,19 @@
 //! `elastic.run`.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use roundel_checkpoint::{Checkpointer, Demand, LastSave, Progress};
-use roundel_engine::SetId;
+use roundel_engine::{Handle, SetId};
 use roundel_membership::ProcessEvent;
 
 use crate::checkpointing::{Checkpointing, set_up_checkpointer};
+use crate::session::{max_request, maxima_in};
 use crate::{Result, Runtime, Session, State};
+
+/// After a longer step the ranks wait for their vote, since a notice may leave no time for another step.
+const MAX_QUICK_STEP: Duration = Duration::from_secs(1);
 
 /// What all ranks do between two steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,11 +30,31 @@ pub enum Next {
     Stop,
 }
 
+/// The most that any rank has asked for.
+struct Verdict {
+    next: Next,
+    has_slow_steps: bool,
+}
+
+enum Vote {
+    Unread(Handle),
+    /// What it decided has been done.
+    Read {
+        has_slow_steps: bool,
+    },
+}
+
+impl Vote {
+    const NONE: Self = Self::Read { has_slow_steps: true };
+}
+
 /// One call of a trainer's `train` or `fit`.
 pub struct ProtectedRun {
     runtime: Arc<Runtime>,
     session: Arc<Session>,
     state: Box<dyn State>,
+    /// The last vote, and when it was cast.
+    last_vote: Mutex<(Vote, Instant)>,
 }
 
 impl ProtectedRun {
@@ -43,7 +68,7 @@ impl ProtectedRun {
         if let Some(checkpointing) = checkpointing {
             set_up_checkpointer(&runtime, &session, &*state, checkpointing)?;
         }
-        Ok(Self { runtime, session, state })
+        Ok(Self { runtime, session, state, last_vote: Mutex::new((Vote::NONE, Instant::now())) })
     }
 
     /// Tells the job's owner that a trainer runs unprotected, and why.
@@ -104,21 +129,44 @@ impl ProtectedRun {
     }
 
     /// A collective. Gives the most that any rank asks for, so that no rank goes by its own clock.
+    ///
+    /// Waiting for the slowest rank here, as well as for its gradients, would add a few percent to a quick
+    /// step. So the vote is then read one step later.
     pub fn agree(&self, wanted: Next) -> Result<Next> {
         let checkpointer = self.checkpointer();
         checkpointer.map(Checkpointer::check_health).transpose()?;
-        let own = if self.is_stop_requested() {
+        let now = Instant::now();
+        let (last, cast_at) = std::mem::replace(&mut *self.last_vote.lock(), (Vote::NONE, now));
+        let Verdict { next: due, has_slow_steps } = match last {
+            Vote::Unread(vote) => self.verdict(&vote)?,
+            Vote::Read { has_slow_steps } => Verdict { next: Next::Train, has_slow_steps },
+        };
+        let own = if due == Next::Stop {
+            return Ok(due);
+        } else if self.is_stop_requested() {
             Next::Stop
+        } else if due == Next::Snapshot {
+            Next::Train
         } else if checkpointer.is_some_and(|each| each.demand() == Demand::Checkpoint) {
             wanted.max(Next::Snapshot)
         } else {
             wanted
         };
-        let agreed = self.session.allreduce_max(SetId::GLOBAL, "protection.step", &[own as i64])?[0];
-        Ok([Next::Stop, Next::Snapshot]
-            .into_iter()
-            .find(|next| *next as i64 == agreed)
-            .unwrap_or(Next::Train))
+        let numbers = [own as i64, (now - cast_at > MAX_QUICK_STEP).into()];
+        let vote = self.session.submit(max_request(SetId::GLOBAL, "protection.step", &numbers))?;
+        if !has_slow_steps {
+            self.last_vote.lock().0 = Vote::Unread(vote);
+            return Ok(due);
+        }
+        let Verdict { next, has_slow_steps } = self.verdict(&vote)?;
+        self.last_vote.lock().0 = Vote::Read { has_slow_steps };
+        Ok(due.max(next))
+    }
+
+    fn verdict(&self, vote: &Handle) -> Result<Verdict> {
+        let maxima = maxima_in(self.session.wait(vote)?);
+        let next = [Next::Stop, Next::Snapshot].into_iter().find(|next| *next as i64 == maxima[0]);
+        Ok(Verdict { next: next.unwrap_or(Next::Train), has_slow_steps: maxima[1] != 0 })
     }
 
     /// Has the state save a snapshot.

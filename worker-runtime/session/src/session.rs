@@ -326,13 +326,7 @@ impl Session {
 
     /// A collective in host memory: the largest that any member of `set` has of each number.
     pub fn allreduce_max(&self, set: SetId, name: &str, numbers: &[i64]) -> Result<Vec<i64>> {
-        let layout = Layout { dtype: DataType::Int64, shape: vec![numbers.len()] };
-        let bytes: Vec<_> = numbers.iter().copied().flat_map(i64::to_ne_bytes).collect();
-        let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
-        let operation = Operation::Allreduce(ReduceOp::Max.into());
-        let mut outcome =
-            self.run(Request { allocator: None, set, name: Some(name.into()), operation, tensors })?;
-        Ok(outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect())
+        Ok(maxima_in(self.run(max_request(set, name, numbers))?))
     }
 
     /// A collective in host memory: every rank's `value`, in rank order.
@@ -380,4 +374,18 @@ impl Session {
         }
         changed
     }
+}
+
+/// The request behind [`Session::allreduce_max`].
+pub(crate) fn max_request(set: SetId, name: &str, numbers: &[i64]) -> Request {
+    let layout = Layout { dtype: DataType::Int64, shape: vec![numbers.len()] };
+    let bytes: Vec<_> = numbers.iter().copied().flat_map(i64::to_ne_bytes).collect();
+    let tensors = vec![Tensor { layout, buffer: Buffer::Host(Box::new(bytes)) }];
+    let operation = Operation::Allreduce(ReduceOp::Max.into());
+    Request { allocator: None, set, name: Some(name.into()), operation, tensors }
+}
+
+/// The result of a [`max_request`].
+pub(crate) fn maxima_in(mut outcome: Outcome) -> Vec<i64> {
+    outcome.tensors[0].host_bytes().as_chunks().0.iter().copied().map(i64::from_ne_bytes).collect()
 }

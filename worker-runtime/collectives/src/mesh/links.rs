@@ -49,6 +49,7 @@ impl Mesh {
         let MeshConfig { rank, peers, listener, key, abort_signal, on_connect_problem } = config;
         let links = peers.iter().map(|_| None).collect();
         let ranks_on_host = peers.iter().filter(|peer| peer.host == peers[rank.0].host).count();
+        let spin_limit = SpinLimit::new(ranks_on_host, ranks_on_host < peers.len());
         let endpoint = Arc::new(Endpoint { rank, peers, key: Key::new(&key, "mesh"), transports });
         Ok(Self {
             acceptor: Acceptor::start(endpoint.clone(), listener)?,
@@ -57,7 +58,7 @@ impl Mesh {
             abort_signal,
             on_connect_problem,
             wait_policy: WaitPolicy::default(),
-            spin_limit: SpinLimit::new(ranks_on_host),
+            spin_limit,
             chunk_bytes: DEFAULT_CHUNK_BYTES,
             has_shared_buffers: BTreeMap::new(),
         })

@@ -17,6 +17,7 @@ pub(crate) struct Waiter<'a> {
     /// When to give up. A wait that has one is not checked for interrupts.
     deadline: Option<Instant>,
     spins: u32,
+    yields: u32,
     idle_since: Option<Instant>,
     has_requested_wakeup: bool,
 }
@@ -48,7 +49,8 @@ impl<'a> Waiter<'a> {
             mesh.spin_limit.start_wait();
             now
         });
-        if now - idle_since < mesh.spin_limit.yield_time(spin) {
+        if mesh.spin_limit.may_yield(spin, now - idle_since, self.yields) {
+            self.yields += 1;
             std::thread::yield_now();
             return Ok(true);
         }

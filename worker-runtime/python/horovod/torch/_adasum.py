@@ -8,6 +8,7 @@ from horovod.common._basics import engine
 from horovod.common._calls import Request
 from horovod.common._collectives import run_compressed
 from horovod.torch._calls import calls
+from horovod.torch._lossy import LossyCompressor
 from horovod.torch._model_check import require_same_model
 from horovod.torch._wrapping import Wrapping
 
@@ -26,6 +27,7 @@ def combined_step(wrapping: Wrapping) -> Iterator[None]:
     before = [parameter.clone() for parameter in parameters]
     yield
     changes = [parameter - old for parameter, old in zip(parameters, before, strict=True)]
+    assert not isinstance(config.compression, LossyCompressor)
     combined = run_compressed(
         config.compression,
         lambda tensors, request, spec: calls.allreduce_(tensors, request, spec).run(),

@@ -15,7 +15,7 @@ _Pair = tuple[torch.Tensor | None, torch.Tensor | None]
 class _Statistics(NamedTuple):
     """Of all ranks' batches, by channel."""
 
-    count: torch.Tensor
+    elements: torch.Tensor
     mean: torch.Tensor
     # The inverse of the standard deviation.
     scale: torch.Tensor

@@ -114,4 +114,6 @@ def _describe_on_host(tensor: torch.Tensor) -> TensorRef | None:
 
 
 _example = torch.empty(0, device="cpu")
-host_tensors = HostTensors([_example, torch.nn.Parameter(_example)], _describe_on_host)
+host_tensors = HostTensors(
+    [_example, torch.nn.Parameter(_example)], _describe_on_host, torch.Tensor.untyped_storage
+)

@@ -12,6 +12,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+# Whether Dynamo is reading the caller's code. It is quicker than `is_compiling`.
+is_traced = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 # Gives None unless the compiler is intercepting this thread's frames. An older PyTorch cannot be asked, so
 # there it may be doing so as soon as it is imported.
 _frame_callback = getattr(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from horovod.torch import _backward, _streams
-from horovod.torch._dynamo import dynamo_disable, is_compiling
+from horovod.torch._dynamo import dynamo_disable, is_traced
 from horovod.torch._lossy import Feedback
 from horovod.torch._norms import norms
 from horovod.torch._reduce_config import ReduceConfig
@@ -96,12 +96,7 @@ class Gradient:
 
     def _on_computed(self, value: torch.Tensor | None) -> None:
         # A pass that has raised leaves its countdowns behind.
-        if (
-            is_compiling()
-            or self.countdown is None
-            or self.countdown.end() is None
-            or torch.is_grad_enabled()
-        ):
+        if is_traced() or self.countdown is None or self.countdown.end() is None or torch.is_grad_enabled():
             self._prepare(value)
 
     _on_computed.__torch_unserializable__ = True  # type: ignore[attr-defined]
@@ -113,7 +108,7 @@ class Gradient:
             self.before_accumulating(self)
 
     def _on_accumulated(self, parameter: torch.Tensor) -> None:
-        if is_compiling() or (countdown := self.countdown) is None:
+        if is_traced() or (countdown := self.countdown) is None:
             self._report_arrival(parameter)
         elif parameter.grad is not None:
             self.countdown, self.stage, self.stream = None, Stage.LOCAL, _streams.current(parameter)

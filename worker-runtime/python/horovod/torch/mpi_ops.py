@@ -13,7 +13,7 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _autograd, _sparse
 from horovod.torch._calls import host_tensors as _host_tensors
 from horovod.torch._dynamo import dynamo_disable as _dynamo_disable
-from horovod.torch._dynamo import is_compiling as _is_compiling
+from horovod.torch._dynamo import is_traced as _is_traced
 
 _collectives = _Collectives(_autograd.differentiable)
 
@@ -74,7 +74,7 @@ def allreduce_(
     """
     # The fast path. For a small tensor, the general path's Python calls take longer than the allreduce.
     if (
-        not _is_compiling()
+        not _is_traced()
         and (engine := _basics._engine) is not None
         and average is None
         and process_set is global_process_set
@@ -83,7 +83,7 @@ def allreduce_(
         spec = _UNSCALED.get(op or Average)
         if spec is None or prescale_factor != 1.0 or postscale_factor != 1.0:
             spec = _reduce_spec(op or Average, prescale_factor, postscale_factor)
-        if engine.try_small_allreduce(_host_tensors, tensor, name, spec):
+        if engine.try_allreduce(_host_tensors, tensor, name, spec):
             return tensor
     return _allreduce_(tensor, average, name, op, prescale_factor, postscale_factor, process_set)
 

@@ -13,6 +13,22 @@ use crate::transport::interface::{Direction, Link, Offer, Peer, SharedBuffer, Tr
 
 /// Progress is published this often, so that the receiver starts while the sender goes on.
 const MAX_BURST_BYTES: usize = 64 << 10;
+const MAX_PREFETCHED_BYTES: usize = 2 << 10;
+const CACHE_LINE: usize = 64;
+
+/// A hint, which never faults and which only x86-64 takes.
+#[inline]
+fn prefetch_for_writing(start: *mut u8, bytes: usize) {
+    for line in (0..bytes).step_by(CACHE_LINE).map(|offset| start.wrapping_add(offset)) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: it changes neither memory nor registers.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
+}
 
 /// Links ranks on one host.
 pub(in crate::transport) struct SharedMemory;
@@ -102,6 +118,9 @@ impl Link for SharedMemoryLink {
         self.written += count as u64;
         counters.written.0.store(self.written, SeqCst);
         self.wake_peer_if(&counters.receiver_sleeps);
+        // The next message is probably as long. Its cache lines can come while this one is answered.
+        let ahead = count.min(MAX_PREFETCHED_BYTES).min(self.free_bytes());
+        prefetch_for_writing(self.outgoing.ring_at(self.written.next_multiple_of(CACHE_LINE as u64)), ahead);
         Ok(count)
     }
 

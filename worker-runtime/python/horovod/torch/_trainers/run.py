@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import sys
 import time
 from collections import deque
@@ -101,7 +102,7 @@ class Run:
         self._facts: dict[str, Any] = {}
         self._step: int | None = None
         self._has_taken_step = self._wants_fork_server = False
-        self._costs = deque[float](maxlen=3)
+        self._costs = deque[float](maxlen=5)
         self._next_snapshot_at = 0.0
 
     def open(self) -> None:
@@ -270,7 +271,7 @@ class Run:
         now = time.monotonic()
         self._costs.append(prepared - began + now - reserved)
         # A process's first snapshot takes several times as long as the rest, so it sets no interval.
-        interval = min(self._costs) / _TIME_SHARE if len(self._costs) > 1 else 0
+        interval = statistics.median_low(self._costs) / _TIME_SHARE if len(self._costs) > 1 else 0
         # Only rank 0 keeps the time, since a rank that writes nothing would ask too often.
         self._next_snapshot_at = now + interval if rank() == 0 else float("inf")
 

@@ -81,6 +81,7 @@ def checked_step(library: Alone) -> Call:
 
 
 def main(name: str, folder: Path) -> None:
+    tf.get_logger().setLevel("ERROR")
     tf.config.threading.set_intra_op_parallelism_threads(1)
     library: Alone = globals()[name]()
     serve(folder, lambda _: checked_step(library), lambda: library.sum(0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -64,9 +65,34 @@ class LowRank(Roundel):
         self.compression = self.hvd.Compression.low_rank(LOW_RANK)
 
 
+class GlooBatchNorm(nn.BatchNorm2d):
+    """PyTorch's synchronized batch norm needs a GPU. So DDP gets Roundel's arithmetic, on gloo's allreduce."""
+
+    @staticmethod
+    @functools.cache
+    def _on_gloo() -> Any:
+        from horovod.torch import _batch_norm
+
+        # In a group of their own, these sums do not queue behind the buckets.
+        group = torch.distributed.new_group()
+
+        def summed(tensor: torch.Tensor, op: object = None) -> torch.Tensor:
+            torch.distributed.all_reduce(tensor, group=group)
+            return tensor
+
+        vars(_batch_norm).update(
+            allreduce_=summed, _means_over_ranks=lambda own, count: summed(own.clone()) / count
+        )
+        return _batch_norm.normalise_over_ranks
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        running, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
+        output: torch.Tensor = self._on_gloo()(input, running, affine, self.momentum, self.eps)
+        return output
+
+
 class Gloo:
-    # PyTorch's synchronized one needs a GPU, so DDP is spared that work.
-    batch_norm = nn.BatchNorm2d
+    batch_norm: type[nn.BatchNorm2d] = GlooBatchNorm
 
     def __init__(self, folder: Path) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -105,6 +131,8 @@ class RoundelBackend(Gloo):
 
 class Alone(Gloo):
     """The same step with no communication, with the cores as busy."""
+
+    batch_norm = nn.BatchNorm2d
 
     def distribute(self, workload: Workload) -> Trained:
         return workload.model, workload.optimizer()

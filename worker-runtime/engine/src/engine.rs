@@ -118,6 +118,12 @@ impl Engine {
         Ok(handle)
     }
 
+    /// Queues a request, and leaves it to the next thread that waits for anything. This is for work that
+    /// has no core to run on meanwhile.
+    pub fn submit_lazily(&self, request: Request) -> Result<Handle> {
+        self.enqueue(request, Handle::default())
+    }
+
     /// Starts a request that nobody waits for. Unless this fails, `then` gets the outcome, on whichever
     /// thread ends the request. It must not block.
     pub fn submit_then(

@@ -67,6 +67,7 @@ class TensorRef:
         stream: GpuStream | None = None,
     ) -> None: ...
 
+def usable_cores() -> int: ...
 def import_dlpack(source: object) -> TensorRef: ...
 
 @final
@@ -133,6 +134,8 @@ class Engine:
         tensors: Sequence[TensorRef],
         name: str | None = None,
         process_set_id: int = 0,
+        *,
+        lazily: bool = False,
     ) -> Work: ...
     def try_allreduce(
         self, framework: HostTensors, tensor: object, name: str | None, spec: ReduceSpec

@@ -35,8 +35,8 @@ impl Engine {
         Outcome::new(py, py.detach(|| self.0.run(request)), None)
     }
 
-    /// Starts a collective in the background.
-    #[pyo3(signature = (operation, tensors, name = None, process_set_id = 0))]
+    /// Starts a collective in the background, or else `lazily`, when a thread next waits for any.
+    #[pyo3(signature = (operation, tensors, name = None, process_set_id = 0, *, lazily = false))]
     fn submit(
         &self,
         py: Python<'_>,
@@ -44,9 +44,11 @@ impl Engine {
         tensors: Vec<Bound<'_, TensorRef>>,
         name: Option<String>,
         process_set_id: usize,
+        lazily: bool,
     ) -> PyResult<Work> {
         let request = operation.request(py, &tensors, name, SetId(process_set_id))?;
-        let handle = self.0.submit(request).map_err(|error| exception(py, error))?;
+        let submitted = if lazily { self.0.submit_lazily(request) } else { self.0.submit(request) };
+        let handle = submitted.map_err(|error| exception(py, error))?;
         Ok(Work { session: self.0.clone(), handle })
     }
 

@@ -10,6 +10,7 @@ use pyo3::types::{PyCapsule, PyList, PyType};
 use roundel_collectives::DataType;
 use roundel_engine::{HostMemory, Layout, Tensor};
 
+use crate::bulk_copy;
 use crate::dlpack::{data_type, is_contiguous};
 use crate::tensor::{Access, Region, TensorRef};
 
@@ -104,18 +105,19 @@ impl HostTensors {
     /// Copies each source of up to `max_bytes` to its target, if they have one type and shape. Gives the
     /// indices of the others.
     fn copy(&self, targets: &Bound<'_, PyList>, sources: &Bound<'_, PyList>, max_bytes: usize) -> Vec<usize> {
-        let mut left = Vec::new();
+        let (mut pairs, mut left) = (Vec::new(), Vec::new());
         for (index, (target, source)) in targets.iter().zip(sources).enumerate() {
             match self.view(&target).zip(self.view(&source)) {
                 Some((to, from))
                     if (to.dtype, to.shape()) == (from.dtype, from.shape())
                         && to.region.length <= max_bytes =>
                 {
-                    to.region.copy_from(from.region);
+                    pairs.push((to.region, from.region));
                 }
                 _ => left.push(index),
             }
         }
+        targets.py().detach(|| bulk_copy::copy_all(&pairs));
         left
     }
 

@@ -6,6 +6,7 @@
 //! its kernels instead. The module links to no framework, and `_roundel.pyi` gives its types.
 
 mod allocator;
+mod bulk_copy;
 mod checkpoint;
 mod commands;
 mod cost_model;
@@ -55,5 +56,6 @@ fn _roundel(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(tensorflow::register_tensorflow_ops, module)?)?;
     module.add_function(wrap_pyfunction!(tensorflow::use_in_kernels, module)?)?;
     module.add_function(wrap_pyfunction!(threads::identify_thread, module)?)?;
+    module.add_function(wrap_pyfunction!(threads::usable_cores, module)?)?;
     session::add_to(module)
 }

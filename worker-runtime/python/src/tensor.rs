@@ -154,15 +154,6 @@ pub(crate) struct Region {
     pub(crate) length: usize,
 }
 
-impl Region {
-    /// Copies as much as both have. They may overlap.
-    pub(crate) fn copy_from(self, source: Self) {
-        let length = self.length.min(source.length);
-        // SAFETY: as for `bytes`.
-        unsafe { std::ptr::copy(source.address as *const u8, self.address as *mut u8, length) }
-    }
-}
-
 impl HostMemory for Region {
     fn bytes(&mut self) -> &mut [u8] {
         if self.length == 0 {

@@ -1,6 +1,7 @@
-//! Tells the engine which of the script's threads makes a call that has no name.
+//! The script's threads: which of them makes a call that has no name, and how many cores they have.
 
 use std::cell::Cell;
+use std::sync::LazyLock;
 
 use pyo3::prelude::*;
 use roundel_engine::ThreadRole;
@@ -23,4 +24,12 @@ pub(crate) fn identify_thread(py: Python<'_>) -> PyResult<()> {
         HAS_LASTING_ROLE.set(role.is_lasting);
     }
     Ok(())
+}
+
+/// How many cores this process could use when it first asked. It heeds a container's quota.
+#[pyfunction]
+pub(crate) fn usable_cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }

@@ -282,6 +282,11 @@ impl Session {
         self.on_engine(|engine| engine.submit(self.noting_join(request)))
     }
 
+    /// See [`Engine::submit_lazily`].
+    pub fn submit_lazily(&self, request: Request) -> Result<Handle> {
+        self.on_engine(|engine| engine.submit_lazily(self.noting_join(request)))
+    }
+
     /// See [`Engine::submit_then`].
     pub fn submit_then(
         &self,

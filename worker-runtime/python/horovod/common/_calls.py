@@ -47,8 +47,9 @@ class Call(Generic[R]):
         """Block until the result is there. This thread drives the engine meanwhile, if no other does."""
         return self.finish(engine().run(self.operation, self.tensors, self.name, self.process_set_id))
 
-    def start(self) -> "InFlight[R]":
-        work = engine().submit(self.operation, self.tensors, self.name, self.process_set_id)
+    def start(self, lazily: bool = False) -> "InFlight[R]":
+        """Run it in the background, or else `lazily`, when a thread next waits for any collective."""
+        work = engine().submit(self.operation, self.tensors, self.name, self.process_set_id, lazily=lazily)
         return InFlight(work, self.finish, self.current_stream)
 
     def then(self, change: Callable[[R], U]) -> "Call[U]":

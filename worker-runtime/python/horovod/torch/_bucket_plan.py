@@ -67,6 +67,14 @@ class BucketPlan:
     def bucket_of(self, gradient: Gradient) -> Bucket | None:
         return self.buckets.get(self.numbers.get(gradient, -1))
 
+    def buckets_of(self, gradients: Iterable[Gradient]) -> set[Bucket]:
+        """Of those that have one."""
+        return {self.buckets[number] for number in map(self.numbers.get, gradients) if number is not None}
+
+    def by_first_number(self) -> dict[Bucket, dict[Gradient, None]]:
+        """All buckets with their members, in an order that every rank has."""
+        return {bucket: dict(self.members[bucket]) for bucket in dict.fromkeys(self.buckets.values())}
+
     def forget(self, gradient: Gradient) -> None:
         """Have `gradient` planned anew. Its old bucket sends zeros in its place."""
         if (bucket := self.bucket_of(gradient)) is not None:

@@ -40,10 +40,10 @@ class Bucket:
     def start(self, sent: Container[Gradient], config: ReduceConfig) -> Wait:
         """Send this rank's shares of those in `sent`, and zeros for the others."""
         shares = [each.send() if each in sent else None for each in self.gradients]
-        _streams.wait_for(
-            (each.stream for each in self.gradients if each in sent), self.gradients[0].parameter
-        )
-        self._weigh(shares)
+        if _streams.current(first := self.gradients[0].parameter) is not None:
+            _streams.wait_for((each.stream for each in self.gradients if each in sent), first)
+        if any(each.weight != 1 for each in self.gradients):
+            self._weigh(shares)
         return self._start(shares, config)
 
     def _weigh(self, shares: _Shares) -> None:

@@ -114,11 +114,20 @@ class Exchanges:
 
     def _status(self, activity: Activity, history: History, shares: Sequence[Gradient]) -> Status:
         numbers, early = self.plan.numbers, self._sent_early
-        planned = {numbers[each] for each in (*shares, *early) if each in numbers}
-        again = [numbers[each] for each in shares if self.plan.bucket_of(each) in self.in_flight]
-        has_unplanned = not all(each in numbers for each in shares)
+        planned = {*map(numbers.get, shares), *map(numbers.get, early)}
+        has_unplanned = None in planned and not all(each in numbers for each in shares)
+        again = (
+            [numbers[each] for each in shares if self.plan.bucket_of(each) in self.in_flight]
+            if self.in_flight
+            else []
+        )
         return Status(
-            activity, history, sorted(planned), sorted(again), has_unplanned, self.plan.layout_checksum
+            activity,
+            history,
+            sorted(each for each in planned if each is not None),
+            sorted(again),
+            has_unplanned,
+            self.plan.layout_checksum,
         )
 
     def _run(self, mine: Status, shares: Sequence[Gradient], stepping: Wrapping | None = None) -> Statuses:
@@ -174,18 +183,22 @@ class Exchanges:
             return []
         plan, waits = self.plan, self.in_flight
         wanted: dict[Bucket, dict[Gradient, None]] = {}
-        for number in sorted(numbers):
-            members = wanted.setdefault(plan.buckets[number], {})
-            if plan.numbers.get(plan.gradients[number]) == number:
-                members[plan.gradients[number]] = None
+        if len(numbers) == len(plan.gradients) == len(plan.numbers):
+            wanted = plan.by_first_number()
+        else:
+            for number in sorted(numbers):
+                members = wanted.setdefault(plan.buckets[number], {})
+                if plan.numbers.get(plan.gradients[number]) == number:
+                    members[plan.gradients[number]] = None
         edited = next((each.name for each in self._sent_early if each.was_edited_in_flight()), None)
         for bucket, members in wanted.items():
             if bucket not in waits:
                 waits[bucket] = bucket.start(members, bucket.config.exact_sum() if exactly else bucket.config)
 
         def receive(bucket: Bucket) -> None:
+            members = wanted[bucket]
             for gradient, result in zip(bucket.gradients, waits[bucket](), strict=True):
-                if gradient in wanted[bucket]:
+                if gradient in members:
                     gradient.receive(result)
 
         self.in_flight, self._sent_early = {}, []

@@ -4,6 +4,7 @@ A rank's *share* of a gradient is the part that it has computed and that has not
 """
 
 import enum
+import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from horovod.torch._dynamo import dynamo_disable, is_traced
 from horovod.torch._lossy import Feedback
 from horovod.torch._norms import norms
 from horovod.torch._reduce_config import ReduceConfig
+
+# Orders reductions and steps.
+tick = itertools.count(1).__next__
 
 
 class Stage(enum.Enum):
@@ -32,8 +36,8 @@ class Countdown:
     """The gradients that a bucket still waits for in one backward pass."""
 
     awaited: "set[Gradient]"
-    # It is called with the last of them.
-    on_full: "Callable[[Gradient], None]"
+    # It is called with the last of them, unless the bucket is to wait for the end of the pass.
+    on_full: "Callable[[Gradient], None] | None"
     # These two are the pass's.
     arrivals: "dict[Gradient, int]"
     end: "weakref.ref[_backward.EndOfPass]"
@@ -41,6 +45,13 @@ class Countdown:
 
 class Gradient:
     """The state of one parameter's gradient, however many optimizers have it. Its hooks keep it alive."""
+
+    # A step goes through all gradients several times, and finds none in the processor's cache.
+    __slots__ = (
+        *("parameter", "name", "config", "stage", "before_accumulating", "after_accumulating", "countdown"),
+        *("expected_arrivals", "reduced_at", "weight", "stream", "local_norm", "feedback"),
+        *("_earlier", "_included", "_stamped", "_stamped_version", "__weakref__"),
+    )
 
     def __init__(self, parameter: torch.Tensor, name: str, config: ReduceConfig) -> None:
         self.parameter, self.name, self.config = parameter, name, config
@@ -52,7 +63,8 @@ class Gradient:
         self.countdown: Countdown | None = None
         # How often the last pass reached the parameter. A bucket that is sent sooner must be sent twice.
         self.expected_arrivals = 1
-        self.times_reduced = 0
+        # The `tick` at which it was last reduced.
+        self.reduced_at = 0
         # The factor that the share gets when it is sent.
         self.weight = 1.0
         self.stream: torch.cuda.Stream | None = None
@@ -64,7 +76,8 @@ class Gradient:
         self._earlier: torch.Tensor | None = None
         # The same between passes, while `.grad` holds it together with a share.
         self._included: torch.Tensor | None = None
-        self._stamp: tuple[weakref.ref[torch.Tensor], int] | None = None
+        self._stamped: weakref.ref[torch.Tensor] | None = None
+        self._stamped_version = 0
 
     @classmethod
     def hooked(cls, parameter: torch.Tensor, name: str, config: ReduceConfig) -> "Gradient":
@@ -111,11 +124,14 @@ class Gradient:
         if is_traced() or (countdown := self.countdown) is None:
             self._report_arrival(parameter)
         elif parameter.grad is not None:
-            self.countdown, self.stage, self.stream = None, Stage.LOCAL, _streams.current(parameter)
+            self.countdown, self.stage = None, Stage.LOCAL
             countdown.arrivals[self] = 1
             countdown.awaited.discard(self)
-            if not countdown.awaited:
-                countdown.on_full(self)
+            # A GPU's buckets never wait for the end of the pass.
+            if countdown.on_full is not None:
+                self.stream = _streams.current(parameter)
+                if not countdown.awaited:
+                    countdown.on_full(self)
 
     @dynamo_disable
     def _report_arrival(self, parameter: torch.Tensor) -> None:
@@ -125,6 +141,8 @@ class Gradient:
 
     def needs_only_counting(self) -> bool:
         """Whether its next arrival is its only one in the pass, and finds nothing to set aside."""
+        if self.stage is Stage.CLEARED and self._included is None:
+            return self.expected_arrivals == 1
         if self.expected_arrivals != 1 or self.holds_earlier_work():
             return False
         return self.stage is not Stage.LOCAL or self.parameter.grad is not None
@@ -137,13 +155,17 @@ class Gradient:
 
     def stamp(self) -> None:
         """Note the present `.grad`, for `is_edited`."""
-        value = self.parameter.grad
-        self._stamp = None if value is None else (weakref.ref(value), value._version)
+        if (value := self.parameter.grad) is None:
+            self._stamped = None
+        else:
+            self._stamped, self._stamped_version = weakref.ref(value), value._version
 
     def is_edited(self) -> bool:
         """Whether the script has assigned `.grad` or changed it in place, other than through `.data`."""
-        value, stamp = self.parameter.grad, self._stamp
-        return value is not None and (stamp is None or stamp[0]() is not value or stamp[1] != value._version)
+        value, stamped = self.parameter.grad, self._stamped
+        return value is not None and (
+            stamped is None or stamped() is not value or self._stamped_version != value._version
+        )
 
     def clear(self) -> None:
         self.parameter.grad = None
@@ -213,13 +235,15 @@ class Gradient:
 
     def send(self) -> torch.Tensor | None:
         """This rank's share, if it has one. It may be overwritten with the result."""
-        if not self.has_share():
+        if self._included is not None and self.has_share():
+            self._take_out_included()
+        if (value := self.parameter.grad) is None or self.stage is not Stage.LOCAL:
+            if self.stage is Stage.LOCAL:
+                self.clear()
             return None
-        self._take_out_included()
         self.stage, self.local_norm = Stage.SENT, None
-        self.stamp()
-        value = self.parameter.grad
-        return value.detach() if value is not None and value.requires_grad else value
+        self._stamped, self._stamped_version = weakref.ref(value), value._version
+        return value.detach() if value.requires_grad else value
 
     def was_edited_in_flight(self) -> bool:
         """Views of one buffer share a version, which autograd raises as it adds to any of them."""
@@ -228,7 +252,9 @@ class Gradient:
 
     def receive(self, result: torch.Tensor) -> None:
         value = self.parameter.grad
-        if self.after_accumulating is None or (self.stage is Stage.SENT and value is None):
+        if value is result and self.stage is Stage.SENT and self._earlier is None and self.after_accumulating:
+            self.stage, self.reduced_at, self._stamped_version = Stage.REDUCED, tick(), value._version
+        elif self.after_accumulating is None or (self.stage is Stage.SENT and value is None):
             self.clear()
         elif self.stage is Stage.LOCAL:
             # The pass has reached the parameter again since it was sent.
@@ -245,8 +271,7 @@ class Gradient:
         self.take_as_reduced()
 
     def take_as_reduced(self) -> None:
-        self.stage, self._earlier = Stage.REDUCED, None
-        self.times_reduced += 1
+        self.stage, self._earlier, self.reduced_at = Stage.REDUCED, None, tick()
         self.stamp()
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from horovod._roundel import Lasting, Operation, ReduceSpec
-from horovod.common._basics import engine
+from horovod._roundel import Lasting, Operation, ReduceSpec, usable_cores
+from horovod.common._basics import cross_size, engine, local_size
 from horovod.common._calls import Request
 from horovod.common._reduce_ops import Sum, reduce_spec
 from horovod.common.process_sets import ProcessSet, _id_of
@@ -13,6 +13,16 @@ from horovod.torch import _streams
 from horovod.torch._calls import calls, describe_lasting, host_tensors
 from horovod.torch._lossy import LossyCompressor
 from horovod.torch.compression import Compression, Compressor
+
+
+def can_overlap(gradient: torch.Tensor) -> bool:
+    """Whether reducing it during the backward pass gains anything.
+
+    Within a host the work is all the processor's. With no core to spare, another thread would only take
+    turns with the pass, and wait for its peers' turns.
+    """
+    is_processors_work = cross_size() == 1 and calls.current_stream(gradient) is None
+    return not is_processors_work or usable_cores() > local_size() * torch.get_num_threads()
 
 
 class ReduceConfig(NamedTuple):
@@ -45,7 +55,7 @@ class ReduceConfig(NamedTuple):
         call = calls.allreduce_([staged], Request(name, self.process_set), spec)
         if lasting is not None and staged is tensor:
             call.tensors = [describe_lasting(tensor, lasting)]
-        started = call.start()
+        started = call.start(lazily=not can_overlap(tensor))
 
         def finish() -> None:
             result = compression.decompress(_streams.record_use(started.wait()[0]), context)
@@ -65,7 +75,9 @@ class ReduceConfig(NamedTuple):
         if (whole := host_tensors.concatenation(tensors, owner)) is None:
             return None
         full_name, set_id = Request(name).full_name("allreduce"), _id_of(self.process_set)
-        work = engine().submit(Operation.allreduce(spec), [whole], full_name, set_id)
+        work = engine().submit(
+            Operation.allreduce(spec), [whole], full_name, set_id, lazily=not can_overlap(tensors[0])
+        )
 
         def finish() -> None:
             work.wait()

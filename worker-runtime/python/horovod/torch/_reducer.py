@@ -12,7 +12,7 @@ import torch
 from horovod.common import _basics, _deadlocks
 from horovod.common.exceptions import HorovodInternalError, _MismatchError
 from horovod.common.process_sets import ProcessSet, _id_of, _registered_as
-from horovod.torch import _backward
+from horovod.torch import _backward, _reduce_config
 from horovod.torch._buckets import Bucket
 from horovod.torch._dynamo import dynamo_disable
 from horovod.torch._exchange import Exchanges
@@ -53,6 +53,15 @@ class _Pass:
     # Which pass it is since a step, for the optimizer among those that has seen most.
     number: int = 0
     countdowns: dict[Bucket, Countdown] = field(default_factory=dict)
+    # By whether a bucket is in host memory.
+    _overlaps: dict[bool, bool] = field(default_factory=dict)
+
+    def overlaps(self, bucket: Bucket) -> bool:
+        """Whether the bucket should leave as soon as it is full, and not at the end of the pass."""
+        parameter = bucket.gradients[0].parameter
+        if parameter.is_cpu not in self._overlaps:
+            self._overlaps[parameter.is_cpu] = _reduce_config.can_overlap(parameter)
+        return self._overlaps[parameter.is_cpu]
 
     def stop_counting(self) -> None:
         for countdown in self.countdowns.values():
@@ -192,7 +201,7 @@ class Reducer:
         if (bucket := current.exchanges.plan.bucket_of(gradient)) is not None:
             countdown = current.countdowns.get(bucket) or self._start_countdown(bucket, current)
             countdown.awaited.discard(gradient)
-            if not countdown.awaited:
+            if countdown.on_full is not None and not countdown.awaited:
                 countdown.on_full(gradient)
 
     def _leave_to_hooks(self, owner: Wrapping, current: _Pass) -> None:
@@ -202,22 +211,17 @@ class Reducer:
         """
         if current.exchanges is None or _backward.is_compiled():
             return
-        bucket_of, countdowns, alone = current.exchanges.plan.bucket_of, current.countdowns, [owner]
-        for gradient in owner.gradients.values():
-            if (bucket := bucket_of(gradient)) is None or self._owners.get(gradient) != alone:
-                continue
-            countdown = countdowns.get(bucket) or self._start_countdown(bucket, current)
-            if (
-                gradient in countdown.awaited
-                and gradient not in current.arrivals
-                and gradient.needs_only_counting()
-            ):
-                gradient.countdown = countdown
+        alone, owners = [owner], self._owners
+        for bucket in current.exchanges.plan.buckets_of(owner.gradients.values()):
+            countdown = current.countdowns.get(bucket) or self._start_countdown(bucket, current)
+            for gradient in countdown.awaited.difference(current.arrivals):
+                if owners.get(gradient) == alone and gradient.needs_only_counting():
+                    gradient.countdown = countdown
 
     def _start_countdown(self, bucket: Bucket, current: _Pass) -> Countdown:
         assert current.exchanges is not None
         awaited = {each for each in current.exchanges.plan.members[bucket] if each.parameter.requires_grad}
-        send = functools.partial(self._send_if_due, bucket)
+        send = functools.partial(self._send_if_due, bucket) if current.overlaps(bucket) else None
         return current.countdowns.setdefault(bucket, Countdown(awaited, send, current.arrivals, current.end))
 
     @dynamo_disable
@@ -264,6 +268,9 @@ class Reducer:
         for gradient, arrivals in current.arrivals.items():
             gradient.expected_arrivals = arrivals
         shares = [each for each in current.arrivals | self._deferred if each.has_share()]
+        if is_connected and all(each.is_due(current.number) for each in self._wrappings):
+            self._deferred = {}
+            return [each for each in shares if each in self._owners]
         self._deferred = {each: None for each in shares if not (is_connected and self._is_due(each, current))}
         added_to = [each for each in self._deferred if each in current.arrivals]
         for gradient in added_to:

@@ -1,6 +1,7 @@
 """What Roundel keeps for one wrapped optimizer."""
 
 import enum
+import itertools
 import math
 import weakref
 import zlib
@@ -11,7 +12,7 @@ import torch
 from horovod._roundel import Engine
 from horovod.torch import _streams
 from horovod.torch._calls import host_tensors
-from horovod.torch._gradient import Gradient, Stage
+from horovod.torch._gradient import Gradient, Stage, tick
 from horovod.torch._norms import as_numbers, norms, tolerance
 from horovod.torch._reduce_config import ReduceConfig
 from horovod.torch._status import Scale
@@ -49,7 +50,8 @@ class Wrapping:
         self._members: list[int] = []
         self.passes = 0
         self.no_sync_depth = 0
-        self._times_reduced_before: dict[Gradient, int] = {}
+        # The `tick` of the last step or `zero_grad`.
+        self._began_at = 0
         # The engine, and so the membership, in which the ranks last compared their models.
         self.compared_in: Engine | None = None
         # This rank's `synchronize` found others in their step, so its own must meet them, skipping or not.
@@ -67,7 +69,7 @@ class Wrapping:
         make: Callable[[torch.Tensor, str, ReduceConfig], Gradient] = Gradient,
     ) -> tuple[list[Gradient], list[Gradient]]:
         """Returns the gradients that `groups` has gained and lost."""
-        members = [id(parameter) for group in groups for parameter in group["params"]]
+        members = [*map(id, itertools.chain.from_iterable(group["params"] for group in groups))]
         if members == self._members:
             return [], []
         old, new = self.gradients, {}
@@ -79,6 +81,11 @@ class Wrapping:
         self.gradients, self._members, self.compared_in = new, members, None
         return [new[key] for key in new if key not in old], [old[key] for key in old if key not in new]
 
+    def is_due(self, pass_number: int) -> bool:
+        """Whether that pass since the last step should send its gradients."""
+        is_held_back = self.no_sync_depth or self.micro_batch is MicroBatchKind.EARLIER
+        return not is_held_back and pass_number >= self.passes_per_step
+
     def by_likely_arrival(self, gradients: Sequence[Gradient]) -> list[Gradient]:
         """A backward pass mostly goes through the model in reverse. Groups may list it in another order."""
         places = {id(parameter): place for place, parameter in enumerate(self.names)}
@@ -87,7 +94,7 @@ class Wrapping:
     def begin_step(self) -> None:
         """Start counting passes anew, after a step or `zero_grad`."""
         self.passes = 0
-        self._times_reduced_before = {each: each.times_reduced for each in self.gradients.values()}
+        self._began_at = tick()
         for gradient in self.gradients.values():
             gradient.stamp()
 
@@ -101,15 +108,20 @@ class Wrapping:
 
     def is_fresh(self, gradient: Gradient) -> bool:
         """Whether `gradient` has been reduced since the last step. Edits are then of the reduced value."""
-        return gradient.times_reduced != self._times_reduced_before.get(gradient, 0)
+        return gradient.reduced_at > self._began_at
 
     def shares(self) -> list[Gradient]:
         """What this rank has yet to send, with the gradients that the script has made by other means."""
-        for gradient in self.gradients.values():
-            is_stale = gradient.stage is Stage.REDUCED and not self.is_fresh(gradient)
-            if gradient.stage is Stage.CLEARED or (is_stale and gradient.is_edited()):
+        began_at, reduced = self._began_at, Stage.REDUCED
+        unsettled = [
+            each
+            for each in self.gradients.values()
+            if each.stage is not reduced or each.reduced_at <= began_at
+        ]
+        for gradient in unsettled:
+            if gradient.stage is Stage.CLEARED or (gradient.stage is reduced and gradient.is_edited()):
                 gradient.adopt_as_share()
-        return [gradient for gradient in reversed(self.gradients.values()) if gradient.has_share()]
+        return [gradient for gradient in reversed(unsettled) if gradient.has_share()]
 
     def checksum_of_values(self) -> int:
         """A checksum of the reduced gradients, which shows if the script changed them differently by rank."""

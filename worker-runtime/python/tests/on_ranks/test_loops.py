@@ -45,7 +45,9 @@ def trained(run, **options):
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["average", "sum"])
 @pytest.mark.parametrize("loop", loops.LOOPS, ids=lambda loop: loop.__name__)
-def test_a_loop_ends_where_one_process_ends(loop, op):
+@pytest.mark.parametrize("overlaps", [True, False], ids=["overlapped", "at the end"])
+def test_a_loop_ends_where_one_process_ends(loop, op, overlaps, overlap):
+    overlap(overlaps)
     compare(loop, CPU, op)
 
 

@@ -149,7 +149,9 @@ def check(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_loop_ends_where_one_process_ends(seed):
+def test_a_random_loop_ends_where_one_process_ends(seed, overlap):
+    # Ranks have different numbers of cores, so some may overlap while others do not.
+    overlap([True, False, hvd.rank() > 0][seed % 3])
     check(seed)
 
 

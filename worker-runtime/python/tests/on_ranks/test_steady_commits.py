@@ -73,6 +73,17 @@ def test_a_commit_after_a_change_is_that_of_a_new_state(change):
     assert_equal(state.export_commit(), expected)
 
 
+def test_a_large_commit_has_every_byte_at_any_alignment():
+    model = nn.Module()
+    for index, length in enumerate([9_000_001, 4096, 4097, 63, 70_000]):
+        model.register_buffer(f"buffer{index}", torch.zeros(length + index, dtype=torch.uint8)[index:])
+    state = hvd.elastic.TorchState(model)
+    for each in model.buffers():
+        each.random_()
+    state.commit()
+    assert_equal(state.export_commit()["model"], model.state_dict())
+
+
 @pytest.mark.parametrize(
     "tensor",
     [

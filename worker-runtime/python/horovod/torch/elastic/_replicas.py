@@ -100,9 +100,7 @@ class TorchReplicas(Replicas):
                 continue
             for each in parameters:
                 gradient = optimizer._wrapping.gradients.get(id(each))
-                is_reduced = isinstance(optimizer, _AdasumDistributed) or (
-                    gradient and gradient.times_reduced
-                )
+                is_reduced = isinstance(optimizer, _AdasumDistributed) or (gradient and gradient.reduced_at)
                 kinds[id(each)] = (
                     ReplicaKind.TRAINED if is_reduced and each.requires_grad else ReplicaKind.FROZEN
                 )

@@ -66,7 +66,7 @@ class LowRank(Roundel):
 
 
 class GlooBatchNorm(nn.BatchNorm2d):
-    """PyTorch's synchronized batch norm needs a GPU. So DDP gets Roundel's arithmetic, on gloo's allreduce."""
+    """PyTorch's synchronized batch norm needs a GPU, so DDP gets Roundel's arithmetic on gloo."""
 
     @staticmethod
     @functools.cache

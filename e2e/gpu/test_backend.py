@@ -123,6 +123,7 @@ def test_communicators_whose_kernels_wait_behind_each_other_are_aborted_together
             os._exit(0)
         try:
             calls[-1].wait()
+            engine().synchronize()
         except hvd.HorovodInternalError:
             print("aborts:", driver.count("aborts"))
     """

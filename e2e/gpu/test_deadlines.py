@@ -17,6 +17,7 @@ PEER_VANISHES = """
     tell("launched")
     try:
         pending.wait()
+        engine().synchronize()
     except hvd.HorovodInternalError as error:
         print(error, "aborts:", driver.count("aborts"), flush=True)
     hvd.shutdown()

@@ -81,6 +81,7 @@ LAGGING = """
     driver.plant("end of the lag")
     try:
         pending.wait()
+        engine().synchronize()
         print("sum", array.read()[0], "aborts", driver.count("aborts"))
     except hvd.HorovodInternalError:
         print("aborted")
@@ -96,6 +97,22 @@ def test_a_goodbye_lets_the_gpus_of_near_and_far_ranks_finish(script):
 def test_a_lost_link_gives_the_gpu_no_grace(script):
     code, output = script("-np 2", "    leave = lambda: None" + LAGGING)
     assert code == 0 and "aborted" in output, output
+
+
+@pytest.mark.parametrize("ending", ["hvd.shutdown()", "pass"])
+def test_a_script_whose_last_collective_fails_after_it_has_returned_does_not_succeed(script, ending):
+    source = f"""
+        hvd.init()
+        hvd.allreduce_(Array([0]))
+        start(Array([1], slow_by=60_000 * RANK)).wait()
+        if RANK == 1:
+            hear("returned")
+            os._exit(0)
+        tell("returned")
+        {ending}
+    """
+    code, output = script("-np 2", source)
+    assert code == 1 and "lost rank 1" in output, output
 
 
 def test_a_rank_that_ends_with_work_queued_runs_it_first(script):

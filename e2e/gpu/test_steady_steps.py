@@ -51,14 +51,15 @@ STEADY_STEP = """
     driver.plant("stall in copies")
     number = np.zeros(1)
     driver.call("cuMemcpyDtoDAsync_v2", number.ctypes.data, number.ctypes.data, 8, 0)
-    assert step() == plain_step(), "Roundel has allocated a tensor"
+    allocating = step()
     groups, *others = (driver.count(name) - count for name, count in zip(names, before))
-    assert 0 < groups <= ddp_buckets and others == [0, 0, 0, 0], (groups, ddp_buckets, others)
-
     queries = driver.count("queries")
     time.sleep(1)
-    assert driver.count("queries") - queries < 1000, "the NCCL thread spins"
+    queries = driver.count("queries") - queries
     driver.mend("stall in copies")
+    assert allocating == plain_step(), "Roundel has allocated a tensor"
+    assert 0 < groups <= ddp_buckets and others == [0, 0, 0, 0], (groups, ddp_buckets, others)
+    assert queries < 1000, "the NCCL thread spins"
     engine().synchronize()
     driver.plant(doubles.HOST_RUNS_DEFAULT_STREAM)
 

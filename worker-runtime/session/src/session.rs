@@ -1,8 +1,8 @@
 //! One process's part in one membership: an engine and its monitor, joined to the agent.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use roundel_checkpoint::InterruptCheck;
@@ -33,15 +33,16 @@ struct Context {
 /// Sees every error of a session's collectives on its way to the caller.
 struct FailureObserver {
     agent: Arc<AgentClient>,
-    has_seen_recoverable: AtomicBool,
+    /// The kind of the first error that has told a caller of the engine's stop.
+    seen: OnceLock<ErrorKind>,
 }
 
 impl FailureObserver {
     fn observe<T>(&self, result: Result<T>) -> Result<T> {
         if let Err(error) = &result {
             self.agent.report_if_peer_lost(error);
-            if error.kind() == ErrorKind::Recoverable {
-                self.has_seen_recoverable.store(true, Ordering::Release);
+            if matches!(error.kind(), ErrorKind::Recoverable | ErrorKind::Fatal) {
+                self.seen.get_or_init(|| error.kind());
             }
         }
         result
@@ -133,7 +134,7 @@ impl Session {
             },
             member,
             topology: assignment.topology(),
-            failures: Arc::new(FailureObserver { agent, has_seen_recoverable: AtomicBool::new(false) }),
+            failures: Arc::new(FailureObserver { agent, seen: OnceLock::new() }),
             nccl_failures: NcclFailures::default(),
         }
     }
@@ -221,7 +222,7 @@ impl Session {
     /// Whether a collective has failed in a way that a new membership may mend. This is for frameworks
     /// whose errors cannot carry that kind.
     pub fn has_recoverable_failure(&self) -> bool {
-        self.failures.has_seen_recoverable.load(Ordering::Acquire)
+        self.failures.seen.get() == Some(&ErrorKind::Recoverable)
     }
 
     /// This process's place in the membership.
@@ -253,8 +254,10 @@ impl Session {
     }
 
     /// The agent hears before the peers, so it knows that this rank left before any fails for lack of it.
+    ///
+    /// It fails if the GPU has not run what was handed back early, unless a caller has had such an error.
     pub(crate) fn shut_down(&self) -> Result<()> {
-        let drained = self.drain();
+        let drained = if self.failures.seen.get().is_some() { self.drain() } else { self.synchronize() };
         self.agent().disconnect();
         self.stop_threads();
         drained

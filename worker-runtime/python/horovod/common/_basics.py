@@ -104,9 +104,12 @@ def engine_number() -> int:
     return _engines_ended
 
 
-@atexit.register
 def shutdown() -> None:
-    """Stop the engine. Collectives that are pending on any rank fail."""
+    """Stop the engine. Collectives that are pending on any rank fail.
+
+    Raises:
+        HorovodInternalError: A collective has returned and then failed on the GPU, and no call has said so.
+    """
     global _engine, _topology, _engines_ended
     was_running = _engine is not None
     _engine = _topology = None
@@ -115,6 +118,17 @@ def shutdown() -> None:
         use_in_kernels(None)
         # Python sets `last_value` when an exception ends the script.
         runtime.shut_down(out_of_memory=_is_out_of_memory(getattr(sys, "last_value", None)))
+
+
+@atexit.register
+def _shut_down_at_exit() -> None:
+    """An exception here would leave the exit code at 0, though the script's last results are rubbish."""
+    try:
+        shutdown()
+    except HorovodInternalError as error:
+        print(f"roundel: The last collectives on the GPU have failed. {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)
 
 
 def _leave_job_to_parent() -> None:

@@ -209,6 +209,8 @@ def _gpu_runs(gradients: list[Gradient]) -> list[list[Gradient]]:
             runs.append([])
         runs[-1].append(gradient)
         room -= gradient.parameter.nbytes
+    if room > 0 and len(runs) > 2:
+        runs[-2:] = [runs[-2] + runs[-1]]
     return [run[::-1] for run in reversed(runs)]
 
 

@@ -4,6 +4,7 @@ import os
 import horovod.torch as hvd
 import pytest
 import torch
+from horovod.torch._reduce_config import ReduceConfig
 from torch import nn
 
 from harness.cluster import eventually
@@ -90,15 +91,16 @@ def test_n_ranks_on_batch_b_reach_the_weights_of_one_process_on_batch_n_times_b(
     assert_same_on_all_ranks(weights(model))
 
 
-def test_a_gradient_is_reduced_while_the_backward_pass_goes_on():
-    early, late = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(200_000))
+def test_a_gradient_is_reduced_while_the_backward_pass_goes_on(monkeypatch):
+    early, late = nn.Parameter(torch.ones(300_000)), nn.Parameter(torch.ones(300_000))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([early, late], lr=0), op=hvd.Sum)
-    seen = []
+    seen, sent, start = [], [], ReduceConfig.start
+    monkeypatch.setattr(ReduceConfig, "start", lambda *given: (sent.append(given[1]), start(*given))[1])
 
     def look(_):
         if seen:
-            eventually("the reduction", lambda: late.grad[0] == hvd.size(), seconds=30)
-        seen.append(late.grad[0].item())
+            eventually("the reduction", lambda: sent[2][0] == hvd.size(), seconds=30)
+        seen.append(len(sent))
 
     for _ in range(2):
         optimizer.zero_grad()
@@ -106,7 +108,7 @@ def test_a_gradient_is_reduced_while_the_backward_pass_goes_on():
         hidden.register_hook(look)
         (late * hidden).sum().backward()
         optimizer.step()
-    assert seen[1] == hvd.size()
+    assert seen == [0, 3]
 
 
 @pytest.mark.parametrize("options", [{}, {"groups": 2}, {"backward_passes_per_step": 2}])

@@ -35,7 +35,8 @@ def test_only_a_passs_first_gradient_is_examined_and_none_is_copied(monkeypatch,
         counts.append(len(examined))
     # Zeros that the optimizer has not made may be the script's own work, so they are set aside.
     assert counts == [36, 1, 1, 1] or (clearer, set_to_none) == ("model", False)
-    assert not copied
+    # An older PyTorch cannot tell whether memory is shared.
+    assert bool(copied) != hasattr(torch._C, "_storage_Use_Count")
 
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["average", "sum"])

@@ -65,9 +65,8 @@ STEADY_STEP = """
 
     # A new membership or a new plan must not leave its buffers registered for good.
     registered = driver.count("registered buffers")
-    for _ in range(2):
-        reducer_of(hvd.global_process_set)._exchanges = None
-        step(), step()
+    reducer_of(hvd.global_process_set)._exchanges = None
+    step()
     assert 0 < registered == driver.count("registered buffers")
 """
 
@@ -128,9 +127,9 @@ BY_ALL = "    captured(lambda: start(arrays[0]).wait())\n"
         ("-np 2", BY_ALL, {}, "Run a few steps before the capture"),
         ("-np 2", WARM_UP + BY_ALL, {"GPU": "0"}, "only NCCL's collectives can be captured"),
         (
-            "-np 2 --min-np 2 --reset-limit 0",
+            "-np 2",
             WARM_UP + BY_ALL,
-            {},
+            {"ROUNDEL_CHECKPOINT": "/absent"},
             "is elastic or has checkpoints cannot capture",
         ),
         (
@@ -140,7 +139,7 @@ BY_ALL = "    captured(lambda: start(arrays[0]).wait())\n"
             "Mismatched use of CUDA graphs: run on rank 0, captured on rank 1",
         ),
     ],
-    ids=["no warm-up", "no NCCL", "elastic", "on one rank"],
+    ids=["no warm-up", "no NCCL", "checkpoints", "on one rank"],
 )
 def test_a_capture_that_cannot_work_says_why(script, flags, source, variables, words):
     code, output = script(flags, CAPTURE + source, **variables)

@@ -42,11 +42,13 @@ impl SpinLimit {
 
     /// Whether a wait that has made `yields` in `waited` may make another, and need not sleep.
     ///
-    /// The time in which a yield has let other ranks run is not wasted, so yields are counted too.
+    /// The time in which a yield has let other ranks run is not wasted, so yields are counted too. But ranks
+    /// that all wait for a slow link would only yield to each other, so `spin` still bounds the time.
     pub(super) fn may_yield(&self, spin: Duration, waited: Duration, yields: u32) -> bool {
         let allowed = spin / (1 << self.halvings);
         let by_time = if self.is_oversubscribed { spin / (1 << MAX_HALVINGS) } else { allowed };
-        waited < by_time || (spin >= MIN_SPIN_TO_COUNT_YIELDS && YIELD_TIME * yields < allowed)
+        let has_yields_left = spin >= MIN_SPIN_TO_COUNT_YIELDS && YIELD_TIME * yields < allowed;
+        waited < by_time || (has_yields_left && waited < spin)
     }
 
     /// Called once for each wait that outlasts its busy spins.

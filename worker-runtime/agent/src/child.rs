@@ -25,7 +25,7 @@ pub(crate) struct Child {
     running: Option<Running>,
     channel: Option<Arc<Channel>>,
     tail: Arc<Mutex<Tail>>,
-    _registration: Registration,
+    pub(crate) registration: Registration,
 }
 
 struct Running {
@@ -68,7 +68,7 @@ impl Child {
         command.stdin(stdin).stdout(stdout_writer).stderr(stderr_writer).process_group(0);
         die_with_parent(&mut command);
         let running = Some(Running { pid: Pid::from_child(&command.spawn()?), _alive: alive });
-        Ok(Self { id, running, channel: None, tail, _registration: registration })
+        Ok(Self { id, running, channel: None, tail, registration })
     }
 
     /// The id of the process and of its group, until it has been reaped.

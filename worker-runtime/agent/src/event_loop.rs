@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use roundel_membership::supervisor::{
     Action, Event, KillCause, MAX_MISSED_HEARTBEATS, Mode, Outcome, Supervisor, Time,
@@ -28,6 +29,9 @@ use crate::program::Program;
 use crate::protection::Protector;
 use crate::signals::SignalListener;
 use crate::socket_interface;
+
+/// How long a signal or a directive waits for the messages that the processes sent before it.
+const SENT_MESSAGES_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct EventLoop {
     supervisor: Supervisor,
@@ -106,7 +110,11 @@ impl EventLoop {
                 }
             };
             // What the processes have done by now comes first. Otherwise one that has already failed by
-            // itself could be signalled, and count as stopped.
+            // itself could be signalled, and count as stopped, and one that has just said that it saves on
+            // a stop could be ended with its work unsaved.
+            if matches!(event, Some(Event::Signal(_) | Event::Directive(_))) {
+                self.wait_for_sent_messages();
+            }
             self.reap()?;
             self.handle_queued_child_events()?;
             if let Some(event) = event {
@@ -199,6 +207,13 @@ impl EventLoop {
                 error!("rank {rank} {reason}");
                 Ok(Some(Event::StartFailed(slot, reason)))
             }
+        }
+    }
+
+    fn wait_for_sent_messages(&self) {
+        let deadline = std::time::Instant::now() + SENT_MESSAGES_TIMEOUT;
+        for child in self.children.iter().flatten() {
+            child.registration.wait_for_sent_messages(deadline);
         }
     }
 

@@ -5,10 +5,11 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::thread;
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use roundel_net::random_secret;
-use roundel_rendezvous::local::{self, Channel};
+use roundel_rendezvous::local::{self, Channel, MessageReceiver};
 use tracing::debug;
 
 use crate::child_events::{ChildEvent, ChildEventSender};
@@ -17,14 +18,37 @@ use crate::child_events::{ChildEvent, ChildEventSender};
 pub(crate) struct Registration {
     /// What the process presents.
     pub(crate) token: String,
-    _client: Arc<Client>,
+    client: Arc<Client>,
+}
+
+impl Registration {
+    /// Waits until all that the process has sent so far is in the event queue. A process that never
+    /// pauses, or has frozen in the middle of a message, is waited for only until `deadline`.
+    pub(crate) fn wait_for_sent_messages(&self, deadline: Instant) {
+        let has_unqueued = |connection: &mut Option<Connection>| {
+            connection.as_ref().is_some_and(|open| open.reader == Reader::Busy || open.channel.is_readable())
+        };
+        self.client.changed.wait_while_until(&mut self.client.connection.lock(), has_unqueued, deadline);
+    }
 }
 
 /// A registered process. It may connect again and again, but has one connection at a time.
 struct Client {
     events: ChildEventSender,
-    connection: Mutex<Option<Arc<Channel>>>,
-    disconnected: Condvar,
+    connection: Mutex<Option<Connection>>,
+    changed: Condvar,
+}
+
+struct Connection {
+    channel: Arc<Channel>,
+    reader: Reader,
+}
+
+/// Whether a connection's thread may hold messages that are neither in the socket nor in the event queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reader {
+    Idle,
+    Busy,
 }
 
 /// By each client's secret.
@@ -58,11 +82,11 @@ impl LocalServer {
     pub(crate) fn register(&self, events: ChildEventSender) -> io::Result<Registration> {
         let secret = random_secret()?;
         let token = format!("{}:{secret}", self.socket_name);
-        let client = Arc::new(Client { events, connection: Mutex::default(), disconnected: Condvar::new() });
+        let client = Arc::new(Client { events, connection: Mutex::default(), changed: Condvar::new() });
         let mut clients = self.clients.lock();
         clients.retain(|_, client| client.strong_count() > 0);
         clients.insert(secret, Arc::downgrade(&client));
-        Ok(Registration { token, _client: client })
+        Ok(Registration { token, client })
     }
 }
 
@@ -74,10 +98,8 @@ fn serve(stream: UnixStream, clients: &Clients) -> io::Result<()> {
     let channel = Arc::new(channel);
     let mut inbox = channel.receiver()?;
     client.claim(&channel)?;
-    client.events.send(ChildEvent::Connected(channel));
-    while let Ok(message) = inbox.receive() {
-        client.events.send(ChildEvent::Message(message));
-    }
+    client.events.send(ChildEvent::Connected(channel.clone()));
+    while client.pass_on_next_message(&channel, &mut inbox).is_ok() {}
     client.events.send(ChildEvent::Disconnected);
     client.release();
     Ok(())
@@ -89,17 +111,88 @@ impl Client {
     fn claim(&self, channel: &Arc<Channel>) -> io::Result<()> {
         let mut connection = self.connection.lock();
         while let Some(earlier) = &*connection {
-            if earlier.is_open() {
+            if earlier.channel.is_open() {
                 return Err(io::ErrorKind::AlreadyExists.into());
             }
-            self.disconnected.wait(&mut connection);
+            self.changed.wait(&mut connection);
         }
-        *connection = Some(channel.clone());
+        *connection = Some(Connection { channel: channel.clone(), reader: Reader::Busy });
         Ok(())
+    }
+
+    fn pass_on_next_message(&self, channel: &Channel, inbox: &mut MessageReceiver) -> io::Result<()> {
+        if !inbox.has_read_ahead() {
+            self.set_reader(Reader::Idle);
+            channel.wait_until_readable()?;
+            self.set_reader(Reader::Busy);
+        }
+        self.events.send(ChildEvent::Message(inbox.receive()?));
+        Ok(())
+    }
+
+    fn set_reader(&self, reader: Reader) {
+        if let Some(connection) = &mut *self.connection.lock() {
+            connection.reader = reader;
+        }
+        self.changed.notify_all();
     }
 
     fn release(&self) {
         *self.connection.lock() = None;
-        self.disconnected.notify_all();
+        self.changed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+    use std::time::Duration;
+
+    use roundel_membership::{Host, Membership, MembershipId, MembershipKey};
+    use roundel_membership::{ProcessEvent, RankAssignment, Slot};
+
+    use super::*;
+    use crate::child_events::ChildEvents;
+
+    /// A registration, and the process's end of its connection.
+    fn connect(events: &mut ChildEvents) -> (Registration, Channel) {
+        let registration = LocalServer::start().unwrap().register(events.new_sender(Slot(0))).unwrap();
+        let token = registration.token.clone();
+        let joining = thread::spawn(move || Channel::join(&token).unwrap().0);
+        let Some((_, ChildEvent::Connected(channel))) = events.receiver.blocking_recv() else { panic!() };
+        let membership = Membership {
+            membership_id: MembershipId(1),
+            key: MembershipKey(Vec::new()),
+            hosts: vec![Host { address: Ipv4Addr::LOCALHOST.into(), ports: vec![1] }],
+            position: 0,
+            elastic: None,
+            checkpointed: false,
+            saved_step: None,
+        };
+        let assignment = RankAssignment { membership, slot: 0, session: 0, order: Vec::new() };
+        channel.send_assignment(&TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), &assignment).unwrap();
+        (registration, joining.join().unwrap())
+    }
+
+    #[test]
+    fn every_message_sent_before_the_wait_is_queued_after_it() {
+        let mut events = ChildEvents::new();
+        let (registration, process) = connect(&mut events);
+        for count in (1..=10).cycle().take(500) {
+            (0..count).for_each(|_| process.send(&ProcessEvent::StopsAtCommit(true)).unwrap());
+            registration.wait_for_sent_messages(Instant::now() + Duration::from_secs(600));
+            assert_eq!(std::iter::from_fn(|| events.receiver.try_recv().ok()).count(), count);
+        }
+    }
+
+    #[test]
+    fn the_wait_ends_although_the_queue_is_full() {
+        let mut events = ChildEvents::new();
+        let (registration, process) = connect(&mut events);
+        let room = events.receiver.max_capacity();
+        (0..=room).for_each(|_| process.send(&ProcessEvent::Heartbeat).unwrap());
+        let deadline = Instant::now() + Duration::from_millis(50);
+        registration.wait_for_sent_messages(deadline);
+        assert!(Instant::now() >= deadline);
     }
 }

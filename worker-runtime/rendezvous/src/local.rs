@@ -102,8 +102,21 @@ impl Channel {
 
     /// Whether neither side has closed it.
     pub fn is_open(&self) -> bool {
-        let mut hang_up = [PollFd::new(&self.stream, PollFlags::empty())];
-        rustix::event::poll(&mut hang_up, Some(&Timespec::default())) == Ok(0)
+        self.poll(PollFlags::empty(), Some(&Timespec::default())) == Ok(0)
+    }
+
+    /// Whether the socket holds something for the receiver, which may be the end of the connection.
+    pub fn is_readable(&self) -> bool {
+        self.poll(PollFlags::IN, Some(&Timespec::default())) != Ok(0)
+    }
+
+    /// Waits until it [is readable](Self::is_readable), and takes nothing out.
+    pub fn wait_until_readable(&self) -> io::Result<()> {
+        Ok(self.poll(PollFlags::IN, None).map(drop)?)
+    }
+
+    fn poll(&self, wanted: PollFlags, timeout: Option<&Timespec>) -> rustix::io::Result<usize> {
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(&self.stream, wanted)], timeout))
     }
 
     /// Ends the connection for both sides, whoever else has inherited it.
@@ -120,5 +133,10 @@ impl MessageReceiver {
     /// Waits for the next message. The end of the connection is an error.
     pub fn receive<Message: DeserializeOwned>(&mut self) -> io::Result<Message> {
         framing::read(&mut self.0, MAX_MESSAGE_BYTES)
+    }
+
+    /// Whether it has taken more out of the socket than the messages that it has returned.
+    pub fn has_read_ahead(&self) -> bool {
+        !self.0.buffer().is_empty()
     }
 }

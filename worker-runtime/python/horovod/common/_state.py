@@ -88,10 +88,11 @@ class State:
 
     def check_host_updates(self) -> None:
         """A collective. Raise `HostsUpdatedInterrupt` on all ranks if the membership has changed."""
-        wait_for_queued_work()
-        if not (current_runtime().is_elastic() or self._has_just_committed):
-            # The ranks of a fixed-size job hear of a stop one by one, and then save with no collective.
-            self._rank_state.share(self)
+        if not self._has_just_committed:
+            wait_for_queued_work()
+            if not current_runtime().is_elastic():
+                # The ranks of a fixed-size job hear of a stop one by one, and then save with no collective.
+                self._rank_state.share(self)
         if current_runtime().check_membership(WholeState(self)) != Decision.CONTINUE:
             # A rank that does need the state says so itself, once it is in the new membership.
             raise HostsUpdatedInterrupt(skip_sync=True)

@@ -72,9 +72,13 @@ class Call(NamedTuple):
     def for_these_ranks(self) -> "Call":
         return self._replace(traced_rank=_basics.rank(), traced_size=_basics.size())
 
+    @property
+    def gradient_name(self) -> str:
+        return self.name and f"{self.name}.grad"
+
     def backward(self, verb: str) -> "Call":
         """The call for its gradient."""
-        return Call(verb, self.name and f"{self.name}.grad", self.process_set).for_these_ranks()
+        return Call(verb, self.gradient_name, self.process_set).for_these_ranks()
 
     def result_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[list[Any]]:
         """For arrays of these shapes. An allgather is given one row, which holds all of a rank's."""
@@ -114,8 +118,7 @@ class CompiledCollectives(ABC):
 
     def allreduce(self, call: Call, arrays: Arrays) -> Arrays:
         def backward(_: Arrays, upstream: Arrays) -> Arrays:
-            same = Call("allreduce", call.backward(call.verb).name, call.process_set)
-            return self.allreduce(same.reducing(spec_of(call.__getattribute__)), upstream)
+            return self.allreduce(call._replace(name=call.gradient_name), upstream)
 
         return self.differentiable(lambda each: self.custom_call(call, each), backward, arrays)
 

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -96,3 +97,13 @@ def wait_until_gone(pids: list[int]) -> None:
     eventually(
         f"the end of {pids}", lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids), seconds=30
     )
+
+
+def kill_caller_and_wait_until_gone(script: str, folder: Path) -> None:
+    """`script` must have two ranks call `fail("never", folder)`. Each of them notes three processes."""
+    with subprocess.Popen([sys.executable, "-c", script]) as caller:
+        try:
+            eventually("the ranks", lambda: len(noted_processes(folder)) == 6)
+        finally:
+            caller.kill()
+    wait_until_gone(noted_processes(folder))

@@ -1,8 +1,6 @@
 """`RayExecutor` on two nodes of two CPUs. test_ray_and_spark.py starts Ray, and runs this beside it."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import ray
@@ -12,7 +10,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from harness import placed_ranks
 from harness.cluster import eventually
-from harness.placed_ranks import GPUS, describe, fail, noted_processes, train, wait_until_gone
+from harness.placed_ranks import (
+    GPUS,
+    describe,
+    fail,
+    kill_caller_and_wait_until_gone,
+    noted_processes,
+    train,
+    wait_until_gone,
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -159,9 +165,4 @@ job = horovod.ray.RayExecutor(horovod.ray.RayExecutor.create_settings(), num_wor
 job.start()
 job.run(harness.placed_ranks.fail, ["never", pathlib.Path("{tmp_path}")])
 """
-    with subprocess.Popen([sys.executable, "-c", script]) as caller:
-        try:
-            eventually("the ranks", lambda: len(noted_processes(tmp_path)) == 6)
-        finally:
-            caller.kill()
-    wait_until_gone(noted_processes(tmp_path))
+    kill_caller_and_wait_until_gone(script, tmp_path)

@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import subprocess
 import sys
 
 import horovod.spark
@@ -13,7 +12,15 @@ from pyspark import SparkConf, SparkContext
 
 from harness import placed_ranks
 from harness.cluster import eventually
-from harness.placed_ranks import GPUS, describe, fail, noted_processes, train, wait_until_gone
+from harness.placed_ranks import (
+    GPUS,
+    describe,
+    fail,
+    kill_caller_and_wait_until_gone,
+    noted_processes,
+    train,
+    wait_until_gone,
+)
 
 SETTINGS = {
     "spark.master": "spark://node1:7077",
@@ -133,9 +140,4 @@ import pathlib, pyspark, horovod.spark, harness.placed_ranks
 context = pyspark.SparkContext("local[2]")
 horovod.spark.run(harness.placed_ranks.fail, ("never", pathlib.Path("{tmp_path}")))
 """
-    with subprocess.Popen([sys.executable, "-c", script]) as caller:
-        try:
-            eventually("the ranks", lambda: len(noted_processes(tmp_path)) == 6)
-        finally:
-            caller.kill()
-    wait_until_gone(noted_processes(tmp_path))
+    kill_caller_and_wait_until_gone(script, tmp_path)

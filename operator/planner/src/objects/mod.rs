@@ -1,6 +1,7 @@
 //! The objects that a job is made of. They are built as JSON, so a template keeps fields that are
 //! newer than this operator.
 
+mod agent;
 mod checkpoint;
 mod devices;
 mod edit;
@@ -11,6 +12,7 @@ mod pod_template;
 mod quantities;
 mod service;
 
+pub use agent::TOKEN_AUDIENCE;
 pub use checkpoint::{checkpoint_folder, run_id};
 #[cfg(test)]
 pub use names::TEMPLATE_HASH_ANNOTATION;
@@ -20,6 +22,6 @@ pub use names::{
 };
 pub use owned::{OwnedResource, ResourceKind};
 pub use placement::{GANG_GATE, NodeAffinity, asks_to_stay, declines_drains, excludes_nodes};
-pub use pod_template::{PodTemplate, TOKEN_AUDIENCE};
+pub use pod_template::PodTemplate;
 pub use quantities::total_requests;
 pub use service::service;

@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::saver::{Outcome, Saver};
-use super::schedule::{Schedule, Share, Signals};
+use super::schedule::Schedule;
+use super::signals::{Share, Signals};
 use crate::lease::{Lease, RENEWAL_INTERVAL};
 use crate::{Error, InterruptCheck, Result, SaveId};
 

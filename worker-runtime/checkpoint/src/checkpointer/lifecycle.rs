@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::background::{self, Shared, Thread};
 use super::reporter::{Event, Launcher, Reporter};
 use super::saver::{Outcome, Saver};
-use super::schedule::{Demand, Phase, Signals};
+use super::signals::{Demand, Phase, Signals};
 use crate::lease::{LEASE_TIMEOUT, Lease};
 use crate::{
     Error, Holding, Import, InterruptCheck, LastCommit, Progress, Result, SearchResult, Serializer, Settings,

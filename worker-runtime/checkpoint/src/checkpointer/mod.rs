@@ -6,8 +6,10 @@ mod reporter;
 mod saver;
 mod schedule;
 mod shards;
+mod signals;
 
 pub use lifecycle::{Checkpointer, LastSave};
 pub use reporter::{Event, Launcher};
-pub use schedule::{Demand, Role};
+pub use schedule::Role;
 pub use shards::Ranks;
+pub use signals::Demand;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::lifecycle::Checkpointer;
 use super::saver::{Outcome, Saver};
-use super::schedule::{Phase, Share};
+use super::signals::{Phase, Share};
 use crate::{Error, PartBuffers, Progress, SaveId, SearchResult, resume};
 
 /// The job's ranks, as one of them reaches the others from the script's thread.

@@ -1,100 +1,20 @@
 //! Real engines, one thread per rank, two ranks to a host.
 #![allow(clippy::unwrap_used)]
 
-use std::cell::Cell;
-use std::net::TcpListener;
-use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Barrier};
+mod allocators;
+mod fixture;
+
+use std::sync::Barrier;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use roundel_collectives::{AbortSignal, DataType, MeshConfig, Peer, Rank, ReduceOp, Reduction};
+use roundel_collectives::{DataType, Rank, ReduceOp, Reduction};
 use roundel_engine::{
-    AllocationError, Buffer, Engine, Error, ErrorKind, Gathered, HostMemory, Layout, Operation, Outcome,
-    Output, OutputAllocator, Request, SetId, Settings, SmallAllreduce, Tensor,
+    Buffer, Error, ErrorKind, Gathered, Layout, Operation, Output, Request, SetId, Settings, SmallAllreduce,
+    Tensor,
 };
 
-thread_local!(static INTERRUPTED: Cell<bool> = const { Cell::new(false) });
-
-fn on_ranks<T: Send>(size: usize, work: impl Fn(&Engine, usize) -> T + Sync) -> Vec<T> {
-    on_hosts(size, 2, work)
-}
-
-fn on_hosts<T: Send>(size: usize, per_host: usize, work: impl Fn(&Engine, usize) -> T + Sync) -> Vec<T> {
-    with_settings(size, per_host, &Settings::default(), work)
-}
-
-fn with_settings<T: Send>(
-    size: usize,
-    per_host: usize,
-    settings: &Settings,
-    work: impl Fn(&Engine, usize) -> T + Sync,
-) -> Vec<T> {
-    let listeners: Vec<_> = (0..size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
-    let peers: Vec<_> = (0..size)
-        .map(|rank| Peer { address: listeners[rank].local_addr().unwrap(), host: rank / per_host })
-        .collect();
-    let key = format!("{peers:?}").into_bytes();
-    let all_done = Barrier::new(size);
-    let as_rank = |(rank, listener)| {
-        let (abort_signal, on_connect_problem) =
-            (Arc::new(AbortSignal::new().unwrap()), Box::new(|_: Option<&_>| {}));
-        let config = MeshConfig {
-            rank: Rank(rank),
-            peers: peers.clone(),
-            listener,
-            key: key.clone(),
-            abort_signal,
-            on_connect_problem,
-        };
-        let engine = Engine::start(config, settings.clone(), Some(|| INTERRUPTED.take())).unwrap();
-        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&engine, rank)));
-        let result = result.inspect_err(|_| engine.shut_down());
-        all_done.wait();
-        result.unwrap()
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> =
-            listeners.into_iter().enumerate().map(|each| scope.spawn(|| as_rank(each))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
-}
-
-fn filled(shape: &[usize], value: usize) -> Tensor {
-    let bytes = (value as i32).to_ne_bytes().repeat(shape.iter().product());
-    Tensor {
-        layout: Layout { dtype: DataType::Int32, shape: shape.into() },
-        buffer: Buffer::Host(Box::new(bytes)),
-    }
-}
-
-fn request(name: &str, operation: Operation, tensors: Vec<Tensor>) -> Request {
-    Request {
-        set: SetId::GLOBAL,
-        name: (!name.is_empty()).then(|| name.into()),
-        operation,
-        tensors,
-        allocator: None,
-    }
-}
-
-fn sum(name: &str, shape: &[usize], value: usize) -> Request {
-    request(name, Operation::Allreduce(ReduceOp::Sum.into()), vec![filled(shape, value)])
-}
-
-/// The one value that fills each of the outcome's tensors.
-fn values(outcome: roundel_engine::Result<Outcome>) -> Vec<usize> {
-    let value = |mut tensor: Tensor| {
-        let elements: Vec<i32> = tensor.host_bytes().chunks(4).map(bytemuck::pod_read_unaligned).collect();
-        assert!(elements.iter().all(|element| *element == elements[0]));
-        elements[0] as usize
-    };
-    outcome.unwrap().tensors.into_iter().map(value).collect()
-}
-
-fn error(outcome: roundel_engine::Result<Outcome>) -> Error {
-    outcome.err().unwrap()
-}
+use fixture::*;
 
 proptest! {
     #![proptest_config(Config { cases: 60, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() })]
@@ -226,109 +146,6 @@ fn a_ragged_allgather_mixes_tensors_that_fit_a_round_with_ones_that_do_not() {
                 outcome.output,
                 Output::Gathered(vec![Gathered { rows: rows.into(), bytes, on_device: None }])
             );
-        });
-    }
-}
-
-/// Sends what the engine has written, when the engine lets go of it.
-struct FrameworkMemory(Vec<u8>, Sender<Vec<u8>>);
-
-impl HostMemory for FrameworkMemory {
-    fn bytes(&mut self) -> &mut [u8] {
-        &mut self.0
-    }
-}
-
-impl Drop for FrameworkMemory {
-    fn drop(&mut self) {
-        let _ = self.1.send(std::mem::take(&mut self.0));
-    }
-}
-
-struct Allocator<F>(F);
-
-impl<F: Fn(usize, &Layout) -> Result<Buffer, AllocationError> + Send + Sync> OutputAllocator
-    for Allocator<F>
-{
-    fn allocate(
-        &self,
-        index: usize,
-        layout: &Layout,
-        device: Option<u32>,
-    ) -> Result<Buffer, AllocationError> {
-        assert_eq!(device, None);
-        self.0(index, layout)
-    }
-}
-
-#[test]
-fn results_go_to_the_allocators_memory_on_the_ranks_that_have_one() {
-    for (operation, rows) in
-        [(Operation::Allgather, 3), (Operation::Allgather, 9000), (Operation::Alltoall { splits: None }, 3)]
-    {
-        let each = if operation == Operation::Allgather { rows } else { rows / 3 };
-        let expected: Vec<u8> =
-            (0..3).flat_map(|rank| filled(&[each, 2], rank).host_bytes().to_vec()).collect();
-        on_ranks(3, |engine, rank| {
-            let (sender, written) = channel();
-            let mut request = request("", operation.clone(), vec![filled(&[rows, 2], rank)]);
-            if rank > 0 {
-                request.allocator = Some(Arc::new(Allocator(move |index, layout: &Layout| {
-                    assert_eq!(
-                        (index, layout.dtype, &layout.shape[..]),
-                        (0, DataType::Int32, &[3 * each, 2][..])
-                    );
-                    Ok(Buffer::Host(Box::new(FrameworkMemory(vec![0xff; layout.bytes()], sender.clone()))))
-                })));
-            }
-            let bytes = if rank > 0 { Vec::new() } else { expected.clone() };
-            assert_eq!(
-                engine.run(request).unwrap().output,
-                Output::Gathered(vec![Gathered { rows: vec![each; 3], bytes, on_device: None }])
-            );
-            assert!(rank == 0 || written.recv().unwrap() == expected);
-        });
-    }
-}
-
-#[test]
-fn an_allocator_may_wait_for_a_thread_that_submits() {
-    on_ranks(2, |engine, _| {
-        let turns = Arc::new(Barrier::new(2));
-        let theirs = turns.clone();
-        let allocator = Allocator(move |_, layout: &Layout| {
-            theirs.wait();
-            theirs.wait();
-            Ok(Buffer::Host(Box::new(vec![0; layout.bytes()])))
-        });
-        let gather = request("rows", Operation::Allgather, vec![filled(&[1], 1)]);
-        let gather = engine.submit(Request { allocator: Some(Arc::new(allocator)), ..gather }).unwrap();
-        turns.wait();
-        let meanwhile = engine.submit(sum("meanwhile", &[1], 1)).unwrap();
-        assert_eq!(engine.poll(&gather), Ok(false));
-        turns.wait();
-        assert!(engine.wait(&gather).is_ok());
-        assert_eq!(values(engine.wait(&meanwhile)), [2]);
-    });
-}
-
-#[test]
-fn a_failed_allocation_stops_its_rank_and_hangs_no_other() {
-    type Allocate = fn(usize, &Layout) -> Result<Buffer, AllocationError>;
-    let cases: [(Allocate, &str); 2] = [
-        (|_, _| Err(AllocationError::OutOfMemory("no room".into())), "no room"),
-        (|_, _| Ok(Buffer::Host(Box::new(vec![0; 4]))), "it needs int32 of the shape [300000]"),
-    ];
-    for (allocate, expected) in cases {
-        on_ranks(3, |engine, rank| {
-            let gather = request("", Operation::Allgather, vec![filled(&[100_000], rank)]);
-            if rank == 1 {
-                let error =
-                    error(engine.run(Request { allocator: Some(Arc::new(Allocator(allocate))), ..gather }));
-                assert!(error.kind() == ErrorKind::Fatal && error.to_string().contains(expected), "{error}");
-            } else {
-                assert_eq!(error(engine.run(gather)).kind(), ErrorKind::Recoverable);
-            }
         });
     }
 }

@@ -4,18 +4,18 @@
 //! The engine writes to an [`OpTracker`], and `roundel-monitor` reads it from another thread. It is always
 //! on, so each entry costs only a lock and a look at the clock. No other lock is taken while that one is held.
 
-use std::borrow::Cow;
+mod records;
+
 use std::io;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use roundel_collectives::Waker;
 use roundel_membership::Counters;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
+pub use self::records::{Batch, Executor, OpKey, Overdue, RankStatus, Span, Time, now};
 use crate::request::Signature;
 use crate::{Layout, Operation, SetId};
 
@@ -27,26 +27,6 @@ const MAX_LAYOUTS: usize = 8;
 /// A rank's status lists no more overdue operations than this, which is as many as a warning names.
 pub const MAX_OVERDUE: usize = 6;
 
-/// Nanoseconds since 1970, on a clock that never steps.
-pub type Time = u64;
-
-/// Reads the clock of all spans.
-pub fn now() -> Time {
-    static ORIGIN: LazyLock<(Instant, Time)> = LazyLock::new(|| {
-        (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as Time)
-    });
-    ORIGIN.1 + ORIGIN.0.elapsed().as_nanos() as Time
-}
-
-/// What identifies an operation across ranks.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct OpKey {
-    /// Its process set.
-    pub set: SetId,
-    /// The start of its name. An operation with no name goes by its kind, as in `barrier.noname`.
-    pub name: String,
-}
-
 /// How much a tracker keeps for a timeline. Each level includes the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Recording {
@@ -56,82 +36,6 @@ pub enum Recording {
     Spans,
     /// The start of each negotiation round too.
     SpansAndRounds,
-}
-
-/// What moved an operation's data, as far as a timeline tells them apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Executor {
-    /// Any back end but NCCL.
-    Host,
-    /// NCCL.
-    Nccl,
-}
-
-/// One operation, from its submission to its end.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Span {
-    /// Which operation.
-    pub key: OpKey,
-    /// Its kind, such as `allreduce`.
-    pub verb: Cow<'static, str>,
-    /// The first few of its inputs.
-    pub layouts: Vec<Layout>,
-    /// The size of all its inputs.
-    pub bytes: u64,
-    /// When this rank submitted it.
-    pub submitted: Time,
-    /// When a round showed that all ranks had submitted it, if one did.
-    pub matched: Option<Time>,
-    /// When its transfer started, and by what, if it had one.
-    pub started: Option<(Time, Executor)>,
-    /// When it completed or failed.
-    pub ended: Time,
-    /// Whether it ended in an error.
-    pub failed: bool,
-}
-
-/// What a tracker has recorded since it was last asked.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Batch {
-    /// In the order of their ends.
-    pub spans: Vec<Span>,
-    /// How many later spans found no room.
-    pub dropped: u64,
-    /// When each negotiation round started.
-    pub rounds: Vec<Time>,
-}
-
-impl Batch {
-    /// Whether there is nothing to write.
-    pub fn is_empty(&self) -> bool {
-        self.spans.is_empty() && self.rounds.is_empty()
-    }
-}
-
-/// An operation that has been open for too long.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Overdue {
-    /// Which.
-    pub key: OpKey,
-    /// The time since this rank submitted it.
-    pub waited: Duration,
-    /// All ranks have submitted it, though some may have finished it.
-    pub matched: bool,
-}
-
-/// What one rank is waiting for, and what its operations have cost.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct RankStatus {
-    /// Its totals since the engine started.
-    pub counters: Counters,
-    /// The oldest first.
-    pub overdue: Vec<Overdue>,
-    /// For each key that it was asked about, how many open operations it has.
-    pub open_counts: Vec<usize>,
-    /// Whether it waits in `hvd.join()`.
-    pub joined: bool,
-    /// Why its GPU tensors go through host memory, if they do.
-    pub gpu_fallback: Option<String>,
 }
 
 /// Finds an operation in the tracker. One that was never opened has the default.

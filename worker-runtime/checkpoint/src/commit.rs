@@ -145,6 +145,11 @@ impl LastCommit {
         Ok(())
     }
 
+    /// Whether the caller is within a call of [`replace`](Self::replace).
+    pub fn is_being_replaced(&self) -> Result<bool> {
+        Ok(self.lock()?.depth.get() > 0)
+    }
+
     /// Calls `change`, which replaces only a part of the saved copy. The commit is torn until the next one.
     pub fn tear<E: From<crate::Error>>(
         &self,

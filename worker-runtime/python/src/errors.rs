@@ -84,7 +84,9 @@ pub(crate) fn session_exception(py: Python<'_>, error: SessionError) -> PyErr {
     match error {
         SessionError::Engine(error) => exception(py, error),
         SessionError::Checkpoint(error) => checkpoint_exception(py, error),
-        SessionError::Callback(error) => callback_exception(py, &error),
+        SessionError::Callback(error) | SessionError::CallbackInterrupted(error) => {
+            callback_exception(py, &error)
+        }
         SessionError::Parted(message) => _MismatchError::new_err(message),
         SessionError::Variable(error) => variable_exception(py, error),
         SessionError::InvalidLaunch(_) | SessionError::Mpi(_) => PyValueError::new_err(error.to_string()),

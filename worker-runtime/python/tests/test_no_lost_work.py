@@ -126,6 +126,28 @@ hvd.elastic.NumpyState = State
     assert code == 1 and 2 not in steps_in(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "signals", "steps"), [("SIGINT", 1, [2]), ("SIGUSR1", 1, [2]), ("SIGINT", 2, [])]
+)
+def test_a_commit_that_one_signal_cuts_short_is_completed_and_stored(run, folder, name, signals, steps):
+    interrupts = f"""
+import functools, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGUSR1, lambda *_: exit(3))
+left = [signal.{name}] * {signals}
+class Model:
+    def state_dict(self):
+        if left and "state" in globals() and state.step == 2:
+            signal.raise_signal(left.pop())
+        return {{}}
+    def load_state_dict(self, values): ...
+hvd.elastic.NumpyState = functools.partial(hvd.elastic.NumpyState, model=Model())
+"""
+    code, output = run(1, TRAINER, **given(BEFORE=interrupts))
+    assert code != 0 and steps_in(folder) == steps, output
+    assert ("Press Ctrl-C again" in output) == ("KeyboardInterrupt" in output) == (name == "SIGINT")
+
+
 def test_a_save_by_the_script_mends_a_commit_that_an_assignment_has_torn(run, folder):
     source = """
         import os, torch, horovod.torch as hvd

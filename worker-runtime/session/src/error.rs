@@ -34,6 +34,9 @@ pub enum Error {
     /// A callback into the script has failed.
     #[error("{0}")]
     Callback(CallbackError),
+    /// A signal's handler has ended a callback into the script, as that of Ctrl-C does.
+    #[error("{0}")]
+    CallbackInterrupted(CallbackError),
 }
 
 /// The result of a call.

@@ -262,9 +262,16 @@ impl Runtime {
 
     /// Calls `save`, and records the present progress as that of the new commit. It asks nothing of other
     /// ranks, so it also serves a script that saves its state by itself.
-    pub fn replace_commit(&self, last_commit: &LastCommit, save: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn replace_commit(&self, last_commit: &LastCommit, save: impl Fn() -> Result<()>) -> Result<()> {
         let progress = self.progress();
-        last_commit.replace(progress, self.replicas.assurance(last_commit, progress.step), save)
+        let assurance = self.replicas.assurance(last_commit, progress.step);
+        let replaced = last_commit.replace(progress, assurance, &save);
+        // Ctrl-C has torn the only copy that the last checkpoint can be made from. Saving only reads the
+        // live state, so it can begin again. A second Ctrl-C gives that up too.
+        if matches!(replaced, Err(Error::CallbackInterrupted(_))) && !last_commit.is_being_replaced()? {
+            last_commit.replace(progress, assurance, &save)?;
+        }
+        replaced
     }
 
     /// A collective. Finds out whether any rank has heard of a new membership, or has been told to stop.

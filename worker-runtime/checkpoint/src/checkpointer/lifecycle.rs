@@ -235,6 +235,9 @@ impl Checkpointer {
         signals.set_phase(Phase::LastSave);
         let saved = match &activity {
             Activity::Saving { lease, .. } if self.holding() == Holding::Whole => {
+                if last_save == LastSave::TryOnce && signals.is_writer() {
+                    tracing::warn!("saving the last commit. Press Ctrl-C again to give it up.");
+                }
                 self.save_last_commit(lease, last_save)
             }
             _ => Ok(()),

@@ -62,6 +62,8 @@ enum Stop {
         terminate_at: Option<Duration>,
     },
     Signalled {
+        /// There is one if the signal is a first Ctrl-C, on which rank 0 saves its last commit.
+        request: Option<SaveRequest>,
         kill_at: Option<Duration>,
     },
     Killed,
@@ -253,11 +255,14 @@ impl SupervisedProcess {
             // Whoever reads the agent's output may never take the rest.
             State::AwaitingOutput(_) => return actions.push(Action::SkipOutput(self.slot)),
             State::Running(Stop::Killed) | State::AwaitingMessages(_) | State::Ended(_) => return,
-            State::Running(Stop::Signalled { kill_at }) => kill_at,
+            State::Running(Stop::Signalled { kill_at, .. }) => kill_at,
             State::Running(_) => None,
         };
         let kill_at = escalation.deadline(earlier_deadline.unwrap_or(now.monotonic + KILL_TIMEOUT));
-        self.state = State::Running(Stop::Signalled { kill_at });
+        let is_first = !matches!(self.state, State::Running(Stop::Signalled { .. }));
+        let request = (is_first && signal == Signal::Interrupt)
+            .then(|| SaveRequest::new(&self.checkpoints, now.monotonic));
+        self.state = State::Running(Stop::Signalled { request, kill_at });
         // The operator's order to stop can outrun the kubelet's SIGTERM for the same deletion. The
         // process then has its signal already, and only gains the pod's grace period.
         if signal == Signal::Terminate && escalation == Escalation::Kubelet && earlier_deadline.is_some() {
@@ -272,10 +277,13 @@ impl SupervisedProcess {
         actions.push(Action::Signal(self.slot, signal, target));
     }
 
-    /// Puts off the signal to a process that has been asked to stop, for as long as it may go on saving.
+    /// Puts off the next signal to a process that has been asked to stop, for as long as it may go on saving.
     pub(super) fn extend_last_save(&mut self, mode: Mode, silent_peers: &[Silence], now: Time) {
         if self.saves_on_stop()
-            && let State::Running(Stop::Requested { request, terminate_at: Some(deadline) }) = &mut self.state
+            && let State::Running(
+                Stop::Requested { request, terminate_at: Some(deadline) }
+                | Stop::Signalled { request: Some(request), kill_at: Some(deadline) },
+            ) = &mut self.state
             && request.allows_more_time(mode, silent_peers, &self.checkpoints, now.monotonic)
         {
             *deadline = (now.monotonic + EXIT_AFTER_SAVE_TIMEOUT).max(*deadline);
@@ -287,7 +295,7 @@ impl SupervisedProcess {
         match self.state {
             State::Running(Stop::Awaited { terminate_at }) => Some(terminate_at),
             State::Running(Stop::Requested { terminate_at, .. }) => terminate_at,
-            State::Running(Stop::Signalled { kill_at }) => kill_at,
+            State::Running(Stop::Signalled { kill_at, .. }) => kill_at,
             _ => None,
         }
     }

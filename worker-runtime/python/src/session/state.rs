@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 use roundel_checkpoint::{Holding, LastCommit};
@@ -34,7 +35,18 @@ impl CommitRecord {
 
 /// Calls a function of the script's that takes no arguments.
 pub(super) fn call(function: &Py<PyAny>) -> Result<()> {
-    call_back(|py| function.call0(py).map(drop)).map_err(Error::Callback)
+    call_script(|py| function.call0(py).map(drop))
+}
+
+/// What signal handlers raise, `KeyboardInterrupt` and `SystemExit`, is no `Exception`.
+fn call_script(call: impl FnOnce(Python<'_>) -> PyResult<()>) -> Result<()> {
+    let outcome = call_back(|py| match call(py) {
+        Err(error) if !error.is_instance_of::<PyException>(py) => {
+            Ok(Err(Error::CallbackInterrupted(Arc::new(error))))
+        }
+        outcome => outcome.map(Ok),
+    });
+    outcome.map_err(Error::Callback)?
 }
 
 /// A `horovod.common.elastic.State`.
@@ -51,7 +63,7 @@ impl PythonState {
     }
 
     fn call(&self, method: &str) -> Result<()> {
-        call_back(|py| self.object.call_method0(py, method).map(drop)).map_err(Error::Callback)
+        call_script(|py| self.object.call_method0(py, method).map(drop))
     }
 }
 

@@ -30,6 +30,25 @@ fn a_launcher_passes_ctrl_c_to_the_whole_group_and_kills_5_s_after_the_first() {
 }
 
 #[test]
+fn after_ctrl_c_rank_0_has_120_s_to_save_and_2_s_to_exit_once_it_has() {
+    let interrupted = |rank| {
+        let mut worker = Worker::checkpointing(Mode::Launcher, fixed_size(rank, 2, 1));
+        worker.handle(Event::Signal(Signal::Interrupt));
+        worker
+    };
+    let kill = [Action::Kill(FIRST, KillCause::IgnoredSignal)];
+    assert_eq!(interrupted(1).wait(5), kill);
+
+    let mut stuck = interrupted(0);
+    assert_eq!(stuck.wait(119), []);
+    assert_eq!(stuck.wait(3), kill);
+
+    let mut saving = interrupted(0);
+    assert_eq!([saving.wait(61), saving.say(FIRST, ProcessEvent::Saved(9)), saving.wait(1)], [[], [], []]);
+    assert_eq!(saving.wait(1), kill);
+}
+
+#[test]
 fn the_kubelets_sigterm_after_an_order_to_stop_lifts_the_deadline_and_is_not_sent_again() {
     let mut worker = Worker::started(POD, fixed_size(0, 1, 1));
     assert_eq!(worker.order(Order::Wait), [sigterm(ProcessGroup)]);

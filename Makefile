@@ -52,7 +52,7 @@ test-cluster: $(CLUSTER_NEEDS) ## Test the operator on the lab cluster
 	$(if $(CLUSTER),,pytest e2e/test_lab.py)
 
 test-long: test-long-cluster installed ## Run the tests that are too slow for CI: a real upgrade, kubelet, Slurm, Ray and Spark, RDMA, and long series of faults
-	@e2e/tools newest ray spark slurm azurite perfetto buildah supply_chain rdma $(PYTHON_TEST_TOOLS)
+	@e2e/tools newest inductor ray spark slurm azurite perfetto buildah supply_chain rdma $(PYTHON_TEST_TOOLS)
 	$(PYTHON_TESTS) -m long
 	pytest e2e/long --ignore e2e/long/cluster
 
@@ -69,7 +69,7 @@ bench-elastic: installed ## Measure recovery beside torchrun, joins, commits, ch
 	python -m bench.trainers
 
 bench: bench-elastic bench-scale ## Measure those, and allreduce and training beside gloo, MPI and Horovod
-	@e2e/tools peers horovod newest tensorflow jax data
+	@e2e/tools peers horovod newest inductor tensorflow jax data
 	python -m bench
 	python -m bench.racks
 	python -m bench.training

@@ -33,9 +33,9 @@ def reduce_spec(op: int, prescale: float = 1.0, postscale: float = 1.0) -> Reduc
 def predivided_spec(op: int, gradient_predivide_factor: float) -> ReduceSpec:
     """The reduction of an optimizer's gradients."""
     if gradient_predivide_factor != 1 and op != Average:
-        raise ValueError("gradient_predivide_factor needs op=hvd.Average.")
-    if gradient_predivide_factor == 0:
-        raise ValueError("gradient_predivide_factor must not be 0.")
+        raise ValueError("gradient_predivide_factor needs op=Average.")
+    if gradient_predivide_factor <= 0:
+        raise ValueError(f"gradient_predivide_factor must be above 0, not {gradient_predivide_factor}.")
     return reduce_spec(op, 1 / gradient_predivide_factor, gradient_predivide_factor)
 
 

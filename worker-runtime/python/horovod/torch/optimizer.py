@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from horovod.common._basics import is_elastic, is_initialized, runtime, size
-from horovod.common._reduce_ops import Adasum, Average, Sum, predivided_spec, reduce_spec
+from horovod.common._reduce_ops import Adasum, Average, Sum, reduce_spec
 from horovod.common.exceptions import HorovodInternalError, _NonRetryableError
 from horovod.common.process_sets import ProcessSet, _id_of, _registered_as, global_process_set
 from horovod.torch._adasum import combined_step
@@ -302,11 +302,13 @@ def DistributedOptimizer(
     """
     _id_of(process_set)  # It raises unless the set is registered.
     _check_groups(num_groups, groups)
-    spec = predivided_spec(op, gradient_predivide_factor)
+    if gradient_predivide_factor != 1.0 and (op != Average or gradient_predivide_factor == 0):
+        raise ValueError("gradient_predivide_factor needs op=hvd.Average, and must not be 0.")
     if compression is Compression.low_rank:  # type: ignore[comparison-overlap]
         raise ValueError("Compression.low_rank needs a rank, as in Compression.low_rank(4).")
     if isinstance(compression, LossyCompressor) and op not in (Average, Sum):
         raise ValueError(f"{compression} needs op=hvd.Average or op=hvd.Sum.")
     names = {} if named_parameters is None else _checked_names(optimizer, named_parameters)
+    spec = reduce_spec(op, 1 / gradient_predivide_factor, gradient_predivide_factor)
     config = ReduceConfig(spec, compression, sparse_as_dense, process_set)
     return _wrap(optimizer, Wrapping(names, config, _checked_passes(backward_passes_per_step)))

@@ -318,9 +318,10 @@ mod tests {
     use std::sync::Arc;
 
     use roundel_membership::supervisor::{DEFAULT_GRACE_PERIOD, Signal};
-    use roundel_membership::{Attempt, ExitCause, Membership, MembershipId, MembershipKey, Order};
+    use roundel_membership::{Attempt, ExitCause, Order};
 
     use super::*;
+    use crate::fixture::membership_of;
     use crate::output::{OutputSink, StreamId, Writer};
 
     impl OutputSink for PipeWriter {
@@ -336,15 +337,7 @@ mod tests {
         let program = Program::new(["sh", "-c", script].map(Into::into).into(), Vec::new(), Arc::new(sink));
         let mode = Mode::Pod { grace_period: DEFAULT_GRACE_PERIOD };
         let (event_loop, connection) = EventLoop::new(program, Ipv4Addr::LOCALHOST.into(), 1, mode).unwrap();
-        let membership = Membership {
-            membership_id: MembershipId(1),
-            key: MembershipKey(Vec::new()),
-            hosts: vec![connection.reports.borrow().host.clone()],
-            position: 0,
-            elastic: None,
-            checkpointed: false,
-            saved_step: None,
-        };
+        let membership = membership_of(connection.reports.borrow().host.clone());
         let order = Order::Run { attempt: Attempt(1), incarnation: 0, membership, finishing: false };
         connection.direct(Directive { revision: 1, order });
         std::thread::spawn(move || {

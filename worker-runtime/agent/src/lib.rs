@@ -12,6 +12,8 @@ mod cli;
 mod command;
 mod console;
 mod event_loop;
+#[cfg(test)]
+mod fixture;
 mod horovodrun;
 mod install;
 mod local_server;

@@ -148,11 +148,11 @@ mod tests {
     use std::net::{Ipv4Addr, TcpListener};
     use std::time::Duration;
 
-    use roundel_membership::{Host, Membership, MembershipId, MembershipKey};
-    use roundel_membership::{ProcessEvent, RankAssignment, Slot};
+    use roundel_membership::{Host, ProcessEvent, RankAssignment, Slot};
 
     use super::*;
     use crate::child_events::ChildEvents;
+    use crate::fixture::membership_of;
 
     /// A registration, and the process's end of its connection.
     fn connect(events: &mut ChildEvents) -> (Registration, Channel) {
@@ -160,15 +160,7 @@ mod tests {
         let token = registration.token.clone();
         let joining = thread::spawn(move || Channel::join(&token).unwrap().0);
         let Some((_, ChildEvent::Connected(channel))) = events.receiver.blocking_recv() else { panic!() };
-        let membership = Membership {
-            membership_id: MembershipId(1),
-            key: MembershipKey(Vec::new()),
-            hosts: vec![Host { address: Ipv4Addr::LOCALHOST.into(), ports: vec![1] }],
-            position: 0,
-            elastic: None,
-            checkpointed: false,
-            saved_step: None,
-        };
+        let membership = membership_of(Host { address: Ipv4Addr::LOCALHOST.into(), ports: vec![1] });
         let assignment = RankAssignment { membership, slot: 0, session: 0, order: Vec::new() };
         channel.send_assignment(&TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), &assignment).unwrap();
         (registration, joining.join().unwrap())

@@ -17,6 +17,8 @@ use crate::{Entry, Error, Result, reader};
 /// The caller tries again later, and should hear of a failure soon.
 const MAX_RETRIES: usize = 3;
 const RETRY_TIMEOUT: Duration = Duration::from_secs(40);
+/// Shorter than the time between a lease's renewals, which would keep a save's threads alive by turns.
+const IDLE_THREAD_TIMEOUT: Duration = Duration::from_millis(100);
 const LEASE_FILE: &str = "lease";
 const PROBE_FILE: &str = "access-check";
 
@@ -65,8 +67,12 @@ impl Store {
             }
             _ => return Err(unusable(&"use a path, or an s3://, gs:// or az:// URL")),
         };
-        let runtime = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
-        Ok(Self { root: Folder { objects, runtime, path: root, leftovers } })
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .thread_name("roundel-store")
+            .thread_keep_alive(IDLE_THREAD_TIMEOUT)
+            .build()?;
+        Ok(Self { root: Folder { objects, runtime: Arc::new(runtime), path: root, leftovers } })
     }
 
     /// Writes and deletes a small file, as saving will.

@@ -80,8 +80,8 @@ class Storm:
                 self.job.until("a victim", lambda status: len(training_members(status)) > 1)
             )
             spared = next((member for member in members if member["pod"] == spared.get("pod")), members[-1])
-            time.sleep(self._random.uniform(0.5, 2))
-            self.usages[-1].append(usage.measure(spared["pod"].rsplit("-", 2)[0]))
+            pause = self._random.uniform(0.5, 2)
+            self.usages[-1].append(usage.measure(spared["pod"].rsplit("-", 2)[0], pause))
             victims = [member for member in members if member != spared]
             if fault is faults.reclaim_node:
                 elsewhere = [victim for victim in victims if victim["node"] != spared["node"]]

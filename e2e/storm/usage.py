@@ -1,9 +1,12 @@
 """What the lab's long-lived processes hold, read from outside."""
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+SAMPLE_INTERVAL = 0.25
 
 
 class Usage(NamedTuple):
@@ -22,8 +25,21 @@ def _lab_processes() -> list[Path]:
     return found
 
 
-def measure(worker: str) -> dict[str, Usage]:
-    """The operator, and the agent and the trainer of the worker with this hostname."""
+def measure(worker: str, seconds: float) -> dict[str, Usage]:
+    """The least that the operator, and the agent and the trainer of the worker with this hostname, hold over
+    that time. What has leaked is in every sample, and what a checkpoint holds for a moment is not."""
+    end = time.monotonic() + seconds
+    samples = [_sample(worker)]
+    while time.monotonic() < end:
+        time.sleep(SAMPLE_INTERVAL)
+        samples.append(_sample(worker))
+    return {
+        process: Usage._make(map(min, zip(*(each[process] for each in samples), strict=True)))
+        for process in samples[0]
+    }
+
+
+def _sample(worker: str) -> dict[str, Usage]:
     usages = {}
     for process in _lab_processes():
         with suppress(OSError):

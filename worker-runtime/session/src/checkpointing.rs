@@ -60,10 +60,9 @@ pub(crate) fn set_up_checkpointer(
 fn serve_checkpoint_requests(runtime: Arc<Runtime>, session: &Session) -> io::Result<()> {
     let listener = checkpoint_request::Listener::open(session.agent().listener.local_addr()?.port())?;
     let save = move || {
-        // Read first, so that the commit which is saved cannot be older than the answer.
         let step = runtime.progress().step;
         if let Some(checkpointer) = runtime.checkpointer.get() {
-            checkpointer.save_next_commit();
+            checkpointer.request_save(step);
         }
         step
     };

@@ -89,7 +89,7 @@ impl ProtectedRun {
             let stored = checkpointer.stored_step();
             if stored < Some(held) {
                 // The interval begins anew in each process, so frequent faults would put every save off.
-                checkpointer.save_next_commit();
+                checkpointer.request_save(held);
             }
             if stored <= Some(held) {
                 return Ok(None);

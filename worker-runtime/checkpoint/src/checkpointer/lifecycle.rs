@@ -100,9 +100,10 @@ impl Checkpointer {
         self.shared.signals.demand()
     }
 
-    /// Makes a save due now, whatever the interval. Any thread may call this, and it does not wait.
-    pub fn save_next_commit(&self) {
-        self.shared.signals.request_save();
+    /// Asks for a checkpoint of `step` or a later one, whatever the interval. Any thread may call this, and
+    /// it does not wait.
+    pub fn request_save(&self, step: u64) {
+        self.shared.signals.request_save(step);
     }
 
     /// The step of the last commit that went to the store uncompared, if the ranks have agreed on none since.

@@ -62,9 +62,10 @@ struct Inputs {
     share: Share,
     role: Role,
     phase: Phase,
-    is_requested: bool,
-    /// When the last commit was made, and what is known of it.
-    last_commit: Option<(Instant, Assurance)>,
+    /// A save is due until one has taken a commit of this step or a later one.
+    requested_step: Option<u64>,
+    /// The last commit, and when it was made.
+    last_commit: Option<(Instant, Commit)>,
     has_unsaved_commit: bool,
     wanted: Wanted,
     /// The uncompared commits since the save fell due.
@@ -73,11 +74,22 @@ struct Inputs {
 }
 
 impl Inputs {
+    fn timing(&self, schedule: &Schedule) -> Option<(Instant, Duration)> {
+        schedule.timing(self.role, self.requested_step.is_some())
+    }
+
+    fn is_before_requested_step(&self, commit: Commit) -> bool {
+        self.requested_step.is_some_and(|step| commit.progress.step < step)
+    }
+
     /// When to save the last commit, if no other follows it. The save has been due since `due`.
     fn deadline(&self, due: Instant, timeout: Duration) -> Option<Instant> {
-        let (made, assurance) = self.last_commit.filter(|_| self.has_unsaved_commit)?;
-        let waits = assurance != Assurance::Agreed && self.missed_comparisons <= MAX_MISSED_COMPARISONS;
-        Some(if waits { made + timeout } else { due })
+        let (made, commit) = self.last_commit.filter(|_| self.has_unsaved_commit)?;
+        let awaits_comparison =
+            commit.assurance != Assurance::Agreed && self.missed_comparisons <= MAX_MISSED_COMPARISONS;
+        // Saving an earlier commit would only hold up the requested one.
+        let awaits_step = self.role == Role::Periodic && self.is_before_requested_step(commit);
+        Some(if awaits_comparison || awaits_step { made + timeout } else { due })
     }
 }
 
@@ -107,8 +119,9 @@ impl Signals {
         self.changed.notify_all();
     }
 
-    pub(super) fn request_save(&self) {
-        self.inputs.lock().is_requested = true;
+    pub(super) fn request_save(&self, step: u64) {
+        let mut inputs = self.inputs.lock();
+        inputs.requested_step = inputs.requested_step.max(Some(step));
         self.changed.notify_all();
     }
 
@@ -139,7 +152,7 @@ impl Signals {
         let mut inputs = self.inputs.lock();
         while inputs.phase == Phase::Training {
             let now = Instant::now();
-            let (wanted, wake_at) = match schedule.timing(inputs.role, inputs.is_requested) {
+            let (wanted, wake_at) = match inputs.timing(schedule) {
                 Some((due, timeout)) if due <= now => (Wanted::Compared, inputs.deadline(due, timeout)),
                 timing => (Wanted::None, timing.map(|(due, _)| due)),
             };
@@ -150,7 +163,7 @@ impl Signals {
                     self.changed.wait_until(&mut inputs, time);
                 }
                 Some(_) => {
-                    if inputs.last_commit.is_some_and(|(_, assurance)| assurance != Assurance::Agreed) {
+                    if inputs.last_commit.is_some_and(|(_, commit)| commit.assurance != Assurance::Agreed) {
                         inputs.wanted = Wanted::Any;
                     }
                     inputs.has_unsaved_commit = false;
@@ -197,7 +210,7 @@ impl Signals {
                 inputs.wanted = Wanted::Any;
                 return Some(save);
             }
-            let due = schedule.timing(inputs.role, inputs.is_requested).map(|(due, _)| due);
+            let due = inputs.timing(schedule).map(|(due, _)| due);
             let later = due.filter(|due| *due > Instant::now());
             inputs.wanted = if due.is_some() && later.is_none() { Wanted::Compared } else { Wanted::None };
             match later {
@@ -231,7 +244,7 @@ impl Watcher for Signals {
     /// A commit wakes the thread only while a save is due, so that frequent commits stay cheap.
     fn committed(&self, commit: Commit) {
         let mut inputs = self.inputs.lock();
-        inputs.last_commit = Some((Instant::now(), commit.assurance));
+        inputs.last_commit = Some((Instant::now(), commit));
         inputs.has_unsaved_commit = true;
         if commit.assurance == Assurance::Agreed {
             inputs.uncompared_step = None;
@@ -254,7 +267,9 @@ impl Watcher for Signals {
         }
         inputs.wanted = Wanted::None;
         inputs.missed_comparisons = 0;
-        inputs.is_requested = false;
+        if !inputs.is_before_requested_step(commit) {
+            inputs.requested_step = None;
+        }
         inputs.has_unsaved_commit = false;
         true
     }
@@ -266,9 +281,14 @@ mod tests {
     use crate::Progress;
 
     const SECOND: Duration = Duration::from_secs(1);
+    const STEP: u64 = 7;
+
+    fn commit_at(step: u64, assurance: Assurance) -> Commit {
+        Commit { number: 1, progress: Progress { step, ..Progress::default() }, assurance }
+    }
 
     fn commit(assurance: Assurance) -> Commit {
-        Commit { number: 1, progress: Progress { step: 7, ..Progress::default() }, assurance }
+        commit_at(STEP, assurance)
     }
 
     fn training() -> Signals {
@@ -291,7 +311,7 @@ mod tests {
         assert_eq!(signals.demand(), Demand::Nothing);
         std::thread::scope(|scope| {
             let waiter = scope.spawn(|| signals.wait_until_due(&schedule));
-            signals.request_save();
+            signals.request_save(STEP);
             wait_for_demand(&signals);
             signals.committed(commit(Assurance::Uncompared));
             signals.committed(commit(Assurance::Agreed));
@@ -304,11 +324,37 @@ mod tests {
     }
 
     #[test]
+    fn a_request_stands_until_a_commit_of_its_step_is_taken() {
+        let (signals, now) = (training(), Instant::now());
+        let schedule = Schedule::new(3600 * SECOND, now);
+        signals.request_save(STEP);
+        signals.request_save(STEP - 1);
+        let is_still_due = [STEP - 1, STEP].map(|step| {
+            assert!(signals.admits(commit_at(step, Assurance::Agreed)));
+            signals.inputs.lock().timing(&schedule).is_some_and(|(due, _)| due <= now)
+        });
+        assert_eq!(is_still_due, [true, false]);
+    }
+
+    #[test]
+    fn a_commit_before_the_requested_step_waits_for_the_next_unless_the_state_is_in_danger() {
+        let (signals, due) = (training(), Instant::now());
+        signals.request_save(STEP);
+        let cases = [(Role::Periodic, STEP - 1), (Role::Urgent, STEP - 1), (Role::Periodic, STEP)];
+        let waits = cases.map(|(role, step)| {
+            signals.set_role(role);
+            signals.committed(commit_at(step, Assurance::Agreed));
+            signals.inputs.lock().deadline(due, SECOND) > Some(due)
+        });
+        assert_eq!(waits, [true, false, false]);
+    }
+
+    #[test]
     fn a_commit_that_no_other_follows_is_saved_uncompared_and_the_next_is_compared() {
         let (signals, schedule) = (training(), Schedule::new(SECOND / 100, Instant::now()));
         signals.committed(commit(Assurance::Uncompared));
         assert!(signals.wait_until_due(&schedule) && signals.admits(commit(Assurance::Uncompared)));
-        assert_eq!((signals.demand(), signals.uncompared_step()), (Demand::Comparison, Some(7)));
+        assert_eq!((signals.demand(), signals.uncompared_step()), (Demand::Comparison, Some(STEP)));
         signals.committed(commit(Assurance::Agreed));
         assert_eq!((signals.demand(), signals.uncompared_step()), (Demand::Nothing, None));
     }

@@ -344,7 +344,7 @@ impl Round<'_> {
             ));
             // The last checkpoint may be of a commit that could not be compared, and hold the fault.
             if let Some(checkpointer) = self.checkpointer.filter(|_| verdict.is_faulty(rank)) {
-                checkpointer.save_next_commit();
+                checkpointer.request_save(self.step);
             }
         }
     }

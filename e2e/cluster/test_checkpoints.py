@@ -1,6 +1,10 @@
 """Jobs whose state outlives all their pods."""
 
 import re
+import subprocess
+from contextlib import contextmanager
+
+import pytest
 
 from harness import manifests
 from harness.cluster import REPOSITORY, eventually, operator_page
@@ -39,6 +43,21 @@ def last_step_during(job, action):
         next(lines)
         action()
         return max(int(step) for step in re.findall(r"step (\d+) of", "".join(lines)))
+
+
+@contextmanager
+def checkpoint_asked_between_commits(job):
+    """Runs `kubectl horovod checkpoint` once worker 0 has stepped past its last commit, and makes no more."""
+    job.shell(0, "touch /dev/shm/no-commits")
+    job.until_training(0, len(job.status()["membership"]["members"]))
+    command = ["kubectl", "horovod", "--namespace", job.namespace.name, "checkpoint", "net", "--timeout=90"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as plugin:
+        try:
+            assert "saves its next commit" in (said := plugin.stdout.readline()), said
+            yield
+            assert "Saved step" in (said := plugin.stdout.read()), said
+        finally:
+            plugin.kill()
 
 
 def test_a_job_is_saved_when_suspended_below_its_minimum_or_given_notice_and_resumes(
@@ -100,6 +119,21 @@ def test_a_job_that_is_not_elastic_saves_when_asked_and_loses_no_step_to_an_evic
     job.until_training(1, 2)
     status = job.finish(0, restarts=1)
     assert job.repeated_steps(0) == status["failures"] == status["progress"]["stepsLost"] == 0
+
+
+@pytest.mark.usefixtures("horovod")
+def test_a_request_to_save_waits_for_a_commit_that_is_as_far_as_the_job(namespace, elastic):
+    # One rank's commits need no comparison, so the last one could be saved at once.
+    job = elastic(1, least=None, change=shared_volume(namespace), checkpoint=RARELY)
+    with checkpoint_asked_between_commits(job):
+        job.shell(0, "rm /dev/shm/no-commits")
+
+
+@pytest.mark.usefixtures("horovod")
+def test_a_request_to_save_outlasts_the_rank_that_took_it(namespace, elastic):
+    job = elastic(2, least=1, backoff_limit=1, change=shared_volume(namespace), checkpoint=RARELY)
+    with checkpoint_asked_between_commits(job):
+        job.signal(0, "KILL")
 
 
 def test_a_store_that_breaks_is_reported_and_a_suspension_waits_for_it(namespace, elastic):

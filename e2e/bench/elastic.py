@@ -87,6 +87,15 @@ def join(mebibytes: int, loading_seconds: int) -> None:
     row(f"{mebibytes} MiB" if mebibytes else "small", loading_seconds, stalled, transfer if mebibytes else "")
 
 
+def warm_free_memory(mebibytes: int) -> None:
+    """Writes and deletes a file, so that every timed save finds its page cache in memory that was just freed.
+
+    On a virtual machine, writing to memory that has lain idle can take several times as long.
+    """
+    with tempfile.TemporaryFile() as file:
+        file.writelines([bytes(1 << 20)] * mebibytes)
+
+
 def checkpoint(name: str, mebibytes: int, location: str, peer_seconds: float) -> None:
     with roundel(
         1,
@@ -102,6 +111,7 @@ def checkpoint(name: str, mebibytes: int, location: str, peer_seconds: float) ->
             times.append(run.step(1, after=times[-1] + (20 if mebibytes > 256 else 2))["time"])
         stalls = [stall(run, start, end) for start, end in pairwise(times)]
     with roundel(1, mebibytes, ROUNDEL_CHECKPOINT=location, ROUNDEL_RUN_ID="last") as run:
+        warm_free_memory(mebibytes)
         (run.folder / "finish").touch()
         returned = run.until(lambda event: event["event"] == "returned")["time"]
         saved = returned - run.of("trained", 0, returned)[-1]["time"]
@@ -136,6 +146,7 @@ def large_state(mebibytes: int) -> None:
                 torch.save(state, file)
                 os.fsync(file.fileno())
 
+        warm_free_memory(mebibytes)
         peer = seconds(torch_save)
         columns = (
             "the first one's stall",
